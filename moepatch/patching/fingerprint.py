@@ -1,0 +1,61 @@
+"""Recognise a function by its source, whatever release or file it comes from.
+
+The fingerprint covers the signature, the body and the helpers that the body calls from its own class or module.
+It ignores comments, layout, docstrings, annotations and decorators, and is the same on every Python version.
+"""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+from typing import NamedTuple
+
+_IGNORED_FIELDS = {"annotation", "returns", "decorator_list", "type_comment", "ctx", "kind"}
+
+
+class Fingerprint(NamedTuple):
+    digest: str
+    covers: tuple[str, ...]
+    """Dotted names of the function and its helpers."""
+
+
+def definitions(source: str) -> dict[str, ast.FunctionDef]:
+    """A module's functions and methods, by dotted name."""
+    found = {}
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.FunctionDef):
+            found[node.name] = node
+        elif isinstance(node, ast.ClassDef):
+            found.update({f"{node.name}.{m.name}": m for m in node.body if isinstance(m, ast.FunctionDef)})
+    return found
+
+
+def fingerprint(defined: dict[str, ast.FunctionDef], name: str) -> Fingerprint:
+    owner = name.rpartition(".")[0]
+    covers = [name]
+    for caller in covers:  # grows as helpers are found
+        for node in ast.walk(defined[caller]):
+            if isinstance(node, ast.Name):
+                helper = node.id
+            elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == "self":
+                helper = f"{owner}.{node.attr}"
+            else:
+                continue
+            if helper in defined and helper not in covers:
+                covers.append(helper)
+    text = _spell([defined[part] for part in covers])
+    return Fingerprint(hashlib.sha256(text.encode()).hexdigest()[:10], tuple(covers))
+
+
+def _spell(node: object) -> str:
+    """Like `ast.dump`, less the empty fields, which newer Pythons add."""
+    if isinstance(node, list):
+        return "[" + ",".join(_spell(item) for item in node if not _is_docstring(item)) + "]"
+    if isinstance(node, ast.AST):
+        fields = [(k, v) for k, v in ast.iter_fields(node) if k not in _IGNORED_FIELDS and v is not None and v != []]
+        return type(node).__name__ + "(" + ",".join(f"{k}={_spell(v)}" for k, v in fields) + ")"
+    return repr(node)
+
+
+def _is_docstring(node: object) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)

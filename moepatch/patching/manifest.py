@@ -1,0 +1,193 @@
+"""The ordered record of every change: apply in order, roll back on failure, revert in reverse."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+
+from moepatch.errors import MoepatchWarning, PatchError
+from moepatch.patching.gates import Gate, Refusal
+from moepatch.patching.imports import ImportWatcher
+from moepatch.patching.options import GROUPS, Options
+from moepatch.patching.patch import Change, Patch, PatchSet
+from moepatch.patching.site import site_of
+from moepatch.patching.status import PatchStatus
+
+_DISPLACED = "Turn the other library's patch off, or pass disable= for this group to let it take over."
+
+
+class Entry:
+    """One patch and what has become of it."""
+
+    def __init__(self, patch: Patch, gates: tuple[Gate, ...]) -> None:
+        self.patch, self.gates = patch, gates
+        self.site = site_of(patch.target)
+        self.changes: list[Change] = []
+        """The patch's own change, then those that `attach` made to instances."""
+        self.refusal: Refusal | None = None
+
+    def gate(self, options: Options) -> Refusal | None:
+        off = options.why_off(self.patch.group)
+        refusals = (gate.refusal(options) for gate in self.gates)
+        return Refusal(off) if off else next((refusal for refusal in refusals if refusal), None)
+
+    def status(self, options: Options) -> PatchStatus:
+        refusal: Refusal | None
+        if not self.changes:
+            # Until its module is imported, nobody is waiting for the patch, and a closed gate is no problem.
+            closed = self.gate(options)
+            refusal = self.refusal or (closed and Refusal(closed.reason))
+            state = "skipped" if refusal else "pending"
+            refusal = refusal or Refusal("its module is not imported yet")
+        elif displacer := self.changes[0].displacer():
+            state, refusal = "displaced", Refusal(f"{displacer} patched over it", _DISPLACED)
+        else:
+            state, refusal = "active", None
+        reason, remedy = refusal or (None, None)
+        calls, fallbacks = dict(self.site.calls), dict(self.site.fallbacks)
+        return PatchStatus(self.patch.group, self.patch.target, state, reason, calls, fallbacks, remedy)
+
+
+class Manifest:
+    def __init__(self, patch_sets: Iterable[PatchSet], on_news: Callable[[], None] = lambda: None) -> None:
+        self.options: Options | None = None
+        """`None` until the first `apply()`, and again after `revert()`."""
+        self.lock = threading.RLock()
+        self._on_news = on_news
+        self._entries: dict[str, Entry] = {}
+        self._applied: list[Entry] = []
+        self._buried: list[Change] = []
+        """Reverted while under someone else's patch: switched off, and removed if they ever come to the top."""
+        self._watcher = ImportWatcher(self._imported)
+        for patch_set in patch_sets:
+            self.add(patch_set)
+
+    @property
+    def entries(self) -> list[Entry]:
+        """In order of application, followed by those that are not applied."""
+        return [*self._applied, *(entry for entry in self._entries.values() if not entry.changes)]
+
+    def add(self, patch_set: PatchSet) -> None:
+        """Take on more patches, applying them at once if the manifest is on. Known targets are left as they are."""
+        with self.lock:
+            new = [Entry(p, patch_set.gates + p.gates) for p in patch_set.patches if p.target not in self._entries]
+            for entry in new:
+                entry.site.on_news = self._on_news
+                self._entries[entry.patch.target] = entry
+            if self.options is not None:
+                try:
+                    self.configure(self.options)
+                except BaseException:
+                    for entry in new:
+                        del self._entries[entry.patch.target]
+                    raise
+
+    def configure(self, options: Options | None, *, quiet: bool = False) -> None:
+        """Bring every patch in line with `options`, or change nothing and raise. `None` reverts.
+
+        `quiet` is for going back to earlier options, whose problems have been reported already.
+        """
+        with self.lock:
+            self._buried = [change for change in self._buried if not change.undo()]
+            if options is not None:
+                self._make_changes(list(self._entries.values()), options, quiet)
+            # Taking changes back cannot fail, so it comes after all that can.
+            for entry in self._applied[::-1]:
+                if options is None or entry.gate(options):
+                    self._take_back(entry)
+            self.options = options
+            self._set_switches()
+            self._watcher.watch(frozenset(e.patch.module for e in self._entries.values() if options))
+        self._on_news()
+
+    def statuses(self) -> list[PatchStatus]:
+        options = self.options
+        if options is None:
+            return []
+        empty = [PatchStatus(group, group, "skipped", r.reason, {}, {}, r.remedy) for group, r in self._empty(options)]
+        return [*(entry.status(options) for entry in self.entries), *empty]
+
+    def _imported(self, module: str) -> None:
+        with self.lock:
+            if self.options is not None:
+                entries = [entry for entry in self._entries.values() if entry.patch.module == module]
+                self._make_changes(entries, self.options, quiet=False)
+                self._set_switches()
+        self._on_news()
+
+    def _make_changes(self, entries: list[Entry], options: Options, quiet: bool) -> None:
+        made: dict[Entry, Change] = {}
+        refusals: dict[Entry, Refusal | None] = {}
+        try:
+            for entry in entries:
+                outcome = self._attempt(entry, options)
+                if outcome is None or isinstance(outcome, Refusal):
+                    refusals[entry] = outcome
+                else:
+                    made[entry], refusals[entry] = outcome, None
+            if not quiet:
+                self._report(refusals, options)
+        except BaseException:
+            for change in reversed(made.values()):
+                change.undo()
+            raise
+        for entry, refusal in refusals.items():
+            entry.refusal = refusal
+        for entry, change in made.items():
+            self._take_back(entry)  # an earlier change, which a reload or someone's clean-up has wiped out
+            entry.changes.append(change)
+            self._applied.append(entry)
+
+    def _attempt(self, entry: Entry, options: Options) -> Change | Refusal | None:
+        """`None` when there is nothing to do: the module is not imported, or the change is in place."""
+        module = sys.modules.get(entry.patch.module)
+        if module is None:
+            return None
+        refusal = entry.gate(options)
+        if refusal or (entry.changes and not entry.changes[0].displacer()):
+            return refusal
+        try:
+            return entry.patch.make(module, entry.patch.attribute, entry.site)
+        except Exception as error:
+            # One broken target must cost neither the other patches nor the user's import.
+            return Refusal(f"patching it failed with {error!r}", "Report this to moepatch, with `moepatch doctor`.")
+
+    def _report(self, refusals: dict[Entry, Refusal | None], options: Options) -> None:
+        """Raise for any problem when strict. Otherwise warn of the new ones, once per reason."""
+        problems: dict[Refusal, list[str]] = {}
+        for entry, refusal in refusals.items():
+            if refusal and refusal.remedy and (options.strict or refusal != entry.refusal):
+                problems.setdefault(refusal, []).append(entry.patch.target)
+        for group, refusal in self._empty(options):
+            if options.strict or self.options is None or group not in self.options.enable:
+                problems.setdefault(refusal, []).append(f"group {group}")
+        messages = [f"cannot patch {', '.join(names)}: {r.reason}. {r.remedy}" for r, names in problems.items()]
+        if messages and options.strict:
+            raise PatchError("\n".join(messages))
+        for message in messages:
+            warnings.warn(f"moepatch: {message}", MoepatchWarning, stacklevel=2)
+
+    def _empty(self, options: Options) -> list[tuple[str, Refusal]]:
+        """Groups that were asked for by name and would do nothing."""
+        known = {entry.patch.group for entry in self._entries.values()}
+        refusal = Refusal("this release of moepatch has no patches in the group", "Leave it out of enable.")
+        return [(g, refusal) for g in GROUPS if g in options.enable and g not in known and not options.why_off(g)]
+
+    def _take_back(self, entry: Entry) -> None:
+        if entry.changes:
+            self._applied.remove(entry)
+        while entry.changes:
+            change = entry.changes.pop()
+            if not change.undo():
+                self._buried.append(change)
+
+    def _set_switches(self) -> None:
+        for entry in self._entries.values():
+            entry.site.enabled = bool(entry.changes)
+            if self.options is None:
+                entry.refusal = None
+                entry.site.forget()
+            else:
+                entry.site.backend, entry.site.strict = self.options.backend, self.options.strict

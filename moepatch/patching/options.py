@@ -1,0 +1,101 @@
+"""What the user asked for, from arguments and `MOEPATCH_*` variables."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from moepatch.errors import OptionError
+
+DEFAULT_GROUPS = ("experts", "router", "rms_norm", "rope", "mlp", "lora", "compat")
+GROUPS = (*DEFAULT_GROUPS, "loss")
+BACKENDS = ("auto", "triton", "npu", "reference")
+_TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+Names = str | Iterable[str]
+
+
+class Options(NamedTuple):
+    enable: frozenset[str] = frozenset()
+    disable: frozenset[str] = frozenset()
+    backend: str = "auto"
+    strict: bool = False
+    killed: bool = False
+    """MOEPATCH_DISABLE=all, which no argument overrides: it must work without a code change."""
+
+    def why_off(self, group: str) -> str | None:
+        if self.killed:
+            return "turned off by MOEPATCH_DISABLE=all"
+        if group in self.disable:
+            return "the group is turned off"
+        if group in self.enable:
+            return None
+        if "all" in self.disable:
+            return "the group is turned off"
+        return None if group in DEFAULT_GROUPS or "all" in self.enable else "the group is off by default"
+
+
+def resolve(
+    current: Options | None, enable: Names | None, disable: Names | None, backend: str | None, strict: bool | None
+) -> Options:
+    """An argument left at `None` keeps its current value, else reads its variable, else takes the default."""
+    on = None if enable is None else _groups(enable, "enable")
+    off = None if disable is None else _groups(disable, "disable")
+    if on and off and on & off:
+        raise OptionError(f"{', '.join(sorted(on & off))} cannot be both enabled and disabled")
+    off_by_variable = _groups(_variable("DISABLE"), "MOEPATCH_DISABLE")
+    if on is None:
+        on = current.enable if current else _groups(_variable("ENABLE"), "MOEPATCH_ENABLE")
+    if off is None:
+        # Enabling a group by name takes back an earlier call's `disable`, but not the variable's.
+        taken_back = frozenset() if enable is None else on - off_by_variable
+        off = current.disable - taken_back if current else off_by_variable
+    if backend is not None:
+        backend = _backend(backend, "backend")
+    else:
+        backend = current.backend if current else _backend(_variable("BACKEND") or "auto", "MOEPATCH_BACKEND")
+    if strict is not None:
+        strict = _truth(strict, "strict")
+    else:
+        strict = current.strict if current else _truth(_variable("STRICT") or "0", "MOEPATCH_STRICT")
+    return Options(on, off, backend, strict, killed="all" in off_by_variable)
+
+
+def _variable(name: str) -> str:
+    return _word(os.environ.get(f"MOEPATCH_{name}", ""))
+
+
+def _word(text: str) -> str:
+    """Env files and YAML often leave quotes and a carriage return in a value."""
+    return text.strip().strip("'\"").strip().lower()
+
+
+def _groups(names: Names, source: str) -> frozenset[str]:
+    items = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+    if not all(isinstance(item, str) for item in items):
+        raise OptionError(f"{source} takes group names, as a list or a comma-separated string, not {names!r}")
+    spellings = {group.replace("_", ""): group for group in (*GROUPS, "all")}
+    found = set()
+    for part in re.split(r"[,;]", ",".join(items)):
+        # "rms norm" is one name, and "rope mlp" is two.
+        part = re.sub(r"""[-_'"\[\]]""", "", part.lower())
+        words = ["".join(part.split())] if "".join(part.split()) in spellings else part.split()
+        for word in words:
+            if word not in spellings:
+                raise OptionError(f"{source} names the unknown group {word!r}; choose from {', '.join(GROUPS)} or all")
+            found.add(spellings[word])
+    return frozenset(found)
+
+
+def _backend(name: object, source: str) -> str:
+    if not isinstance(name, str) or _word(name) not in BACKENDS:
+        raise OptionError(f"{source} names the unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
+    return _word(name)
+
+
+def _truth(value: object, source: str) -> bool:
+    if _word(str(value)) not in _TRUTH:
+        raise OptionError(f"{source} must be true or false (or 1, 0, yes, no, on, off), not {value!r}")
+    return _TRUTH[_word(str(value))]

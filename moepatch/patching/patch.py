@@ -1,0 +1,40 @@
+"""A patch, as data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple, Protocol
+
+from moepatch.patching.gates import Gate, Refusal
+from moepatch.patching.site import Site
+
+
+class Change(Protocol):
+    """One modification that has been made and can be taken back."""
+
+    def undo(self) -> bool:
+        """Put the very same original back. `False`, changing nothing, while someone else's patch is on top."""
+
+    def displacer(self) -> str | None:
+        """Who has patched over this change, if anyone."""
+
+
+class Patch(NamedTuple):
+    group: str
+    module: str
+    attribute: str
+    make: Callable[[ModuleType, str, Site], Change | Refusal]
+    """Given the imported module and `attribute`, makes the change, or refuses and leaves everything as it is."""
+    gates: tuple[Gate, ...] = ()
+
+    @property
+    def target(self) -> str:
+        return f"{self.module}.{self.attribute}"
+
+
+class PatchSet(NamedTuple):
+    """Patches that share gates, in the order in which they apply."""
+
+    gates: tuple[Gate, ...]
+    patches: tuple[Patch, ...]

@@ -1,0 +1,118 @@
+"""The small file through which `moepatch doctor` sees this user's running trainers."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import os
+import stat
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+FORMAT_VERSION = 1
+
+_lock = threading.Lock()
+_written: dict[int, str] = {}
+"""By pid, for a forked worker inherits this and must leave its parent's record alone."""
+
+
+def publish(report: dict[str, Any] | None) -> None:
+    """Write this process's record, or with `None` remove it. Training goes on whatever the folder's state."""
+    if not hasattr(os, "getuid"):
+        return
+    pid = os.getpid()
+    with _lock:
+        if report is None:
+            with contextlib.suppress(OSError, KeyError):
+                os.unlink(_written.pop(pid))
+            return
+        record = {"version": FORMAT_VERSION, "pid": pid, "started": _start_time(pid), "command": sys.argv[:8]}
+        text = json.dumps({**record, "rank": os.environ.get("RANK"), "status": report}, default=str)
+        for folder in [os.path.dirname(_written[pid])] if pid in _written else _own_folders():
+            with contextlib.suppress(OSError):
+                _written[pid] = _write(folder, f"{_machine()}-{pid}.json", text)
+                return
+
+
+def running() -> list[dict[str, Any]]:
+    """The records of live processes, by pid. Those of dead ones are deleted; unreadable ones are passed over."""
+    if not hasattr(os, "getuid"):
+        return []
+    found = {}
+    for path in _record_paths():
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(path, encoding="utf-8") as file:
+            record = json.load(file)
+            if record["version"] != FORMAT_VERSION or not isinstance(record["status"]["patches"], list):
+                continue
+            started = _start_time(record["pid"])
+            if started is not None and started == record["started"]:
+                found[record["pid"]] = record
+            else:
+                os.unlink(path)
+    return [found[pid] for pid in sorted(found)]
+
+
+def _own_folders() -> list[str]:
+    roots = (os.environ.get("XDG_RUNTIME_DIR"), os.environ.get("TMPDIR"), "/tmp")
+    return [os.path.join(root, f"moepatch-{os.getuid()}") for root in roots if root]
+
+
+def _record_paths() -> Iterator[str]:
+    # A trainer started by a scheduler and a login shell seldom agree on XDG_RUNTIME_DIR.
+    for folder in dict.fromkeys([*_own_folders(), f"/run/user/{os.getuid()}/moepatch-{os.getuid()}"]):
+        with contextlib.suppress(OSError):
+            _require_private(folder)
+            names = [name for name in os.listdir(folder) if name.rpartition("-")[0] == _machine()]
+            yield from (os.path.join(folder, name) for name in names if name.endswith(".json"))
+
+
+def _write(folder: str, name: str, text: str) -> str:
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(folder, 0o700)
+    _require_private(folder)
+    path = os.path.join(folder, name)
+    with open(f"{path}.new", "w", encoding="utf-8", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
+        file.write(text)
+    os.replace(f"{path}.new", path)
+    return path
+
+
+def _require_private(folder: str) -> None:
+    info = os.lstat(folder)
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o077:
+        raise PermissionError(f"{folder} is not a private folder of this user")
+
+
+def _machine() -> str:
+    """Where a pid has meaning: the folder may be shared between hosts or containers."""
+    try:
+        namespace = os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        namespace = 0
+    return f"{os.uname().nodename}-{namespace}"
+
+
+def _start_time(pid: int) -> str | None:
+    """Tells a process from a later one with the same pid. `None` if it is dead; empty where there is no /proc."""
+    try:
+        if not os.path.isdir("/proc/self"):
+            os.kill(pid, 0)
+            return ""
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return None if fields[0] == b"Z" else fields[19].decode()
+
+
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+atexit.register(publish, None)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_lock)

@@ -1,0 +1,113 @@
+"""A status report as text that fits a screen: one line per family and state, and detail only where calls ran."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+_WIDTH = 118
+
+
+def render(report: dict[str, Any], *, counts: bool = True) -> str:
+    """`counts=False` is for a process record, whose numbers date from its last refresh."""
+    environment = report["environment"]
+    packages = ("moepatch", "torch", "triton", "transformers", "python")
+    lines = [", ".join(f"{name} {environment[name]}" for name in packages if environment[name])]
+    if not environment["applied"]:
+        lines.append("Nothing is patched: moepatch.apply() has not been called.")
+    else:
+        lines.append(f"backend {environment['backend']}{', strict' if environment['strict'] else ''}")
+    lines += [f"{name}: {environment[name]}" for name in ("device", "kernels") if name in environment]
+    sections = (
+        _states(report["patches"]),
+        _calls(report["patches"], counts),
+        _unreached(report.get("unreached", ())),
+        _problems(report["problems"]),
+    )
+    return "\n\n".join("\n".join(section) for section in (lines, *sections) if section)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Align the rows; the last column wraps."""
+    import textwrap
+
+    widths = [max(len(row[i]) for row in rows) for i in range(len(rows[0]) - 1)]
+    lines = []
+    for *cells, last in rows:
+        start = "".join(f"{cell:{width}}  " for cell, width in zip(cells, widths, strict=True))
+        pieces = textwrap.wrap(last, max(40, _WIDTH - len(start)), break_long_words=False, break_on_hyphens=False)
+        lines.append((start + f"\n{' ' * len(start)}".join(pieces)).rstrip())
+    return lines
+
+
+def _split(target: str) -> tuple[str, str]:
+    """("qwen3", "Qwen3MLP") for transformers.models.qwen3.modeling_qwen3.Qwen3MLP.forward."""
+    parts = re.sub(r"\.forward$", "", target).split(".")
+    cut = next((i for i, part in enumerate(parts) if part[:1].isupper()), len(parts) - 1)
+    return (parts[cut - 1].removeprefix("modeling_") if cut else "-"), ".".join(parts[cut:])
+
+
+def _join(names: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(names))
+
+
+def _for_another_release(patch: dict[str, Any]) -> bool:
+    return patch["state"] == "skipped" and str(patch["reason"]).startswith("needs transformers")
+
+
+def _states(patches: list[dict[str, Any]]) -> list[str]:
+    groups: dict[tuple[str, str], dict[str, list[str]]] = {}
+    present = {_split(p["target"])[0] for p in patches if not _for_another_release(p)}
+    others = [p for p in patches if _for_another_release(p) and _split(p["target"])[0] in present]
+    for patch in patches:
+        family = _split(patch["target"])[0]
+        if patch in others:
+            continue
+        groups.setdefault((patch["state"], patch["reason"] or ""), {}).setdefault(family, []).append(patch["group"])
+    rows = []
+    for (state, reason), families in groups.items():
+        alike: dict[str, list[str]] = {}
+        for family, names in families.items():
+            alike.setdefault(_join(sorted(names)), []).append(family)
+        if state == "pending":
+            rows.append((state, "", f"{_join(families)} (not imported yet)"))
+        else:
+            rows += [(state, names, _join(same) + (f" ({reason})" if reason else "")) for names, same in alike.items()]
+    if others:
+        rows.append(
+            ("skipped", "", f"{len(others)} variants of these patches that are for other transformers releases")
+        )
+    return columns([("state", "groups", "families"), *rows]) if rows else []
+
+
+def _calls(patches: list[dict[str, Any]], counts: bool) -> list[str]:
+    rows = []
+    for patch in patches:
+        ran = [*patch["calls"].items(), *((f"original code: {why}", n) for why, n in patch["fallbacks"].items())]
+        for what, n in ran:
+            rows.append((patch["group"], ".".join(_split(patch["target"])), str(n) if counts else "", what))
+    return columns([("group", "target", "calls" if counts else "", "ran on"), *rows]) if rows else []
+
+
+def _unreached(modules: Iterable[dict[str, str]]) -> list[str]:
+    alike: dict[tuple[str, str], int] = {}
+    for module in modules:
+        key = (re.sub(r"\.\d+(?=\.|$)", ".*", module["module"]) or "(the model)", module["reason"])
+        alike[key] = alike.get(key, 0) + 1
+    rows = [(name, str(n), reason) for (name, reason), n in alike.items()]
+    return columns([("not reached", "modules", "reason"), *rows]) if rows else []
+
+
+def _problems(problems: list[dict[str, str]]) -> list[str]:
+    alike: dict[tuple[str, str], list[str]] = {}
+    for problem in problems:
+        what = problem["what"]
+        alike.setdefault((problem["reason"], problem["remedy"]), []).append(
+            ".".join(_split(what)) if "." in what else what
+        )
+    rows = []
+    for (reason, remedy), names in alike.items():
+        subject = _join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+        rows += [("problem", f"{subject}: {reason}"), ("remedy", remedy)]
+    return columns(rows) if rows else []
