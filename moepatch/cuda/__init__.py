@@ -1,0 +1,13 @@
+"""The `triton` backend: the ops of `moepatch.ops` on NVIDIA GPUs, or on CPU tensors in Triton's interpreter.
+
+No kernel uses a float atomic, reads a value back to the host, tunes itself, or specialises on the token count.
+"""
+
+from moepatch.cuda.experts import experts, listed_experts
+from moepatch.cuda.limits import declines
+from moepatch.cuda.rms_norm import rms_norm
+from moepatch.cuda.rope import rope
+from moepatch.cuda.router import route
+from moepatch.cuda.swiglu import swiglu
+
+__all__ = ["declines", "experts", "listed_experts", "rms_norm", "rope", "route", "swiglu"]

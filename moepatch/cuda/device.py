@@ -1,0 +1,32 @@
+"""What tile choice needs to know about a GPU."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from triton.runtime.jit import JITFunction
+
+INTERPRETED = not isinstance(tl.sigmoid, JITFunction)
+"""Triton reads TRITON_INTERPRET as it is imported; setting the variable later changes nothing that we can use."""
+
+
+class Gpu(NamedTuple):
+    capability: int
+    """80 for an A100, 90 for an H100."""
+    processors: int
+
+
+def gpu_of(tensor: torch.Tensor) -> Gpu:
+    return _describe(tensor.device)
+
+
+@functools.cache
+def _describe(device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        # The interpreter takes Hopper's path, on so few processors that persistent loops go round.
+        return Gpu(90, 3)
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)

@@ -1,0 +1,93 @@
+"""The experts' gated activation, and the pass that takes a gradient back through it."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moepatch.cuda.experts.blocks import gather_tile, token_rows
+from moepatch.cuda.experts.sort import Order
+from moepatch.cuda.launch import launch
+from moepatch.cuda.tiles import ROW_TILE, row_pieces
+from moepatch.ops import Clamp
+
+
+@triton.jit
+def activate(gate, up, ALPHA: tl.constexpr, LIMIT: tl.constexpr):
+    """The activation, and its derivatives by gate and by up. SwiGLU when LIMIT is None, else `ops.Clamp`."""
+    if LIMIT is None:
+        sigmoid = tl.sigmoid(gate)
+        glu = gate * sigmoid
+        by_gate, by_up = up * sigmoid * (1 + gate * (1 - sigmoid)), glu
+    else:
+        gate_capped, up_capped = gate > LIMIT, tl.abs(up) > LIMIT
+        gate = tl.where(gate_capped, LIMIT, gate)
+        up = tl.where(up_capped, tl.where(up > 0, LIMIT, -LIMIT), up) + 1
+        sigmoid = tl.sigmoid(gate * ALPHA)
+        glu = gate * sigmoid
+        by_gate = tl.where(gate_capped, 0.0, up * sigmoid * (1 + gate * ALPHA * (1 - sigmoid)))
+        by_up = tl.where(up_capped, 0.0, glu)
+    return glu * up, by_gate, by_up
+
+
+@triton.jit(do_not_specialize=["height"])
+def _backward_kernel(
+    g, z, dz, scores, d_scores, d_out, down_bias, slot_of_row, expert_of_tile, first_row, height,
+    E: tl.constexpr, K: tl.constexpr, H: tl.constexpr, I: tl.constexpr, INTERLEAVED: tl.constexpr,
+    ALPHA: tl.constexpr, LIMIT: tl.constexpr, KEEP_ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, ROW_TILE: tl.constexpr,
+):  # fmt: skip
+    first = tl.program_id(0) * ROWS
+    if first < tl.load(first_row + E):
+        slots = tl.load(slot_of_row + first + tl.arange(0, ROWS))
+        score = tl.load(scores + slots, mask=slots >= 0, other=0.0).to(tl.float32)[:, None]
+        rows = (first + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        d_score = tl.zeros((ROWS, COLS), tl.float32)
+        for col in tl.range(0, I, COLS, loop_unroll_factor=3):
+            cols = col + tl.arange(0, COLS)[None, :]
+            real = (slots >= 0)[:, None] & (cols < I)
+            grad = tl.load(g + rows * I + cols, mask=real, other=0.0).to(tl.float32)
+            gate = tl.load(z + rows * I + cols, mask=real, other=0.0).to(tl.float32)
+            up = tl.load(z + (rows + height) * I + cols, mask=real, other=0.0).to(tl.float32)
+            a, by_gate, by_up = activate(gate, up, ALPHA, LIMIT)
+            d_score += grad * a
+            if KEEP_ACTIVATION:
+                tl.store(g + rows * I + cols, a * score, mask=cols < I)
+            d_gate, d_up = grad * score * by_gate, grad * score * by_up
+            if INTERLEAVED:
+                pairs = 2 * col + tl.arange(0, 2 * COLS)[None, :]
+                tl.store(dz + rows * (2 * I) + pairs, tl.interleave(d_gate, d_up), mask=pairs < 2 * I)
+            else:
+                tl.store(dz + rows * (2 * I) + cols, d_gate, mask=cols < I)
+                tl.store(dz + rows * (2 * I) + I + cols, d_up, mask=cols < I)
+        if down_bias is not None:
+            bias_row = down_bias + tl.load(expert_of_tile + first // ROW_TILE) * H
+            starts, is_slot = token_rows(d_out, slots, H, K)
+            for col in range(0, H, COLS):
+                cols = col + tl.arange(0, COLS)[None, :]
+                bias = tl.load(bias_row + cols, mask=cols < H, other=0.0).to(tl.float32)
+                d_score += gather_tile(starts, is_slot, col, H, COLS).to(tl.float32) * bias
+        tl.store(d_scores + slots, tl.sum(d_score, 1), mask=slots >= 0)
+
+
+def activation_backward(
+    g: Tensor, z: Tensor, scores: Tensor, d_scores: Tensor, d_out: Tensor, down_bias: Tensor | None, order: Order,
+    *, interleaved: bool, clamp: Clamp | None, keep_activation: bool,
+) -> Tensor:  # fmt: skip
+    """From g [rows, I], the unweighted gradient of the activation, and z [2, rows, I], give dz [rows, 2I].
+
+    dz has the column order of the weights. Each routed slot of `d_scores` is filled in. With `keep_activation`,
+    g is overwritten by score * activation, from which the down projection's gradient follows.
+    """
+    height, width = g.shape
+    dz = g.new_empty((height, 2 * width))
+    tile = row_pieces(width, elements=1024, widest=256)
+    rows = min(tile.rows, ROW_TILE)
+    launch(
+        _backward_kernel, (height // rows,),
+        g, z, dz, scores, d_scores, d_out, down_bias, order.slot_of_row, order.expert_of_tile, order.first_row,
+        height, len(order.counts), scores.shape[1], d_out.shape[1], width, interleaved,
+        *(clamp or (None, None)), keep_activation, rows, tile.cols, ROW_TILE, num_warps=tile.warps,
+    )  # fmt: skip
+    return dz

@@ -1,0 +1,73 @@
+"""Move one tile between memory and a program, by the copy engine (TMA) or by pointers.
+
+An operand is a contiguous [planes, rows, cols] tensor. Reads past a plane's edge give zeros, and writes are dropped.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+
+def operand(tensor: Tensor, tma: bool, rows: int, cols: int) -> Tensor | TensorDescriptor:
+    """What a kernel takes in order to move `rows` x `cols` tiles of a 2-D or 3-D tensor."""
+    if not tma:
+        return tensor
+    *planes, height, width = tensor.shape
+    return TensorDescriptor(tensor, [*(planes or [1]), height, width], [height * width, width, 1], [1, rows, cols])
+
+
+@triton.jit
+def _addresses(base, plane, row, col, height, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr):
+    rows, cols = row + tl.arange(0, ROWS), col + tl.arange(0, COLS)
+    pointers = base + (tl.cast(plane, tl.int64) * height + rows)[:, None] * WIDTH + cols[None, :]
+    return pointers, (rows < height)[:, None] & (cols < WIDTH)[None, :]
+
+
+@triton.jit
+def load_tile(
+    source, plane, row, col, height, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, TMA: tl.constexpr
+):
+    if TMA:
+        tile = source.load([plane, row, col]).reshape(ROWS, COLS)
+    else:
+        pointers, inside = _addresses(source, plane, row, col, height, WIDTH, ROWS, COLS)
+        tile = tl.load(pointers, mask=inside, other=0.0)
+    return tile
+
+
+@triton.jit
+def store_tile(target, plane, row, col, tile, height, WIDTH: tl.constexpr, TMA: tl.constexpr):
+    if TMA:
+        target.store([plane, row, col], tile.to(target.dtype).reshape(1, tile.shape[0], tile.shape[1]))
+    else:
+        pointers, inside = _addresses(target, plane, row, col, height, WIDTH, tile.shape[0], tile.shape[1])
+        tl.store(pointers, tile, mask=inside)
+
+
+@triton.jit
+def token_rows(tokens, slots, WIDTH: tl.constexpr, K: tl.constexpr):
+    """The start of each slot's row in a [T, WIDTH] tensor, as a column; and which slots are real."""
+    return (tokens + (slots.to(tl.uint32) // K).to(tl.int64) * WIDTH)[:, None], (slots >= 0)[:, None]
+
+
+@triton.jit
+def gather_tile(starts, real, col, WIDTH: tl.constexpr, COLS: tl.constexpr):
+    """Padding reads as zeros, so it adds nothing to a weight gradient and cannot carry another token's NaN."""
+    cols = col + tl.arange(0, COLS)[None, :]
+    if WIDTH % COLS != 0:
+        real = real & (cols < WIDTH)
+    return tl.load(starts + cols, mask=real, other=0.0)
+
+
+@triton.jit
+def multiply_add(a, b, acc):
+    """Triton's default for fp32 is one tf32 product, which is off by 3e-4. Three of them give fp32's accuracy."""
+    return tl.dot(a, b, acc, input_precision="tf32x3" if a.dtype == tl.float32 else None)
+
+
+@triton.jit
+def halves(tile):
+    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()

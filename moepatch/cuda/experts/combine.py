@@ -1,0 +1,41 @@
+"""Back from sorted rows to tokens: each token sums its own K rows, in fp32 and in slot order."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moepatch.cuda.experts.sort import Order
+from moepatch.cuda.launch import ceil_div, launch
+from moepatch.cuda.tiles import row_pieces
+
+
+@triton.jit(do_not_specialize=["T"])
+def _combine_kernel(
+    sorted_rows, scores, out, row_of_slot, T, K: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
+):
+    ACROSS: tl.constexpr = (H + COLS - 1) // COLS
+    tokens = tl.program_id(0) // ACROSS * ROWS + tl.arange(0, ROWS)[:, None]
+    cols = tl.program_id(0) % ACROSS * COLS + tl.arange(0, COLS)[None, :]
+    acc = tl.zeros((ROWS, COLS), tl.float32)
+    for choice in tl.static_range(K):
+        row = tl.load(row_of_slot + tokens * K + choice, mask=tokens < T, other=-1)
+        y = tl.load(sorted_rows + row.to(tl.int64) * H + cols, mask=(row >= 0) & (cols < H), other=0.0).to(tl.float32)
+        if scores is not None:
+            y *= tl.load(scores + tokens * K + choice, mask=row >= 0, other=0.0).to(tl.float32)
+        acc += y
+    tl.store(out + tokens.to(tl.int64) * H + cols, acc, mask=(tokens < T) & (cols < H))
+
+
+def combine(sorted_rows: Tensor, scores: Tensor | None, order: Order, k: int, dtype: torch.dtype) -> Tensor:
+    """[rows, H] -> [T, H], weighted by `scores` [T, K] if given."""
+    tokens, hidden = len(order.row_of_slot) // k, sorted_rows.shape[1]
+    out = sorted_rows.new_empty((tokens, hidden), dtype=dtype)
+    tile = row_pieces(hidden, elements=1024, widest=1024)
+    launch(
+        _combine_kernel, (ceil_div(tokens, tile.rows) * ceil_div(hidden, tile.cols),),
+        sorted_rows, scores, out, order.row_of_slot, tokens, k, hidden, tile.rows, tile.cols, num_warps=tile.warps,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,98 @@
+"""Gradients of the expert matrices and biases.
+
+One program owns one tile of one expert's gradient, sums that expert's rows in order, and stores once. So there are
+no atomics, and an idle expert gets zeros.
+"""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moepatch.cuda.experts.blocks import gather_tile, load_tile, multiply_add, operand, store_tile, token_rows
+from moepatch.cuda.experts.sort import Order
+from moepatch.cuda.launch import ceil_div, launch
+from moepatch.cuda.tiles import Tile
+
+
+@triton.jit(do_not_specialize=["height"])
+def _matrix_kernel(
+    sorted_rows, tokens, out, slot_of_row, first_row, counts, height,
+    K: tl.constexpr, SORTED_WIDTH: tl.constexpr, H: tl.constexpr, HIDDEN_FIRST: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr,
+):  # fmt: skip
+    M: tl.constexpr = H if HIDDEN_FIRST else SORTED_WIDTH
+    N: tl.constexpr = SORTED_WIDTH if HIDDEN_FIRST else H
+    DOWN: tl.constexpr = (M + BM - 1) // BM
+    ACROSS: tl.constexpr = (N + BN - 1) // BN
+    tile = tl.program_id(0)
+    expert, m, n = tile // (DOWN * ACROSS), tile // ACROSS % DOWN * BM, tile % ACROSS * BN
+    start = tl.multiple_of(tl.load(first_row + expert), BK)
+    acc = tl.zeros((BM, BN), tl.float32)
+    for step in range(tl.cdiv(tl.load(counts + expert), BK)):
+        row = start + step * BK
+        starts, real = token_rows(tokens, tl.load(slot_of_row + row + tl.arange(0, BK)), H, K)
+        if HIDDEN_FIRST:
+            left = gather_tile(starts, real, m, H, BM)
+            right = load_tile(sorted_rows, 0, row, n, height, SORTED_WIDTH, BK, BN, TMA)
+        else:
+            left = load_tile(sorted_rows, 0, row, m, height, SORTED_WIDTH, BK, BM, TMA)
+            right = gather_tile(starts, real, n, H, BN)
+        acc = multiply_add(left.T, right, acc)
+    store_tile(out, expert, m, n, acc, M, N, TMA)
+
+
+@triton.jit
+def _bias_kernel(
+    source, scores, out, slot_of_row, first_row, counts,
+    K: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    expert, col = tl.program_id(1), tl.program_id(0) * COLS
+    start = tl.load(first_row + expert)
+    acc = tl.zeros((ROWS, COLS), tl.float32)
+    for step in range(tl.cdiv(tl.load(counts + expert), ROWS)):
+        rows = start + step * ROWS + tl.arange(0, ROWS)
+        if scores is None:
+            starts, real = token_rows(source, rows, WIDTH, 1)
+            acc += gather_tile(starts, real, col, WIDTH, COLS).to(tl.float32)
+        else:
+            slots = tl.load(slot_of_row + rows)
+            score = tl.load(scores + slots, mask=slots >= 0, other=0.0).to(tl.float32)
+            starts, real = token_rows(source, slots, WIDTH, K)
+            acc += gather_tile(starts, real, col, WIDTH, COLS).to(tl.float32) * score[:, None]
+    cols = col + tl.arange(0, COLS)
+    tl.store(out + expert * WIDTH + cols, tl.sum(acc, 0), mask=cols < WIDTH)
+
+
+def matrix_grad(
+    sorted_rows: Tensor, tokens: Tensor, order: Order, k: int, tile: Tile, dtype: torch.dtype, *, hidden_first: bool
+) -> Tensor:
+    """Per expert, the product over its rows of `sorted_rows` [rows, W] and the gathered `tokens` [T, H].
+
+    The result is [E, H, W] if `hidden_first`, else [E, W, H].
+    """
+    (height, width), hidden, count = sorted_rows.shape, tokens.shape[1], len(order.counts)
+    m, n = (hidden, width) if hidden_first else (width, hidden)
+    out = tokens.new_empty((count, m, n), dtype=dtype)
+    launch(
+        _matrix_kernel, (count * ceil_div(m, tile.rows) * ceil_div(n, tile.cols),),
+        operand(sorted_rows, tile.tma, tile.depth, tile.cols if hidden_first else tile.rows), tokens,
+        operand(out, tile.tma, tile.rows, tile.cols), order.slot_of_row, order.first_row, order.counts, height,
+        k, width, hidden, hidden_first,
+        tile.rows, tile.cols, tile.depth, tile.tma, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out
+
+
+def bias_grad(source: Tensor, scores: Tensor | None, order: Order, dtype: torch.dtype) -> Tensor:
+    """Per expert, the sum of its rows of `source` [rows, W]; or with `scores`, the weighted sum of its tokens' rows."""
+    count, width = len(order.counts), source.shape[1]
+    out = source.new_empty((count, width), dtype=dtype)
+    launch(
+        _bias_kernel, (ceil_div(width, 64), count),
+        source, scores, out, order.slot_of_row, order.first_row, order.counts,
+        None if scores is None else scores.shape[1], width, 64, 64,
+    )  # fmt: skip
+    return out

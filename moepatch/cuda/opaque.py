@@ -1,0 +1,65 @@
+"""How launchers meet PyTorch: hidden from `torch.compile`, on the right device, under autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from moepatch.errors import KernelError
+from moepatch.patching.site import site_of
+
+Launcher = TypeVar("Launcher", bound=Callable[..., Any])
+
+
+def opaque(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher]:
+    """Make a launcher the op `moepatch::name` in compiled code. Eager calls skip the dispatcher and its cost.
+
+    The launcher takes positional arguments, a tensor first, and runs with that tensor's device current.
+    """
+
+    def decorate(launcher: Launcher) -> Launcher:
+        @wraps(launcher)
+        def on_device(first: Tensor, *args: Any) -> Any:
+            if first.is_cuda and first.get_device() != torch.cuda.current_device():
+                with torch.cuda.device(first.device):
+                    return launcher(first, *args)
+            return launcher(first, *args)
+
+        schema = torch.library.infer_schema(launcher, mutates_args=())
+        torch.library.custom_op(f"moepatch::{name}", on_device, mutates_args=(), schema=schema).register_fake(fake)
+        op = getattr(torch.ops.moepatch, name).default
+
+        def call(*args: Any) -> Any:
+            return op(*args) if torch.compiler.is_compiling() else on_device(*args)
+
+        return cast(Launcher, call)
+
+    return decorate
+
+
+def count(target: str) -> None:
+    """Forward launchers count themselves, so that compiled calls and recomputations are counted too."""
+    site_of(target).count_call("triton")
+
+
+def needs_backward(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def refuse_second_order() -> None:
+    """Call first in a backward. `once_differentiable` would let some second derivatives pass silently as zero."""
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        raise KernelError(
+            "moepatch's Triton kernels have no second derivative, which create_graph=True asks for. "
+            "Use backend='reference', or moepatch.revert(), for this step."
+        )
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """[..., D] as [rows, D] with adjacent channels; a view where the strides allow it."""
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()

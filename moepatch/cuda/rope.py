@@ -1,0 +1,167 @@
+"""RoPE of q and k in one launch, through their own strides. The backward is the transposed rotation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moepatch.cuda.launch import ceil_div, launch, next_power_of_2
+from moepatch.cuda.opaque import count, needs_backward, opaque, refuse_second_order
+from moepatch.cuda.tiles import rope_tile
+from moepatch.ops.rope import RopeStyle, result_dtype
+
+
+@triton.jit
+def _rotate_heads(
+    x, out, x_strides, out_strides, batch, position, real, cos1, cos2, sin1, sin2,
+    HEADS: tl.constexpr, D: tl.constexpr, HALF: tl.constexpr, ADJACENT: tl.constexpr, BACKWARD: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, LANES: tl.constexpr, REST: tl.constexpr,
+):  # fmt: skip
+    """Tiles are [tokens, heads, channels]."""
+    lanes, pairs = tl.arange(0, LANES)[None, None, :], tl.arange(0, 2 * LANES)[None, None, :]
+    for first in range(0, HEADS, BLOCK_HEADS):
+        heads = (first + tl.arange(0, BLOCK_HEADS)).to(tl.int64)[None, :, None]
+        source = x + batch * x_strides[0] + heads * x_strides[1] + position * x_strides[2]
+        target = out + batch * out_strides[0] + heads * out_strides[1] + position * out_strides[2]
+        inside = real & (heads < HEADS)
+        if ADJACENT and not BACKWARD:
+            both = tl.load(source + pairs, mask=inside & (pairs < 2 * HALF)).to(tl.float32)
+            x1, x2 = both.reshape(both.shape[0], BLOCK_HEADS, LANES, 2).split()
+        else:
+            x1 = tl.load(source + lanes, mask=inside & (lanes < HALF)).to(tl.float32)
+            x2 = tl.load(source + HALF + lanes, mask=inside & (lanes < HALF)).to(tl.float32)
+        if BACKWARD:
+            y1, y2 = x1 * cos1 + x2 * sin2, x2 * cos2 - x1 * sin1
+        else:
+            y1, y2 = x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2
+        if ADJACENT and BACKWARD:
+            tl.store(target + pairs, tl.interleave(y1, y2), mask=inside & (pairs < 2 * HALF))
+        else:
+            tl.store(target + lanes, y1, mask=inside & (lanes < HALF))
+            tl.store(target + HALF + lanes, y2, mask=inside & (lanes < HALF))
+        if D > 2 * HALF:
+            rest = 2 * HALF + tl.arange(0, REST)[None, None, :]
+            tl.store(target + rest, tl.load(source + rest, mask=inside & (rest < D)), mask=inside & (rest < D))
+
+
+@triton.jit(do_not_specialize=["tokens", "length"])
+def _rope_kernel(
+    q, q_out, q_strides, q_out_strides, k, k_out, k_strides, k_out_strides, cos, sin, table_strides, tokens, length,
+    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, D: tl.constexpr, HALF: tl.constexpr, HALF_TABLES: tl.constexpr,
+    ADJACENT: tl.constexpr, BACKWARD: tl.constexpr,
+    TOKENS: tl.constexpr, Q_BLOCK: tl.constexpr, K_BLOCK: tl.constexpr, LANES: tl.constexpr, REST: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
+    batch, position, real = (token // length).to(tl.int64), (token % length).to(tl.int64), token < tokens
+    lanes = tl.arange(0, LANES)[None, None, :]
+    entry, inside = batch * table_strides[0] + position * table_strides[1] + lanes, real & (lanes < HALF)
+    cos1, sin1 = tl.load(cos + entry, mask=inside).to(tl.float32), tl.load(sin + entry, mask=inside).to(tl.float32)
+    if HALF_TABLES:
+        cos2, sin2 = cos1, sin1
+    else:
+        cos2 = tl.load(cos + HALF + entry, mask=inside).to(tl.float32)
+        sin2 = tl.load(sin + HALF + entry, mask=inside).to(tl.float32)
+    _rotate_heads(
+        q, q_out, q_strides, q_out_strides, batch, position, real, cos1, cos2, sin1, sin2,
+        Q_HEADS, D, HALF, ADJACENT, BACKWARD, Q_BLOCK, LANES, REST,
+    )  # fmt: skip
+    if k is not None:
+        _rotate_heads(
+            k, k_out, k_strides, k_out_strides, batch, position, real, cos1, cos2, sin1, sin2,
+            K_HEADS, D, HALF, ADJACENT, BACKWARD, K_BLOCK, LANES, REST,
+        )  # fmt: skip
+
+
+def _strides(tensor: Tensor) -> tuple[int, ...]:
+    """All but the last. An axis of one gets zero: that broadcasts tables, and its own stride could be anything."""
+    return tuple([0 if size == 1 else step for size, step in zip(tensor.shape[:-1], tensor.stride(), strict=False)])
+
+
+def _adjacent_channels(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _empty_like(x: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
+    """Outputs keep the input's memory order. Gradients are token-major, as the projection before RoPE wants them."""
+    batch, heads, length, width = x.shape
+    if backward or x.stride(1) < x.stride(2):
+        return x.new_empty_strided(x.shape, (length * heads * width, width, heads * width, 1), dtype=dtype)
+    return x.new_empty(x.shape, dtype=dtype)
+
+
+def _empty_results(
+    q: Tensor, k: Tensor | None, q_dtype: torch.dtype, k_dtype: torch.dtype, backward: bool, *_: Any
+) -> tuple[Tensor, Tensor]:
+    return _empty_like(q, q_dtype, backward), q.new_empty(0) if k is None else _empty_like(k, k_dtype, backward)
+
+
+@opaque("rope", _empty_results)
+def _rotate(
+    q: Tensor, k: Tensor | None, q_dtype: torch.dtype, k_dtype: torch.dtype, backward: bool, cos: Tensor, sin: Tensor,
+    half_tables: bool, adjacent: bool, target: str,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    if not backward:
+        count(target)
+    q_out, k_out = _empty_results(q, k, q_dtype, k_dtype, backward)
+    if cos.stride() != sin.stride() or cos.stride(2) != 1:
+        cos, sin = cos.contiguous(), sin.contiguous()
+    q = _adjacent_channels(q)
+    if k is None:
+        keys, k_heads = (None, None, None, None), 0
+    else:
+        k = _adjacent_channels(k)
+        keys, k_heads = (k, k_out, _strides(k), _strides(k_out)), k.shape[1]
+    batch, q_heads, length, width = q.shape
+    half = cos.shape[2] if half_tables else cos.shape[2] // 2
+    tile = rope_tile(q_heads, k_heads, width, half)
+    launch(
+        _rope_kernel, (ceil_div(batch * length, tile.tokens),),
+        q, q_out, _strides(q), _strides(q_out), *keys, cos, sin, _strides(cos), batch * length, length,
+        q_heads, k_heads, width, half, half_tables, adjacent, backward,
+        tile.tokens, tile.q_heads, tile.k_heads, next_power_of_2(half), next_power_of_2(width - 2 * half),
+    )  # fmt: skip
+    return q_out, k_out
+
+
+def _forward(
+    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, style: RopeStyle, target: str
+) -> tuple[Tensor, Tensor]:
+    q_dtype, k_dtype = result_dtype(q, cos, style), result_dtype(q if k is None else k, cos, style)
+    return _rotate(q, k, q_dtype, k_dtype, False, cos, sin, style.half_tables, style.adjacent, target)
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, style: RopeStyle, target: str
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(cos, sin)
+        ctx.dtypes, ctx.has_k = (q.dtype, q.dtype if k is None else k.dtype), k is not None
+        ctx.settings = (style.half_tables, style.adjacent, target)
+        q_out, k_out = _forward(q, k, cos, sin, style, target)
+        # As in eager code, a frozen q or k gives a result that attention need not differentiate.
+        if not ctx.needs_input_grad[0]:
+            ctx.mark_non_differentiable(q_out)
+        elif not ctx.needs_input_grad[1]:
+            ctx.mark_non_differentiable(k_out)
+        return q_out, k_out
+
+    @staticmethod
+    def backward(ctx: Any, d_q: Tensor, d_k: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
+        d_q, d_k = _rotate(d_q, d_k if ctx.has_k else None, *ctx.dtypes, True, *ctx.saved_tensors, *ctx.settings)
+        return d_q, d_k if ctx.has_k else None, None, None, None, None
+
+
+def rope(
+    target: str, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, style: RopeStyle
+) -> tuple[Tensor, Tensor | None]:
+    if needs_backward(q, k):
+        q_out, k_out = _Rope.apply(q, k, cos, sin, style, target)
+    else:
+        q_out, k_out = _forward(q, k, cos, sin, style, target)
+    return q_out, None if k is None else k_out

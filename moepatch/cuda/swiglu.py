@@ -1,0 +1,89 @@
+"""SwiGLU of two separate tensors, as a dense MLP's Linear modules produce them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moepatch.cuda.experts.activation import activate
+from moepatch.cuda.launch import ceil_div, launch
+from moepatch.cuda.opaque import as_rows, count, needs_backward, opaque, refuse_second_order
+from moepatch.cuda.tiles import row_pieces
+
+
+@triton.jit(do_not_specialize=["height"])
+def _swiglu_kernel(
+    gate, up, out, d_out, d_gate, d_up, height, gate_stride, up_stride, d_out_stride,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    """The forward if `out` is given, else the backward."""
+    ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
+    rows = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    cols = tl.program_id(0) % ACROSS * COLS + tl.arange(0, COLS)[None, :]
+    inside = (rows < height) & (cols < WIDTH)
+    gates = tl.load(gate + rows * gate_stride + cols, mask=inside).to(tl.float32)
+    ups = tl.load(up + rows * up_stride + cols, mask=inside).to(tl.float32)
+    a, by_gate, by_up = activate(gates, ups, None, None)
+    if out is not None:
+        tl.store(out + rows * WIDTH + cols, a, mask=inside)
+    else:
+        grad = tl.load(d_out + rows * d_out_stride + cols, mask=inside).to(tl.float32)
+        tl.store(d_gate + rows * WIDTH + cols, grad * by_gate, mask=inside)
+        tl.store(d_up + rows * WIDTH + cols, grad * by_up, mask=inside)
+
+
+def _launch(
+    gate: Tensor, up: Tensor, out: Tensor | None, d_out: Tensor | None, d_gate: Tensor | None, d_up: Tensor | None
+) -> None:
+    gate, up, d_out = as_rows(gate), as_rows(up), None if d_out is None else as_rows(d_out)
+    height, width = gate.shape
+    tile = row_pieces(width)
+    launch(
+        _swiglu_kernel, (ceil_div(height, tile.rows) * ceil_div(width, tile.cols),),
+        gate, up, out, d_out, d_gate, d_up, height, gate.stride(0), up.stride(0),
+        0 if d_out is None else d_out.stride(0), width, tile.rows, tile.cols, num_warps=tile.warps,
+    )  # fmt: skip
+
+
+def _empty_result(gate: Tensor, up: Tensor, *_: Any) -> Tensor:
+    return gate.new_empty(gate.shape, dtype=torch.promote_types(gate.dtype, up.dtype))
+
+
+@opaque("swiglu_forward", _empty_result)
+def _forward(gate: Tensor, up: Tensor, target: str) -> Tensor:
+    count(target)
+    out = _empty_result(gate, up)
+    _launch(gate, up, out, None, None, None)
+    return out
+
+
+def _empty_grads(gate: Tensor, up: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return gate.new_empty(gate.shape), up.new_empty(up.shape)
+
+
+@opaque("swiglu_backward", _empty_grads)
+def _backward(gate: Tensor, up: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor]:
+    d_gate, d_up = _empty_grads(gate, up)
+    _launch(gate, up, None, d_out, d_gate, d_up)
+    return d_gate, d_up
+
+
+class _Swiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, target: str) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return _forward(gate, up, target)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
+        gate, up = ctx.saved_tensors
+        return *_backward(gate, up, d_out), None
+
+
+def swiglu(target: str, gate: Tensor, up: Tensor) -> Tensor:
+    return _Swiglu.apply(gate, up, target) if needs_backward(gate, up) else _forward(gate, up, target)

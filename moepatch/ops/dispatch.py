@@ -1,0 +1,131 @@
+"""Pick a backend for one call, or record why there is none. `torch.compile` can trace all of it.
+
+A backend is a package with one function per op, taking the site's target and then the op's arguments, and
+`declines(op, tensors, args)`, which gives its reason for refusing a call or `None`.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moepatch.patching.site import Site, site_of
+
+_BACKEND_OF_DEVICE = {"cuda": "triton", "npu": "npu"}
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Op(NamedTuple):
+    name: str
+    reference: Callable[..., Any]
+    """The definition of the op, and the `reference` backend."""
+    breach: Callable[..., str | None]
+    """How the arguments fall outside the contract, if they do."""
+
+
+def backend_for(site: Site, tensor: Tensor) -> str | None:
+    """The backend that serves this tensor's device. `auto` has none for CPUs, which is no cause for a warning."""
+    if site.backend != "auto":
+        return site.backend
+    device = tensor.device.type
+    if device not in _BACKEND_OF_DEVICE:
+        _count_fallback(site.target, f"backend auto has no kernels for {device} tensors", True)
+        return None
+    return _BACKEND_OF_DEVICE[device]
+
+
+def decline(site: Site, reason: str, *, expected: bool = False) -> Any:
+    """Record that this call goes to the original code, and return `None`.
+
+    Keep sizes out of `reason`: each new text warns once, unless it is `expected`.
+    """
+    _count_fallback(site.target, reason, expected)
+    return None
+
+
+def run(op: Op, site: Site, floats: tuple[Tensor | None, ...], *args: Any) -> Any:
+    """Run `op(*args)`, or return `None`. `floats` lists the floating-point tensors in `args`, the input first."""
+    tensors = [tensor for tensor in floats if tensor is not None]
+    name = backend_for(site, tensors[0])
+    if name is None:
+        return None
+    reason = _unreadable(tensors) or op.breach(*args)
+    if reason is None and name == "reference":
+        return _counted(site, op.reference(*args))
+    reason = reason or _why_unavailable(name)
+    if reason is None:
+        from moepatch import cuda as backend
+
+        reason = backend.declines(op.name, tensors, args)
+        if reason is None:
+            return getattr(backend, op.name)(site.target, *args)
+    return decline(site, reason)
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which `F.linear` would multiply `x`."""
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return x.dtype
+
+
+def _unreadable(tensors: list[Tensor]) -> str | None:
+    """Only plain floating-point memory on one device may reach a kernel."""
+    device = tensors[0].device
+    for tensor in tensors:
+        kind = type(tensor)
+        if kind is not Tensor and kind is not torch.nn.Parameter:
+            return f"a tensor is a {kind.__name__} (sharded, quantised or traced), not a plain tensor"
+        if tensor.dtype not in _FLOATS:
+            return f"a tensor has dtype {tensor.dtype}, not bfloat16, float16 or float32"
+        if tensor.device != device:
+            return f"a tensor is on {tensor.device} (offloaded?) while the input is on {device}"
+    return "the tensors are on the meta device" if device.type == "meta" else None
+
+
+# Compiled code runs these two once, while it is traced: a warning, a Python counter or an import would not compile.
+@torch.compiler.assume_constant_result
+def _count_fallback(target: str, reason: str, expected: bool) -> None:
+    site_of(target).count_fallback(reason, expected=expected)
+
+
+@torch.compiler.assume_constant_result
+def _why_unavailable(backend: str) -> str | None:
+    return _load(backend)
+
+
+@functools.cache
+def _load(backend: str) -> str | None:
+    if backend != "triton":
+        return f"this release of moepatch has no {backend} backend"
+    try:
+        importlib.import_module("moepatch.cuda")
+    except ImportError as error:
+        return f"the triton backend cannot be imported ({error})"
+    return None
+
+
+def _counted(site: Site, result: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        site.count_call("reference")
+        return result
+    if isinstance(result, tuple):
+        return (_count_reference(result[0], site.target), *result[1:])
+    return _count_reference(result, site.target)
+
+
+@torch.library.custom_op("moepatch::count_reference", mutates_args=())
+def _count_reference(result: Tensor, target: str) -> Tensor:
+    """Count a compiled call. The result passes through, or the compiler would drop the op as dead code."""
+    site_of(target).count_call("reference")
+    return result.clone()
+
+
+_count_reference.register_fake(lambda result, target: torch.empty_like(result))
+_count_reference.register_autograd(lambda ctx, grad: (grad, None))

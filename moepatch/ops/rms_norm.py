@@ -1,0 +1,57 @@
+"""RMSNorm over the last axis."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moepatch.ops.dispatch import Op, run
+from moepatch.patching.site import Site
+
+
+class NormStyle(NamedTuple):
+    """The ways in which models differ. All take their statistics in fp32."""
+
+    round_first: bool = True
+    """Round to the input's dtype before the weight, which may then promote the result. Otherwise round last."""
+    zero_centered: bool = False
+    """Scale by 1 + weight."""
+    group_size: int | None = None
+    """Normalise each run of this many channels alone."""
+    gate: str | None = None
+    """"silu" or "sigmoid": multiply by this function of a second input, and return the input's dtype."""
+
+
+def rms_norm(
+    site: Site, x: Tensor, weight: Tensor, eps: float, style: NormStyle, gate: Tensor | None = None
+) -> Tensor | None:
+    """x [..., D], weight [D], gate like x -> [..., D]."""
+    return run(_OP, site, (x, weight, gate), x, weight, eps, style, gate)
+
+
+def result_dtype(x: Tensor, weight: Tensor, style: NormStyle) -> torch.dtype:
+    return torch.promote_types(x.dtype, weight.dtype) if style.round_first and not style.gate else x.dtype
+
+
+def reference(x: Tensor, weight: Tensor, eps: float, style: NormStyle, gate: Tensor | None = None) -> Tensor:
+    exact = torch.promote_types(x.dtype, torch.float32)
+    groups = x.to(exact).unflatten(-1, (-1, style.group_size or x.shape[-1]))
+    unit = (groups * torch.rsqrt(groups.pow(2).mean(-1, keepdim=True) + eps)).flatten(-2)
+    scale = 1 + weight.to(exact) if style.zero_centered else weight
+    y = scale * (unit.to(x.dtype) if style.round_first else unit)
+    if gate is not None:
+        y = y * (torch.nn.functional.silu if style.gate == "silu" else torch.sigmoid)(gate.to(exact))
+    return y.to(result_dtype(x, weight, style))
+
+
+def _breach(x: Tensor, weight: Tensor, eps: float, style: NormStyle, gate: Tensor | None) -> str | None:
+    if not x.ndim or not x.shape[-1] or weight.shape != x.shape[-1:] or x.shape[-1] % (style.group_size or 1):
+        return "the weight does not match the input's last axis (partitioned?)"
+    if gate is not None and (gate.shape != x.shape or style.gate not in ("silu", "sigmoid")):
+        return "the gate is not SiLU or sigmoid of a tensor shaped like the input"
+    return None
+
+
+_OP = Op("rms_norm", reference, _breach)

@@ -1,0 +1,36 @@
+"""Without a GPU the kernels run in Triton's interpreter; with one, the same tests run compiled, at real sizes."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+for variable in [name for name in os.environ if name.startswith("MOEPATCH_")]:
+    del os.environ[variable]
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_runtime_folder():
+    folder = os.environ["XDG_RUNTIME_DIR"] = tempfile.mkdtemp()
+    yield
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def unpatched():
+    import moepatch
+
+    torch.manual_seed(0)
+    yield
+    moepatch.revert()

@@ -1,0 +1,105 @@
+"""Run an op on the Triton backend, and judge it by its plain PyTorch definition."""
+
+import itertools
+
+import torch
+
+from moepatch import ops
+from moepatch.patching.site import site_of
+from tests.machine import DEVICE
+
+_numbers = itertools.count()
+
+
+def new_site(backend="triton"):
+    """Strict, so that a call which the backend declines raises."""
+    site = site_of(f"test.op{next(_numbers)}")
+    site.backend, site.strict = backend, True
+    return site
+
+
+def randn(*shape, dtype=torch.float32, scale=1.0):
+    return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
+
+
+def relative_error(got, truth, dims=None):
+    error, size = (torch.linalg.vector_norm(t, dim=dims) for t in (got.double() - truth, truth.double()))
+    return torch.where(error == 0, 0, error / size)
+
+
+def differentiate(function, inputs, upstream=None):
+    """The outputs followed by every input's gradient, and the upstream gradients used. Nothing may be written to."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    outputs = function(*leaves)
+    outputs = [out for out in (outputs if isinstance(outputs, tuple) else [outputs]) if out is not None]
+    upstream = upstream or [torch.randn_like(out) for out in outputs]
+    given = [grad.to(out.dtype) for grad, out in zip(upstream, outputs, strict=True)]
+    before = [tensor.clone() for tensor in (*inputs, *given)]
+    grads = torch.autograd.grad(outputs, leaves, given)
+    for tensor, copy in zip((*inputs, *given), before, strict=True):
+        torch.testing.assert_close(tensor, copy, rtol=0, atol=0, equal_nan=True)
+    return [*(out.detach() for out in outputs), *grads], upstream
+
+
+def assert_matches(op, reference, inputs, *, per_expert=(), autocast=None):
+    """`op(site, *inputs)` against `reference(*inputs)` in fp64, for the outputs and every gradient.
+
+    fp32 must be within 1e-4. With a 16-bit dtype involved, the limit is 1.5 times the reference's own error in it.
+    `per_expert` lists the inputs whose gradient is also judged slice by slice.
+    """
+    site = new_site()
+    with torch.autocast(DEVICE.type, autocast, enabled=autocast is not None):
+        ours, upstream = differentiate(lambda *tensors: op(site, *tensors), inputs)
+        stock, _ = differentiate(reference, inputs, upstream)
+    assert site.calls == {"triton": 1}
+    truth, _ = differentiate(reference, [tensor.double() for tensor in inputs], upstream)
+    narrow = [dtype for dtype in (autocast, *(t.dtype for t in inputs)) if dtype in (torch.float16, torch.bfloat16)]
+    for i, (got, theirs, exact) in enumerate(zip(ours, stock, truth, strict=True)):
+        assert (got.dtype, got.shape) == (theirs.dtype, theirs.shape), f"result {i}"
+        sliced = i - (len(ours) - len(inputs)) in per_expert
+        for dims in [None, tuple(range(1, got.ndim))] if sliced else [None]:
+            limit = 1e-4
+            if narrow:
+                limit = max(limit, 1.5 * float(relative_error(theirs, exact, dims).max()))
+                if got.numel() < 256:  # too few roundings to average out, on either side
+                    limit = max(limit, 2 * torch.finfo(narrow[0]).eps)
+            error = float(relative_error(got, exact, dims).max())
+            assert error <= limit, f"result {i}{' per expert' if dims else ''}: error {error:.2e}, limit {limit:.2e}"
+    return ours
+
+
+class Layer:
+    """Random inputs for the experts op."""
+
+    def __init__(self, tokens, hidden, width, count, choices, dtype, layout="plain", weight_dtype=None):
+        gpt_oss = layout == "gpt_oss"
+        self.form = {
+            "transposed": gpt_oss or layout == "transposed",
+            "interleaved": gpt_oss or layout == "interleaved",
+            # Low enough that about a third of the values are clamped.
+            "clamp": ops.Clamp(1.702, 1.25) if gpt_oss else None,
+        }
+        kept = weight_dtype or dtype
+        gate_up = randn(count, 2 * width, hidden, dtype=kept, scale=hidden**-0.5)
+        down = randn(count, hidden, width, dtype=kept, scale=width**-0.5)
+        if self.form["transposed"]:
+            gate_up, down = gate_up.mT.contiguous(), down.mT.contiguous()
+        biases = [randn(count, size, dtype=kept, scale=0.5) for size in (2 * width, hidden)]
+        top, self.ids = (randn(tokens, count) + 0.5 * randn(count)).topk(choices)
+        self.inputs = [randn(tokens, hidden, dtype=dtype), top.softmax(1).to(dtype), gate_up, down]
+        self.inputs += biases if layout in ("gpt_oss", "biased") else []
+
+    def op(self, site, x, scores, *weights):
+        return ops.experts(site, x, self.ids, scores, ops.ExpertWeights(*weights, **self.form))
+
+    def reference(self, x, scores, *weights):
+        from moepatch.ops.experts import reference
+
+        return reference(x, self.ids, scores, ops.ExpertWeights(*weights, **self.form))
+
+    def check(self, **options):
+        return assert_matches(self.op, self.reference, self.inputs, per_expert=range(2, len(self.inputs)), **options)
+
+    def run(self, upstream=None):
+        site = new_site()
+        return differentiate(lambda *tensors: self.op(site, *tensors), self.inputs, upstream)

@@ -1,0 +1,231 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import moepatch
+from moepatch import ops
+from moepatch.cuda import device
+from moepatch.cuda.experts import passes
+from moepatch.ops.experts import listed_reference
+from tests.kernels.harness import Layer, assert_matches, new_site, randn
+from tests.machine import DEVICE, DTYPES, GPU, HALF
+
+TINY = (64, 48, 8, 2)
+# On a GPU, Qwen3-30B-A3B's own shape. In the interpreter, the least that takes several tiles along every axis.
+REAL = (2048, 768, 128, 8) if GPU else (320, 272, 3, 2)
+TOKENS = 4096 if GPU else 300
+LAYOUTS = ["plain", "transposed", "interleaved", "biased", "gpt_oss"]
+
+
+@pytest.fixture
+def portable_tiles(monkeypatch):
+    """The pointer path that cards other than Hopper take."""
+    monkeypatch.setattr(passes, "gpu_of", lambda tensor: device.gpu_of(tensor)._replace(capability=80))
+
+
+@pytest.fixture
+def poisoned_memory(monkeypatch):
+    """Every new buffer starts as NaN, or as the largest integer."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(self, *args, **kwargs):
+        tensor = new_empty(self, *args, **kwargs)
+        return tensor.fill_(float("nan") if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+def assert_same_bits(first, second):
+    for a, b in zip(first, second, strict=True):
+        assert torch.equal(a, b)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_real_shape(dtype, poisoned_memory):
+    Layer(TOKENS, *REAL, dtype).check()
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+def test_layouts(layout, dtype, poisoned_memory):
+    Layer(*((2048, 2880, 1440, 8, 4) if GPU else (150, 272, 144, 2, 2)), dtype, layout).check()
+
+
+@pytest.mark.parametrize("layout", ["plain", "transposed", "gpt_oss"])
+def test_tiles_of_other_cards(layout, portable_tiles, poisoned_memory):
+    Layer(*((2048, 2880, 1440, 8, 4) if GPU else (150, 144, 144, 2, 2)), HALF, layout).check()
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+@pytest.mark.parametrize("layout", ["plain", "gpt_oss"])
+def test_sizes_that_nothing_divides(layout, dtype, poisoned_memory):
+    Layer(131, 75, 37, 5, 3, dtype, layout).check()
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 37, 128, 129])
+def test_any_token_count(tokens, poisoned_memory):
+    Layer(tokens, *TINY, torch.float32).check()
+
+
+def test_every_token_on_one_expert_and_the_rest_idle(poisoned_memory):
+    layer = Layer(TOKENS, *REAL[:3], 1, HALF)
+    layer.ids.fill_(1)
+    _, _, _, d_gate_up, d_down = layer.check()
+    for grad in (d_gate_up, d_down):
+        assert grad[1].any()
+        assert not grad[0].any() and not grad[2:].any()
+
+
+def test_every_expert_chosen():
+    Layer(37, 64, 48, 8, 8, torch.float32).check()
+
+
+@pytest.mark.parametrize("layout", ["plain", "gpt_oss"])
+def test_remote_slots_contribute_exactly_nothing(layout, poisoned_memory):
+    """Expert parallelism marks the slots of other ranks with the id E."""
+    layer = Layer(37, *TINY, torch.float32, layout)
+    layer.ids[torch.rand(37, 2, device=DEVICE) < 0.5] = 8
+    layer.ids[0] = 8
+    layer.inputs[1][layer.ids == 8] = float("nan")
+    for _ in range(3):
+        out, dx, d_scores, *_ = layer.check()
+        assert not out[0].any() and not dx[0].any() and not d_scores[layer.ids == 8].any()
+
+
+def test_no_slot_is_local(poisoned_memory):
+    layer = Layer(5, *TINY, torch.float32)
+    layer.ids.fill_(8)
+    assert not any(result.any() for result in layer.check())
+
+
+@settings(max_examples=6 if GPU else 25, deadline=None, derandomize=True, database=None)
+@given(
+    tokens=st.integers(0, 200),
+    hidden=st.sampled_from([8, 20, 64, 67]),
+    width=st.sampled_from([4, 33, 40]),
+    count=st.integers(1, 6),
+    choices=st.integers(1, 3),
+    layout=st.sampled_from(LAYOUTS),
+    seed=st.integers(0, 2**16),
+)
+def test_random_layers(tokens, hidden, width, count, choices, layout, seed):
+    """The ids may repeat within a token, and may be the remote id."""
+    torch.manual_seed(seed)
+    layer = Layer(tokens, hidden, width, count, min(choices, count), torch.float32, layout)
+    layer.ids.random_(count + 1)
+    layer.check()
+
+
+def test_weights_at_unaligned_offsets_stay_fused():
+    """FSDP1 hands out views of one flat parameter."""
+    layer = Layer(TOKENS, *REAL, HALF)
+    aligned, upstream = layer.run()
+    layer.inputs = [torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape) for t in layer.inputs]
+    assert all(tensor.data_ptr() % 16 for tensor in layer.inputs)
+    assert_same_bits(layer.run(upstream)[0], aligned)
+
+
+def test_strided_inputs_and_a_broadcast_gradient():
+    layer = Layer(37, *TINY, torch.float32)
+    upstream = [randn(1, 1).expand(37, 64)]
+    dense, _ = layer.run([upstream[0].contiguous()])
+    layer.inputs = [tensor.mT.contiguous().mT for tensor in layer.inputs]
+    layer.ids = layer.ids.int().mT.contiguous().mT
+    assert_same_bits(layer.run(upstream)[0], dense)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+def test_autocast_over_fp32_weights(dtype):
+    layer = Layer(TOKENS, *REAL, dtype, weight_dtype=torch.float32)
+    layer.check(autocast=HALF)
+
+
+def test_fp32_scores_with_16_bit_weights():
+    layer = Layer(150, *TINY, HALF)
+    layer.inputs[1] = layer.inputs[1].float()
+    layer.check()
+
+
+@pytest.mark.parametrize("trained", [(0,), (1,), (2,), (3,), (0, 1), (4, 5)], ids=str)
+def test_frozen_inputs_cost_no_gradient(trained, monkeypatch):
+    layer = Layer(37, *TINY, torch.float32, "biased")
+    everything, upstream = layer.run()
+    launched, matrix_grad = [], passes.matrix_grad
+    monkeypatch.setattr(passes, "matrix_grad", lambda *a, **k: launched.append(1) or matrix_grad(*a, **k))
+    leaves = [tensor.clone().requires_grad_(i in trained) for i, tensor in enumerate(layer.inputs)]
+    layer.op(new_site(), *leaves).backward(upstream[0])
+    assert len(launched) == len({2, 3} & set(trained))
+    assert [leaf.grad is not None for leaf in leaves] == [i in trained for i in range(6)]
+    assert_same_bits([leaves[i].grad for i in trained], [everything[1 + i] for i in trained])
+
+
+def test_only_the_input_and_preactivations_are_saved():
+    layer = Layer(37, *TINY, torch.float32)
+    leaves = [tensor.requires_grad_() for tensor in layer.inputs]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        with torch.no_grad():
+            layer.op(new_site(), *leaves)
+        assert not saved
+        layer.op(new_site(), *leaves)
+    own = [t for t in saved if t.is_floating_point() and not any(t is leaf for leaf in leaves)]
+    assert [(t.shape[0], t.shape[2]) for t in own] == [(2, 48)]
+
+
+def test_backward_twice_through_a_retained_graph():
+    layer = Layer(37, *TINY, torch.float32)
+    leaves = [tensor.requires_grad_() for tensor in layer.inputs]
+    loss = layer.op(new_site(), *leaves).square().sum()
+    assert_same_bits(torch.autograd.grad(loss, leaves, retain_graph=True), torch.autograd.grad(loss, leaves))
+
+
+def test_second_derivatives_are_refused():
+    layer = Layer(5, *TINY, torch.float32)
+    leaves = [tensor.requires_grad_() for tensor in layer.inputs]
+    with pytest.raises(moepatch.KernelError, match="second derivative"):
+        torch.autograd.grad(layer.op(new_site(), *leaves).sum(), leaves, create_graph=True)
+
+
+def test_repeats_are_bitwise_equal():
+    layer = Layer(512, *REAL, HALF) if GPU else Layer(37, *TINY, HALF)
+    first, upstream = layer.run()
+    for _ in range(40 if GPU else 2):
+        assert_same_bits(layer.run(upstream)[0], first)
+
+
+@pytest.mark.parametrize("layout", ["plain", "gpt_oss"])
+def test_a_token_does_not_depend_on_its_batch_or_on_grad_mode(layout):
+    layer = Layer(TOKENS, *REAL, HALF, layout) if GPU else Layer(150, *TINY, HALF, layout)
+    whole = layer.run()[0][0]
+    ids, (x, scores, *weights) = layer.ids, layer.inputs
+    for part in (slice(None), slice(70, 71), slice(13, 140)):
+        layer.ids = ids[part]
+        with torch.no_grad():
+            assert torch.equal(layer.op(new_site(), x[part], scores[part], *weights), whole[part])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("poison", [float("nan"), float("inf")])
+def test_a_bad_token_stays_with_its_own_output_and_experts(poison):
+    layer = Layer(37, *TINY, torch.float32)
+    clean, upstream = layer.run()
+    layer.inputs[0][0, 3] = poison
+    out, dx, d_scores, d_gate_up, d_down = layer.run(upstream)[0]
+    assert not out[0].isfinite().any()
+    assert_same_bits([out[1:], dx[1:], d_scores[1:]], [result[1:] for result in clean[:3]])
+    others = [e for e in range(8) if e not in layer.ids[0]]
+    assert_same_bits([d_gate_up[others], d_down[others]], [result[others] for result in clean[3:]])
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+def test_experts_kept_in_a_list(dtype):
+    layer = Layer(150, *TINY, dtype)
+    x, scores, gate_up, down = layer.inputs
+    matrices = [m.clone() for w1, w2 in zip(gate_up, down, strict=True) for m in (*w1.chunk(2), w2)]
+    results = assert_matches(
+        lambda site, x, scores, *matrices: ops.listed_experts(site, x, layer.ids, scores, list(matrices)),
+        lambda x, scores, *matrices: listed_reference(x, layer.ids, scores, list(matrices)),
+        [x, scores, *matrices],
+    )
+    assert torch.equal(results[0], layer.run()[0][0])
