@@ -1,0 +1,111 @@
+"""The public functions, and the one manifest of the process."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from moepatch.errors import MoepatchWarning, PatchError
+from moepatch.hf import patches
+from moepatch.patching import records
+from moepatch.patching.manifest import Manifest
+from moepatch.patching.options import Names, resolve
+from moepatch.patching.status import Status
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+
+def _publish() -> None:
+    records.publish(None if _manifest.options is None else status()._report())
+
+
+_manifest = Manifest(patches.built_in(), on_news=_publish)
+
+
+def apply(
+    *, enable: Names | None = None, disable: Names | None = None, backend: str | None = None, strict: bool | None = None
+) -> Status:
+    """Patch every supported model in this process, built already or later. Calling it again changes the options.
+
+    An argument left at `None` keeps its current value, else reads its `MOEPATCH_*` variable, else takes the default.
+
+    Args:
+        enable: Groups to turn on besides the default ones, as a list or a comma-separated string.
+        disable: Groups to turn off, or "all".
+        backend: "auto" (by each tensor's device), "triton", "npu" or "reference" (plain PyTorch).
+        strict: Raise where moepatch would warn and run the original code.
+
+    Raises:
+        OptionError: For an unknown name or value.
+        PatchError: If `strict` and a supported target cannot be patched. Nothing has changed then.
+    """
+    with _manifest.lock:
+        _manifest.configure(resolve(_manifest.options, enable, disable, backend, strict))
+        return status()
+
+
+def revert() -> None:
+    """Undo every patch and forget the options. Do not call it between a checkpointed forward and its backward."""
+    _manifest.configure(None)
+
+
+@contextmanager
+def patched(
+    *, enable: Names | None = None, disable: Names | None = None, backend: str | None = None, strict: bool | None = None
+) -> Iterator[Status]:
+    """`apply()` for the length of a `with` block, and then back to the state before it."""
+    before = _manifest.options
+    applied = apply(enable=enable, disable=disable, backend=backend, strict=strict)
+    try:
+        yield applied
+    finally:
+        _manifest.configure(before, quiet=True)
+
+
+def attach(model: Module) -> Status:
+    """Reach the forwards that were captured on this model's modules before `apply()`; `revert()` undoes it.
+
+    `device_map`, tensor parallelism and some releases' output recording capture them. Modules that remain out of
+    reach give a warning, or `PatchError` when strict.
+    """
+    from moepatch.hf import reach
+
+    with _manifest.lock:
+        if _manifest.options is None:
+            raise PatchError("attach(model) needs moepatch.apply() first")
+        missed = [module for module in reach.unreached(model, _manifest, attached=True) if not module.expected]
+        if missed:
+            first = missed[0]
+            message = f"{len(missed)} modules stay unpatched, such as {first.module or 'the model'}: {first.reason}"
+            if _manifest.options.strict:
+                raise PatchError(message)
+            warnings.warn(f"moepatch: {message}", MoepatchWarning, stacklevel=2)
+        reach.attach(model, _manifest)
+        return status(model)
+
+
+def status(model: Module | None = None) -> Status:
+    """Each patch with its state and its calls; and, given a model, the modules that the patches do not reach."""
+    if model is None:
+        return Status(_manifest.options, _manifest.statuses())
+    from moepatch.hf import reach
+
+    return Status(_manifest.options, _manifest.statuses(), reach.unreached(model, _manifest))
+
+
+def register_family(module: str | ModuleType, *, like: str, prefix: str | None = None) -> None:
+    """Patch your own modeling module (remote code, a fork) as the built-in family `like` is patched.
+
+    Only functions whose code moepatch recognises are replaced; one that you changed is skipped with a warning.
+    The registration lasts for the process, and takes effect whenever moepatch is applied.
+
+    Args:
+        module: The modeling module or its dotted name, such as `type(model).__module__`.
+        like: A built-in family, such as "qwen3_moe".
+        prefix: What your class names start with where the family's say `Qwen3Moe`. By default it is looked up.
+    """
+    _manifest.add(patches.for_user_module(module, like, prefix))

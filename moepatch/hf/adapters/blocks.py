@@ -1,0 +1,67 @@
+"""The MoE blocks of transformers 4, which hold a list of MLP modules and loop over it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moepatch import ops
+from moepatch.hf.adapters.obstacles import list_obstacle, projections
+from moepatch.patching.site import Site, site_of
+
+
+def plain(site: Site, block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    out, logits = _route_and_run(site, block, hidden.view(-1, hidden.shape[-1]), block.norm_topk_prob)
+    return out.reshape(hidden.shape), logits
+
+
+def with_shared_expert(site: Site, block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    x = hidden.view(-1, hidden.shape[-1])
+    out, logits = _route_and_run(site, block, x, block.norm_topk_prob)
+    shared = block.shared_expert(x)
+    return (out + torch.sigmoid(block.shared_expert_gate(x)) * shared).reshape(hidden.shape), logits
+
+
+def mixtral(site: Site, block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    if block.training and block.jitter_noise > 0:
+        hidden = hidden * torch.empty_like(hidden).uniform_(1.0 - block.jitter_noise, 1.0 + block.jitter_noise)
+    out, logits = _route_and_run(site, block, hidden.view(-1, hidden.shape[-1]), True)
+    return out.reshape(hidden.shape), logits
+
+
+def routed_elsewhere(site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+    return _run(site, block.experts, x, ids, scores)
+
+
+def _route_and_run(site: Site, block: Any, x: Tensor, renormalize: bool) -> tuple[Tensor, Tensor]:
+    logits = block.gate(x)
+    router = site_of(site.target.removesuffix("forward") + "gate")
+    routed = ops.route(router, logits, block.top_k, renormalize, x.dtype) if router.enabled else None
+    if routed is None:
+        scores, ids = logits.softmax(1, dtype=torch.float32).topk(block.top_k)
+        routed = (scores / scores.sum(1, keepdim=True) if renormalize else scores).to(x.dtype), ids
+    return _run(site, block.experts, x, routed[1], routed[0]), logits
+
+
+def _run(site: Site, experts: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+    if reason := list_obstacle(experts):
+        out = ops.decline(site, reason)
+    else:
+        matrices = [linear.weight for expert in experts for linear in projections(expert)]
+        out = ops.listed_experts(site, x, ids, scores, matrices)
+    return _call_each(experts, x, ids, scores) if out is None else out
+
+
+def _call_each(experts: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+    """The stock loop through the experts' own modules, except that idle experts are called too.
+
+    Skipping them leaves gradients `None` and ranks with different collectives, which hangs DDP and ZeRO-3.
+    """
+    every = torch.is_grad_enabled() or (torch.distributed.is_available() and torch.distributed.is_initialized())
+    out = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, scores.dtype))
+    for e in range(len(experts)) if every else ids.unique().tolist():
+        token, slot = torch.where(ids == e)
+        out.index_add_(0, token, (experts[e](x[token]) * scores[token, slot, None]).to(out.dtype))
+    return out.to(x.dtype)

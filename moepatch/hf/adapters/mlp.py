@@ -1,0 +1,20 @@
+"""Dense gated MLPs. The three Linear modules are still called, so adapters, hooks and quantisation keep working."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from moepatch import ops
+from moepatch.hf.adapters.obstacles import mlp_obstacle
+from moepatch.patching.site import Site
+
+
+def gated(site: Site, module: Any, x: Tensor) -> Tensor | None:
+    if reason := mlp_obstacle(module):
+        return ops.decline(site, reason)
+    gate, up = module.gate_proj(x), module.up_proj(x)
+    hidden = ops.swiglu(site, gate, up)
+    # Going back to the original now would call the Linears, and their dropout, a second time.
+    return module.down_proj(module.act_fn(gate) * up if hidden is None else hidden)

@@ -1,0 +1,77 @@
+"""The module-level RoPE functions.
+
+In the text functions `unsqueeze_dim` always comes last; transformers 4 has an unused `position_ids` before it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moepatch import ops
+from moepatch.ops import RopeStyle
+from moepatch.patching.site import Site
+
+
+def whole(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
+    return _rotate_all(site, q, k, cos, sin, rest[-1], RopeStyle())
+
+
+def partial(site: Site, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
+    return _rotate(site, q, k, cos, sin, rest[-1], RopeStyle())
+
+
+def half_tables(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
+    return _rotate_all(site, q, k, cos, sin, rest[-1], RopeStyle(half_tables=True))
+
+
+def adjacent(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
+    return _rotate_all(site, q, k, cos, sin, rest[-1], RopeStyle(adjacent=True))
+
+
+def adjacent_first_half(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
+    half = cos.shape[-1] // 2
+    style = RopeStyle(half_tables=True, adjacent=True)
+    return _rotate_all(site, q, k, cos[..., :half], sin[..., :half], rest[-1], style)
+
+
+def multimodal(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sections: list[int], heads_axis: int) -> Any:
+    """The tables have a leading axis for time, height and width, which take turns along the channels."""
+    cos, sin = (
+        torch.cat([piece[i % 3] for i, piece in enumerate(table.split(sections * 2, -1))], -1) for table in (cos, sin)
+    )
+    return _rotate_all(site, q, k, cos, sin, heads_axis, RopeStyle())
+
+
+def vision(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    """q and k are [S, heads, D] slices of one tensor; some towers add a batch axis."""
+    if cos.ndim == 2:
+        cos, sin = cos[None], sin[None]
+    if q.ndim != 3:
+        return _rotate_all(site, q, k, cos, sin, 2, RopeStyle(keep_dtype=True))
+    rotated = _rotate_all(site, q[None], k[None], cos, sin, 2, RopeStyle(keep_dtype=True))
+    return None if rotated is None else (rotated[0].squeeze(0), rotated[1].squeeze(0))
+
+
+def _rotate_all(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_axis: int, style: RopeStyle) -> Any:
+    """Where the original rotates every channel, narrower tables are an error of its own or a broadcast."""
+    if k is None or cos.shape[-1] * (2 if style.half_tables else 1) != q.shape[-1]:
+        return ops.decline(site, "cos and sin do not cover the head size")
+    return _rotate(site, q, k, cos, sin, heads_axis, style)
+
+
+def _rotate(
+    site: Site, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, heads_axis: int, style: RopeStyle
+) -> Any:
+    if heads_axis not in (1, 2, -3, -2) or q.ndim != 4 or (k is not None and k.ndim != 4):
+        return ops.decline(site, "q and k are neither [B, heads, S, D] nor [B, S, heads, D]")
+    swap = heads_axis in (2, -2)
+    if swap:
+        q, k = q.transpose(1, 2), None if k is None else k.transpose(1, 2)
+    rotated = ops.rope(site, q, k, cos, sin, style)
+    if rotated is None:
+        return None
+    results = [x.transpose(1, 2) if swap else x for x in rotated if x is not None]
+    return results[0] if k is None else tuple(results)

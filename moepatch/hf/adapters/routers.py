@@ -1,0 +1,67 @@
+"""Routers. The logits come from the same `F.linear` as stock's, so the aux loss sees the same bits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moepatch import ops
+from moepatch.patching.site import Site
+
+Routed = tuple[Tensor, Tensor, Tensor]
+
+
+def softmax(
+    *, always_renormalize: bool = False, fp32_scores: bool = False, probabilities: bool = False
+) -> Callable[[Site, Any, Tensor], Routed | None]:
+    """The Qwen and Mixtral routers: (logits or `probabilities`, scores, ids)."""
+
+    def adapter(site: Site, module: Any, x: Tensor) -> Routed | None:
+        logits = F.linear(x.reshape(-1, module.hidden_dim), module.weight)
+        renormalize = always_renormalize or bool(module.norm_topk_prob)
+        routed = ops.route(site, logits, module.top_k, renormalize, torch.float32 if fp32_scores else logits.dtype)
+        if routed is None:
+            return None
+        return logits.softmax(-1, dtype=torch.float32) if probabilities else logits, *routed
+
+    return adapter
+
+
+def gpt_oss(site: Site, module: Any, x: Tensor) -> Routed | None:
+    logits = F.linear(x, module.weight, module.bias)
+    routed = ops.route(site, logits, module.top_k, True, logits.dtype)
+    return None if routed is None else (logits, *routed)
+
+
+def gpt_oss_v4(site: Site, module: Any, x: Tensor) -> tuple[Tensor, Tensor] | None:
+    routed = gpt_oss(site, module, x.reshape(-1, module.hidden_dim))
+    if routed is None:
+        return None
+    logits, scores, ids = routed
+    return torch.zeros_like(logits).scatter_(1, ids, scores), ids
+
+
+def granite(site: Site, module: Any, x: Tensor) -> Routed | None:
+    logits = F.linear(x, module.weight).float()
+    routed = ops.route(site, logits, module.top_k, True, x.dtype)
+    return None if routed is None else (logits, *routed)
+
+
+def granite_ids_first(site: Site, module: Any, x: Tensor) -> Routed | None:
+    routed = granite(site, module, x)
+    return None if routed is None else routed[::-1]
+
+
+def qwen3_vl_block_v4(site: Site, block: Any, hidden: Tensor) -> tuple[Tensor, Tensor] | None:
+    """On 4.57 the block routes, and hands [T, E] scores to an experts module."""
+    logits = block.gate(hidden.reshape(-1, block.hidden_size))
+    routed = ops.route(site, logits, block.top_k, True, logits.dtype)
+    if routed is None:
+        return None
+    scores, ids = routed
+    dense_scores = torch.zeros_like(logits).scatter_(1, ids, scores)
+    return block.experts(hidden.reshape(hidden.shape[0], -1, block.hidden_size), dense_scores, ids), logits

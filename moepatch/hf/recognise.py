@@ -1,0 +1,91 @@
+"""Make sure that a target is code we know, and that nobody else has patched it, before replacing it."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import sys
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import wrapt
+
+from moepatch.hf.adapters import ADAPTERS, Adapter
+from moepatch.hf.families import NEWEST_TESTED
+from moepatch.patching.changes import owner_of
+from moepatch.patching.fingerprint import definitions, fingerprint
+from moepatch.patching.gates import Refusal
+
+_UPGRADE = f"Upgrade moepatch, or use transformers {NEWEST_TESTED} or older. A function you edited stays as it is."
+_TAKEN = "Turn the other library's patch off, or pass disable= for this group to keep it without this message."
+_DECORATORS = ("transformers.integrations.", "transformers.utils.", "kernels.", "torch.")
+
+
+class Recognised(NamedTuple):
+    adapter: Adapter
+    function: FunctionType
+    """The function as written, without its decorators."""
+    helpers: dict[str, Any]
+    """Methods whose work the adapter also takes over, so that a subclass overriding one must not be fused."""
+
+
+def recognise(module: ModuleType, attribute: str) -> Recognised | Refusal:
+    name, _, method = attribute.partition(".")
+    thing = getattr(module, name, None)
+    if thing is None or (method and not hasattr(thing, method)):
+        return Refusal("the module no longer defines it", _UPGRADE)
+    home = sys.modules.get(thing.__module__) if method else module
+    if method and (home is None or thing.__name__ != name or not _may_define(home, module)):
+        return Refusal(f"{thing.__module__} has already replaced it", _TAKEN)
+    assert home is not None
+    function = _as_written(home, attribute)
+    if isinstance(function, Refusal):
+        return function
+    try:
+        defined = _definitions(inspect.getsource(home))
+    except (OSError, TypeError):
+        return Refusal("its source is not available to check", "Install the package with its .py files.")
+    found = fingerprint(defined, attribute) if attribute in defined else None
+    if found is None or found.digest not in ADAPTERS:
+        return Refusal("its code is not one that moepatch knows", _UPGRADE)
+    for helper in found.covers[1:]:
+        if isinstance(refusal := _as_written(home, helper), Refusal):
+            return Refusal(f"it calls {helper}, and {refusal.reason}", refusal.remedy)
+    methods = [helper.partition(".")[2] for helper in found.covers[1:] if "." in helper]
+    # transformers' other experts backends call this hook even where the eager code does not.
+    if hasattr(thing, "_apply_gate") and "_apply_gate" not in methods:
+        if thing._apply_gate.__name__ != "_default_apply_gate":
+            return Refusal("its _apply_gate is not one that moepatch knows", _UPGRADE)
+        methods.append("_apply_gate")
+    return Recognised(ADAPTERS[found.digest], function, {helper: getattr(thing, helper) for helper in methods})
+
+
+def _may_define(home: ModuleType, module: ModuleType) -> bool:
+    """One family may import another's class."""
+    return home is module or home.__name__.startswith("transformers.models.")
+
+
+def _as_written(home: ModuleType, attribute: str) -> FunctionType | Refusal:
+    """The live function, under transformers' own decorators, provided that it is the one in `home`'s source."""
+    live = wrapt.resolve_path(home, attribute)[2]
+    if hasattr(live, "kernel_layer_name") and not isinstance(live, FunctionType):
+        # The `kernels` package turns a function into a Module whose class closes over it.
+        forward = type(live).forward
+        if not owner_of(forward).startswith("kernels."):
+            return Refusal(f"{owner_of(forward)} has already replaced it", _TAKEN)
+        live = inspect.getclosurevars(forward).nonlocals.get("func")
+    *wrappers, function = wrapt.wrapper_chain(live)
+    for wrapper in wrappers:
+        if not owner_of(wrapper).startswith(_DECORATORS):
+            return Refusal(f"{owner_of(wrapper)} has already wrapped it", _TAKEN)
+    if type(function) is not FunctionType or function.__globals__ is not vars(home):
+        return Refusal(f"{owner_of(function)} has already replaced it", _TAKEN)
+    if function.__qualname__ != attribute or function.__code__.co_filename != getattr(home, "__file__", None):
+        return Refusal("it is not the function in the module's source", _UPGRADE)
+    return function
+
+
+@functools.lru_cache(maxsize=2)
+def _definitions(source: str) -> dict[str, ast.FunctionDef]:
+    return definitions(source)

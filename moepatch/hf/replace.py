@@ -1,0 +1,91 @@
+"""Put an adapter in place of a recognised function."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from moepatch import ops
+from moepatch.hf.recognise import Recognised, recognise
+from moepatch.patching.changes import BodyChange, MethodChange, owner_of
+from moepatch.patching.gates import Refusal
+from moepatch.patching.patch import Change
+from moepatch.patching.site import Site
+
+_MISSING = inspect.Parameter.empty
+
+
+def replace(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
+    name, _, method = attribute.partition(".")
+    if method == "gate":
+        block = _InsideBlock(module, name)
+        return Refusal("on this release it runs inside the experts patch") if block.displacer() else block
+    found = recognise(module, attribute)
+    if isinstance(found, Refusal):
+        return found
+    thing = getattr(module, name)
+    if method:
+        return MethodChange(module, name, thing, method, lambda original: _replacement(original, found, site, 1))
+    if isinstance(thing, FunctionType):
+        return BodyChange(module, name, lambda original: _replacement(original, found, site, 0))
+    # A function that `kernels` made into a Module has a class to itself. Unpickling needs the global to stay one.
+    return MethodChange(
+        module, name, type(thing), "forward", lambda original: _replacement(original, found, site, 0, 1)
+    )
+
+
+def is_replacement(function: object) -> bool:
+    return owner_of(function) == __name__
+
+
+def _replacement(
+    original: Callable[..., Any], found: Recognised, site: Site, first: int, skip: int = 0
+) -> Callable[..., Any]:
+    """A plain function: `torch.compile` would see through one of wrapt's proxies and run the original.
+
+    The adapter gets all arguments by position, less the `skip` leading ones; its input tensor is at index `first`.
+    """
+    parameters = inspect.signature(found.function).parameters
+    names, defaults = tuple(parameters), tuple(parameter.default for parameter in parameters.values())
+    adapter, helpers = found.adapter, tuple(found.helpers.items())
+
+    def fuse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if kwargs or len(args) != len(names):
+            rest = names[len(args) :]
+            if len(args) > len(names) or any(key not in rest for key in kwargs):
+                return None  # the original explains what is wrong with the call
+            args = (*args, *[kwargs.get(key, value) for key, value in zip(rest, defaults[len(args) :], strict=True)])
+            if any(value is _MISSING for value in args):
+                return None
+        if not isinstance(args[first], Tensor) or ops.backend_for(site, args[first]) is None:
+            return None
+        for helper, known in helpers:
+            if getattr(type(args[0]), helper) is not known or helper in args[0].__dict__:
+                return ops.decline(site, f"its {helper} has been overridden")
+        return adapter(site, *args)
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        result = fuse(args[skip:], kwargs) if site.enabled else None
+        return original(*args, **kwargs) if result is None else result
+
+    return replacement
+
+
+class _InsideBlock:
+    """The router of a transformers 4 block: no change of its own, only a switch that the block's replacement reads."""
+
+    def __init__(self, module: ModuleType, block: str) -> None:
+        self._module, self._block = module, block
+
+    def undo(self) -> bool:
+        return True
+
+    def displacer(self) -> str | None:
+        forward = getattr(getattr(self._module, self._block, None), "forward", None)
+        return None if is_replacement(forward) else owner_of(forward)
