@@ -1,0 +1,5 @@
+import sys
+
+from moepatch.cli import main
+
+sys.exit(main())

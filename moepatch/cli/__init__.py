@@ -1,0 +1,33 @@
+"""The `moepatch` command. Each module here is one subcommand, and imports torch only when it runs."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import moepatch
+from moepatch.cli import bench, doctor, run, verify
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exits with 0 when all is well, 1 when a check fails, and 2 for bad input."""
+    parser = argparse.ArgumentParser(prog="moepatch", description="Fused kernels for Hugging Face MoE models.")
+    parser.add_argument("--version", action="version", version=f"moepatch {moepatch.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (doctor, verify, bench, run):
+        name, summary = command.__name__.rpartition(".")[2], command.__doc__
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.configure(subparser)
+        subparser.set_defaults(command=command)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.command.main(args))
+    except moepatch.OptionError as error:
+        print(f"moepatch: {error}", file=sys.stderr)
+        return 2
+    except moepatch.MoepatchError as error:
+        if args.command is run:
+            raise  # from the user's script, whose traceback says where
+        print(f"moepatch: {error}", file=sys.stderr)
+        return 1

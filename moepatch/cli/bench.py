@@ -1,0 +1,144 @@
+"""Measure time and memory, stock against patched, for one experts layer and for a whole step."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import moepatch
+from moepatch.cli import arguments
+from moepatch.cli.arguments import progress
+from moepatch.measure.presets import PRESETS, Preset
+from moepatch.patching.options import resolve
+from moepatch.patching.table import columns
+
+if TYPE_CHECKING:
+    import torch
+
+    from moepatch.measure.speed import Workload
+
+FORMAT_VERSION = 1
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", type=_preset, help=f"{', '.join(PRESETS)} (default: the first; tiny without a GPU)")
+    parser.add_argument("--only", type=arguments.word, choices=("layer", "step"), help="default: both")
+    parser.add_argument(
+        "--tokens", type=arguments.counts, nargs="+", help="default: 1024 4096 16384 32768; a step takes 4096"
+    )
+    parser.add_argument("--layers", type=arguments.count, default=8, help="in the whole step (default: 8)")
+    parser.add_argument("--length", type=arguments.count, default=4096, help="of the step's sequences (default: 4096)")
+    parser.add_argument("--skew", type=_skew, default=0.5, help="spread of the layer's routing bias (default: 0.5)")
+    parser.add_argument("--forward", action="store_true", help="time the forward alone, under no_grad")
+    parser.add_argument("--dtype", type=arguments.dtype, default="bfloat16", help="bf16 (default), fp16 or fp32")
+    parser.add_argument("--repeats", type=arguments.count, default=20, help="runs per median (default: 20)")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def main(args: argparse.Namespace) -> int:
+    backend = resolve(None, None, None, None, None).backend
+    args.tokens = args.tokens and [tokens for part in args.tokens for tokens in part]
+    if args.only != "layer" and any(t > args.length and t % args.length for t in args.tokens or ()):
+        raise moepatch.OptionError(f"a step's --tokens must be a multiple of --length ({args.length}), or below it")
+    import torch
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if device.type == "cpu":
+        backend = "reference" if backend == "auto" else backend
+        progress(f"There is no GPU: timing backend {backend} on the CPU, which says nothing about the kernels.")
+    name = args.model or ("qwen3-30b-a3b" if device.type == "cuda" else "tiny")
+    results = []
+    try:
+        for what, tokens, workload in _workloads(args, PRESETS[name], device):
+            sides = {side: _measure(what, tokens, side, workload, device, backend, args.repeats) for side in _SIDES}
+            stock, patched = sides["stock"], sides["patched"]
+            speedup = stock["ms"] / patched["ms"] if stock and patched else None
+            results.append({"what": what, "tokens": tokens, **sides, "speedup": speedup})
+    except torch.OutOfMemoryError:
+        progress("The next model does not fit on this GPU; try fewer --layers, or --only layer.")
+    environment = {**moepatch.status().to_dict()["environment"], "backend": backend}
+    environment["device"] = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
+    settings = {key: getattr(args, key) for key in ("dtype", "layers", "length", "skew", "forward", "repeats")}
+    report = {"version": FORMAT_VERSION, "environment": environment, "model": name, **settings, "results": results}
+    print(json.dumps(report, indent=2) if args.json else _as_text(report))
+    return 0 if any(result["patched"] for result in results) else 1
+
+
+_SIDES = ("stock", "patched")
+
+
+def _workloads(args: argparse.Namespace, preset: Preset, device: torch.device) -> Iterator[tuple[str, int, Workload]]:
+    import torch
+
+    from moepatch.measure import models, speed
+
+    dtype, cuda = getattr(torch, args.dtype), device.type == "cuda"
+    torch.manual_seed(0)
+    if args.only != "step":
+        layer = speed.build_layer(preset, dtype, device)
+        for tokens in args.tokens or ((1024, 4096, 16384, 32768) if cuda else (256,)):
+            yield "layer", tokens, speed.layer_workload(layer, preset, tokens, args.skew, not args.forward)
+        del layer
+    if args.only != "layer":
+        progress(f"building {args.layers} layers")
+        model = models.build(models.preset_config(preset, args.layers), dtype, device)
+        models.use_experts_backend(model, "grouped_mm")
+        for tokens in args.tokens or ((4096,) if cuda else (256,)):
+            yield "step", tokens, speed.step_workload(model, tokens, args.length, not args.forward)
+
+
+def _measure(
+    what: str, tokens: int, side: str, workload: Workload, device: torch.device, backend: str, repeats: int
+) -> dict[str, Any] | None:
+    """`None` if it runs out of memory. Strict mode makes sure that the patched figure is not stock's."""
+    import torch
+
+    from moepatch.measure import speed
+
+    progress(f"{what}, {tokens} tokens, {side}")
+    options: dict[str, Any] = {"enable": [], "disable": "all"} if side == "stock" else {"backend": backend}
+    try:
+        with moepatch.patched(strict=True, **options):
+            result = speed.measure(workload, device, repeats)._asdict()
+            if side == "patched" and not any(patch["calls"] for patch in moepatch.status().to_dict()["patches"]):
+                raise moepatch.OptionError("no patch ran, so there is nothing to compare; is MOEPATCH_DISABLE set?")
+            return result
+    except torch.OutOfMemoryError:
+        return None
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    def pair(result: dict[str, Any], key: str, digits: int) -> list[str]:
+        values = [result[side][key] if result[side] else "no memory" for side in _SIDES]
+        return [f"{value:.{digits}f}" if isinstance(value, float) else value or "-" for value in values]
+
+    rows = [["", "tokens", "stock ms", "patched ms", "speedup", "saved MiB", "peak MiB (stock -> patched)"]]
+    for result in report["results"]:
+        speedup = f"{result['speedup']:.2f}x" if result["speedup"] else "-"
+        memory = [" -> ".join(pair(result, key, 0)) for key in ("saved_mib", "peak_mib")]
+        rows.append([result["what"], str(result["tokens"]), *pair(result, "ms", 2), speedup, *memory])
+    environment = report["environment"]
+    versions = ", ".join(f"{name} {environment[name]}" for name in ("torch", "triton", "transformers"))
+    passes = "forward" if report["forward"] else "forward + backward"
+    title = f"{report['model']}, {report['dtype']}, {passes}, on {environment['device']} ({versions})"
+    return "\n".join([title, "", *columns(rows)])
+
+
+def _preset(text: str) -> str:
+    """Also takes the hub's spelling, such as Qwen/Qwen3-30B-A3B-Instruct-2507, or a name's beginning."""
+    name = text.strip().lower().replace("_", "-").rpartition("/")[2]
+    matches = [preset for preset in PRESETS if name and (name.startswith(preset) or preset.startswith(name))]
+    if len(matches) != 1:
+        raise argparse.ArgumentTypeError(f"{text!r} does not name one preset; choose from {', '.join(PRESETS)}")
+    return matches[0]
+
+
+def _skew(text: str) -> float:
+    try:
+        if 0 <= float(text) < float("inf"):
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up")

@@ -1,0 +1,164 @@
+"""Train a few steps patched and unpatched, and compare the loss and every gradient."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import os
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import moepatch
+from moepatch.cli import arguments
+from moepatch.cli.arguments import progress
+from moepatch.measure import machine
+from moepatch.measure.presets import PRESETS
+from moepatch.patching.options import resolve
+from moepatch.patching.table import columns, render
+
+if TYPE_CHECKING:
+    import torch
+
+    from moepatch.measure.parity import Step
+
+FORMAT_VERSION = 1
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub name or folder (default: a small Qwen3-MoE)")
+    parser.add_argument("--layers", type=arguments.count, help="build this many layers from MODEL's config, unloaded")
+    parser.add_argument("--steps", type=arguments.count, help="default: 3, or 1 for MODEL in the interpreter")
+    parser.add_argument("--tokens", type=arguments.count, help="per step (default: 1024 on a GPU, else 37)")
+    parser.add_argument("--dtype", type=arguments.dtype, help="bf16, fp16 or fp32 (default: bf16 on a GPU, else fp32)")
+    parser.add_argument("--backend", type=arguments.word, help="triton or reference (default: triton if installed)")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.tokens == 1:
+        raise moepatch.OptionError("--tokens must be at least 2, for there to be a next token to predict")
+    backend = resolve(None, None, None, args.backend, None).backend
+    import torch
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if backend == "auto":
+        backend = "triton" if device.type == "cuda" or importlib.util.find_spec("triton") else "reference"
+    interpreted = backend == "triton" and device.type == "cpu"
+    if interpreted:
+        os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+    dtype = getattr(torch, args.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
+    if interpreted and dtype == torch.bfloat16:
+        raise moepatch.OptionError("Triton's interpreter computes bf16 wrongly; use fp16, fp32 or --backend reference")
+    torch.backends.cuda.matmul.allow_tf32 = False
+    where = (
+        "Triton's interpreter" if interpreted else torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
+    )
+    progress(f"Verifying {args.model or 'a small Qwen3-MoE'} in {dtype} with backend {backend}, on {where}")
+
+    torch.manual_seed(0)
+    model = _model(args, dtype, device)
+    steps = args.steps or (1 if interpreted and args.model else 3)
+    report = _train(model, steps, args.tokens or (1024 if device.type == "cuda" else 37), backend)
+    print(json.dumps(report, indent=2) if args.json else _as_text(report))
+    return 0 if report["passed"] else 1
+
+
+def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -> torch.nn.Module:
+    from moepatch.measure import models
+
+    if args.model is None:
+        # The first layer is dense, so that the MLP kernel runs too.
+        preset = PRESETS["small" if device.type == "cuda" else "tiny"]
+        config = models.preset_config(preset, args.layers or 3, mlp_only_layers=[0])
+    else:
+        config = models.read_config(args.model)
+        if args.layers:
+            models.keep_layers(config, args.layers)
+        # The weights and one set of gradients; in 16 bits, also both of them in fp32.
+        needed = models.count_parameters(config) * (8 if dtype.itemsize == 4 else 12)
+        free = machine.free_memory(device.type)
+        if free is not None and needed > free:
+            raise moepatch.OptionError(
+                f"verifying this model needs {needed / 2**30:.0f} GiB and {free / 2**30:.0f} GiB are free; "
+                "--layers N builds only a few layers, from its config"
+            )
+    loaded = args.model is not None and not args.layers
+    model = models.load(args.model, config, dtype, device) if loaded else models.build(config, dtype, device)
+    models.use_experts_backend(model, "eager")
+    return model.eval()  # no dropout or jitter, which would differ between the runs
+
+
+def _train(model: Any, steps: int, tokens: int, backend: str) -> dict[str, Any]:
+    import torch
+
+    from moepatch.measure.parity import compare_step
+
+    like = next(model.parameters())
+    scale = 1024.0 if like.dtype == torch.float16 else 1.0
+    rows, failures = [], []
+    for number in range(1, steps + 1):
+        # Special tokens, which may stand for images, have the highest ids.
+        ids = torch.randint(model.config.get_text_config().vocab_size * 9 // 10, (1, tokens), device=like.device)
+        batch: dict[str, Any] = {"input_ids": ids, "labels": ids, "use_cache": False}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", moepatch.MoepatchWarning)  # the report has them
+            step = compare_step(model, batch, backend=backend, loss_scale=scale)
+        rows.append(_summarise(number, step))
+        progress(f"step {number} of {steps}: loss {step.loss:.5f} patched, {step.stock_loss:.5f} stock")
+        failures += [
+            f"step {number}, {c.name}: error {c.error:.2e}, limit {c.limit:.2e}" for c in step.checks if not c.passed
+        ]
+        status = step.status
+        _descend(model, step.gradients)
+        del step
+    failures += _not_fused(status, backend)
+    return {"version": FORMAT_VERSION, "passed": not failures, "failures": failures, "steps": rows, "status": status}
+
+
+def _descend(model: Any, gradients: dict[str, torch.Tensor]) -> None:
+    """One SGD step of a fixed length. Both runs continue from these weights, so that errors do not compound."""
+    norm = sum(float(gradient.float().norm()) ** 2 for gradient in gradients.values()) ** 0.5
+    if 0 < norm < float("inf"):
+        for name, gradient in gradients.items():
+            model.get_parameter(name).data.sub_(gradient, alpha=0.1 / norm)
+
+
+def _summarise(number: int, step: Step) -> dict[str, Any]:
+    closest = max(step.checks, key=lambda c: (not c.passed, c.error / c.limit if c.limit else 0))
+    return {
+        "step": number,
+        "loss": step.loss,
+        "stock_loss": step.stock_loss,
+        "checks": len(step.checks),
+        "closest": closest._asdict(),
+        "routed_tokens": step.routed_tokens,
+        "routing_flips": step.flips,
+    }
+
+
+def _not_fused(status: dict[str, Any], backend: str) -> list[str]:
+    """Stock agreeing with stock proves nothing."""
+    patches = status["patches"]
+    failures = [f"{p['target']} ran the original code: {why}" for p in patches for why in p["fallbacks"]]
+    failures += [f"{problem['what']} is not patched: {problem['reason']}" for problem in status["problems"]]
+    if not any(p["calls"].get(backend) for p in patches):
+        failures.append(f"nothing ran on backend {backend}")
+    return failures
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    rows = [("step", "loss", "stock loss", "routing flips", "checks", "closest to its limit")]
+    for step in report["steps"]:
+        closest = "{error:.1e} of {limit:.1e}: {name}".format(**step["closest"])
+        flips = f"{step['routing_flips']} of {step['routed_tokens']}"
+        rows.append(
+            (str(step["step"]), f"{step['loss']:.5f}", f"{step['stock_loss']:.5f}", flips, str(step["checks"]), closest)
+        )
+    used = [patch for patch in report["status"]["patches"] if patch["calls"] or patch["fallbacks"]]
+    failures = report["failures"]
+    verdict = ["PASSED: the loss, the logits and every gradient match stock transformers."]
+    if failures:
+        verdict = ["FAILED:", *(f"  {failure}" for failure in failures[:12])]
+        verdict += [f"  and {len(failures) - 12} more"] if len(failures) > 12 else []
+    return "\n\n".join([render({**report["status"], "patches": used}), "\n".join(columns(rows)), "\n".join(verdict)])

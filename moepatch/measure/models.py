@@ -1,0 +1,98 @@
+"""Build or load the model to measure."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from moepatch.errors import OptionError
+from moepatch.measure.presets import Preset
+
+_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
+
+
+def preset_config(preset: Preset, layers: int, **settings: Any) -> Any:
+    if preset.family not in transformers.CONFIG_MAPPING:
+        raise OptionError(f"transformers {transformers.__version__} has no {preset.family} models")
+    return transformers.AutoConfig.for_model(preset.family, **{**preset.settings(layers), **settings})
+
+
+def read_config(name: str, *, trust_remote_code: bool = False) -> Any:
+    """`name` is a hub name, a folder, or a folder's config.json."""
+    try:
+        return transformers.AutoConfig.from_pretrained(locate(name), trust_remote_code=trust_remote_code)
+    except Exception as error:  # the hub client and the config classes raise all kinds
+        raise OptionError(f"cannot read a model config from {name!r}: {_first_line(error)}") from error
+
+
+def locate(name: str) -> str:
+    path = os.path.expanduser(name.strip())
+    if os.path.basename(path) == "config.json" and os.path.isfile(path):
+        return os.path.dirname(path) or "."
+    if not os.path.exists(path) and (os.path.isabs(path) or path.startswith(".")):
+        raise FileNotFoundError("there is no such folder")
+    return path
+
+
+def keep_layers(config: Any, layers: int) -> None:
+    """Cut the text stack down to its first layers, along with the settings that list one value per layer."""
+    text = config.get_text_config()
+    before = text.num_hidden_layers
+    for key, value in list(vars(text).items()):
+        if isinstance(value, list) and len(value) == before and key.endswith(("_types", "_layers")):
+            if key != "mlp_only_layers":
+                setattr(text, key, value[:layers])
+    text.num_hidden_layers = min(layers, before)
+    if getattr(text, "first_k_dense_replace", 0) >= text.num_hidden_layers:
+        text.first_k_dense_replace = text.num_hidden_layers - 1
+    if "quantization_config" in vars(config):
+        del config.quantization_config
+
+
+def build(config: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    """With random weights."""
+    with device:
+        model = _auto_class(config).from_config(config, **_dtype_argument(dtype))
+    return model.train()
+
+
+def load(name: str, config: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    try:
+        model = _auto_class(config).from_pretrained(locate(name), config=config, **_dtype_argument(dtype))
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
+        message = f"cannot load the weights of {name!r}: {_first_line(error)} (--layers N needs only the config)"
+        raise OptionError(message) from error
+    return model.to(device).train()
+
+
+def count_parameters(config: Any) -> int:
+    return sum(parameter.numel() for parameter in build(config, torch.float32, torch.device("meta")).parameters())
+
+
+def use_experts_backend(model: nn.Module, name: str) -> None:
+    """transformers 4 has only its loop, and ignores this."""
+    for module in model.modules():
+        if hasattr(getattr(module, "config", None), "_experts_implementation"):
+            module.config._experts_implementation_internal = name  # type: ignore[union-attr]
+
+
+def _auto_class(config: Any) -> Any:
+    for name in _AUTO_CLASSES:
+        auto = getattr(transformers, name)
+        if type(config) in auto._model_mapping:
+            return auto
+    raise OptionError(f"{config.model_type} is not a causal language model that transformers can build")
+
+
+def _dtype_argument(dtype: torch.dtype) -> dict[str, torch.dtype]:
+    renamed = isinstance(inspect.getattr_static(transformers.PretrainedConfig, "torch_dtype", None), property)
+    return {"dtype" if renamed else "torch_dtype": dtype}
+
+
+def _first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

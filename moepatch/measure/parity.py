@@ -1,0 +1,150 @@
+"""One training step, patched and stock, compared tensor by tensor and expert by expert.
+
+Errors are relative L2 errors against stock in fp32. In fp32 they must stay under 1e-4. In bf16 and fp16 they may be
+1.5 times stock's own error in that dtype.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import moepatch
+from moepatch.measure.tape import RoutingTape
+
+FP32_LIMIT = 1e-4
+STOCK_FACTOR = 1.5
+_LISTED_EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
+_Sink = Callable[[str, Tensor], None]
+
+
+class Check(NamedTuple):
+    name: str
+    error: float
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit  # NaN fails
+
+
+class Step(NamedTuple):
+    loss: float
+    stock_loss: float
+    checks: list[Check]
+    routed_tokens: int
+    flips: int
+    """Tokens that stock, left to itself, would have routed otherwise."""
+    status: dict[str, Any]
+    gradients: dict[str, Tensor]
+    """The patched model's."""
+
+
+def compare_step(model: nn.Module, batch: dict[str, Tensor], *, backend: str, loss_scale: float = 1.0) -> Step:
+    """The model is left unpatched, and without gradients. `loss_scale` keeps fp16 gradients from underflowing."""
+    tape = RoutingTape()
+    ours: dict[str, Tensor] = {}
+    with moepatch.patched(backend=backend):
+        loss = _run(model, batch, tape.record(), ours.__setitem__, loss_scale)
+        status = moepatch.status(model).to_dict()
+    dtype = next(model.parameters()).dtype
+    our_errors, stock_errors = _Errors(), _Errors()
+    exact: dict[str, Tensor] = {}
+    with moepatch.patched(enable=[], disable="all"):
+        if dtype == torch.float32:
+            # Each gradient is compared and dropped as it appears, so memory holds two copies of the model, not three.
+            stock_loss = _run(model, batch, tape.replay(), lambda n, t: our_errors.add(n, ours.get(n), t), loss_scale)
+        else:
+            wide = {key: value.float() if value.is_floating_point() else value for key, value in batch.items()}
+            _run(copy.deepcopy(model).float(), wide, tape.replay(), exact.__setitem__, loss_scale)
+            for name, tensor in exact.items():
+                our_errors.add(name, ours.get(name), tensor)
+            stock_loss = _run(model, batch, tape.replay(), lambda n, t: stock_errors.add(n, t, exact[n]), loss_scale)
+    for name in ours.keys() - our_errors.names:  # transformers 4 leaves None where an idle expert's gradient is zero
+        our_errors.add(name, ours[name], torch.zeros_like(ours[name]))
+    checks = [Check("choice of experts", tape.wrong, 0), *_judge(our_errors, stock_errors, dtype)]
+    gradients = {name: tensor for name, tensor in ours.items() if name not in ("loss", "logits")}
+    return Step(loss, stock_loss, checks, tape.tokens, tape.flips, status, gradients)
+
+
+def _run(
+    model: nn.Module, batch: dict[str, Tensor], routing: AbstractContextManager[None], sink: _Sink, loss_scale: float
+) -> float:
+    """Hand the loss, the logits and every gradient to `sink`."""
+
+    def hook_for(name: str) -> Callable[[Tensor], None]:
+        def hook(parameter: Tensor) -> None:
+            if parameter.grad is not None:
+                sink(name, parameter.grad)
+            parameter.grad = None
+
+        return hook
+
+    trained = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
+    handles = [parameter.register_post_accumulate_grad_hook(hook_for(name)) for name, parameter in trained]
+    try:
+        with routing:
+            output = model(**batch)
+        sink("loss", output.loss.detach())
+        sink("logits", output.logits.detach())
+        (output.loss * loss_scale).backward()
+    finally:
+        for handle in handles:
+            handle.remove()
+    return float(output.loss.detach())
+
+
+class _Errors:
+    """Squared norms of the error and of the truth: per tensor, with one row per expert where it has experts."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self.squares: dict[str, list[Tensor]] = {}
+
+    def add(self, name: str, got: Tensor | None, truth: Tensor) -> None:
+        self.names.add(name)
+        stacked = re.search(r"experts\.\w+$", name) is not None and truth.ndim > 1
+        got = torch.zeros_like(truth) if got is None else got
+        pairs = zip(got, truth, strict=True) if stacked else [(got, truth)]
+        rows = [torch.stack([(g.float() - t).norm(), t.float().norm()]).double().square() for g, t in pairs]
+        key = _LISTED_EXPERT.sub("*", name)
+        self.squares.setdefault(key, []).extend(rows)
+
+    def overall(self, name: str) -> float:
+        error, truth = torch.stack(self.squares[name]).sum(0)
+        return _ratio(error, truth)
+
+    def worst_expert(self, name: str, faint: float) -> float:
+        """An expert's gradient counts as at least `faint` times the typical expert's in size."""
+        error, truth = torch.stack(self.squares[name]).unbind(1)
+        floor = torch.where(truth > 0, faint**2 * truth[truth > 0].mean(), 0)
+        return _ratio(error, truth.maximum(floor))
+
+
+def _ratio(error: Tensor, truth: Tensor) -> float:
+    return float(torch.where(error == 0, 0, error / truth).sqrt().max())
+
+
+def _judge(ours: _Errors, stock: _Errors, dtype: torch.dtype) -> list[Check]:
+    fp32 = dtype == torch.float32
+    # The rounding of an expert with one or two tokens is a matter of luck, for stock as for us.
+    faint = 0.0 if fp32 else 0.5
+    checks = []
+    for name, rows in ours.squares.items():
+        if fp32 or name not in stock.squares:
+            limits = FP32_LIMIT, FP32_LIMIT
+        else:
+            limits = STOCK_FACTOR * stock.overall(name), STOCK_FACTOR * stock.worst_expert(name, faint)
+        if name == "loss" and not fp32:
+            # A single number: stock's error in it can be next to nothing by chance.
+            limits = max(limits[0], torch.finfo(dtype).eps / 2), 0
+        checks.append(Check(name, ours.overall(name), limits[0]))
+        if len(rows) > 1:
+            checks.append(Check(f"{name}, worst expert", ours.worst_expert(name, faint), limits[1]))
+    return checks
