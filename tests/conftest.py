@@ -34,3 +34,4 @@ def unpatched():
     torch.manual_seed(0)
     yield
     moepatch.revert()
+    torch.cuda.empty_cache()  # several workers share one card

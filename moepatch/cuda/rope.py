@@ -87,7 +87,7 @@ def _adjacent_channels(tensor: Tensor) -> Tensor:
 
 def _empty_like(x: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
     """Outputs keep the input's memory order. Gradients are token-major, as the projection before RoPE wants them."""
-    batch, heads, length, width = x.shape
+    _, heads, length, width = x.shape
     if backward or x.stride(1) < x.stride(2):
         return x.new_empty_strided(x.shape, (length * heads * width, width, heads * width, 1), dtype=dtype)
     return x.new_empty(x.shape, dtype=dtype)

@@ -12,9 +12,9 @@ from tests.kernels.harness import Layer, assert_matches, new_site, randn
 from tests.machine import DEVICE, DTYPES, GPU, HALF
 
 TINY = (64, 48, 8, 2)
-# On a GPU, Qwen3-30B-A3B's own shape. In the interpreter, the least that takes several tiles along every axis.
-REAL = (2048, 768, 128, 8) if GPU else (320, 272, 3, 2)
-TOKENS = 4096 if GPU else 300
+# On a GPU, Qwen3-30B-A3B with fewer experts. In the interpreter, the least that takes several tiles on every axis.
+REAL = (2048, 768, 16, 8) if GPU else (320, 272, 3, 2)
+TOKENS = 2000 if GPU else 300
 LAYOUTS = ["plain", "transposed", "interleaved", "biased", "gpt_oss"]
 
 

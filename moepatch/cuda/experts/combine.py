@@ -17,16 +17,18 @@ def _combine_kernel(
     sorted_rows, scores, out, row_of_slot, T, K: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
 ):
     ACROSS: tl.constexpr = (H + COLS - 1) // COLS
-    tokens = tl.program_id(0) // ACROSS * ROWS + tl.arange(0, ROWS)[:, None]
+    tokens = tl.program_id(0) // ACROSS * ROWS + tl.arange(0, ROWS)
     cols = tl.program_id(0) % ACROSS * COLS + tl.arange(0, COLS)[None, :]
     acc = tl.zeros((ROWS, COLS), tl.float32)
     for choice in tl.static_range(K):
         row = tl.load(row_of_slot + tokens * K + choice, mask=tokens < T, other=-1)
-        y = tl.load(sorted_rows + row.to(tl.int64) * H + cols, mask=(row >= 0) & (cols < H), other=0.0).to(tl.float32)
+        routed = (row >= 0)[:, None] & (cols < H)
+        y = tl.load(sorted_rows + row.to(tl.int64)[:, None] * H + cols, mask=routed, other=0.0).to(tl.float32)
         if scores is not None:
-            y *= tl.load(scores + tokens * K + choice, mask=row >= 0, other=0.0).to(tl.float32)
+            score = tl.load(scores + tokens * K + choice, mask=tokens < T, other=0.0).to(tl.float32)
+            y *= tl.where(row >= 0, score, 0.0)[:, None]
         acc += y
-    tl.store(out + tokens.to(tl.int64) * H + cols, acc, mask=(tokens < T) & (cols < H))
+    tl.store(out + tokens.to(tl.int64)[:, None] * H + cols, acc, mask=(tokens < T)[:, None] & (cols < H))
 
 
 def combine(sorted_rows: Tensor, scores: Tensor | None, order: Order, k: int, dtype: torch.dtype) -> Tensor:

@@ -30,9 +30,9 @@ def _weight_tile(
 
 
 @triton.jit
-def _add_bias(tile, bias, col, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
+def _add_bias(tile, bias, col, WIDTH: tl.constexpr):
     cols = col + tl.arange(0, tile.shape[1])
-    return tile + tl.load(bias + cols * STRIDE, mask=cols < WIDTH, other=0.0).to(tl.float32)[None, :]
+    return tile + tl.load(bias + cols, mask=cols < WIDTH, other=0.0).to(tl.float32)[None, :]
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -58,10 +58,6 @@ def _up_kernel(
                 else:
                     both = _weight_tile(w, expert, k, 2 * col, H, 2 * I, BK, BN, DEPTH_LAST, TMA)
                 acc = multiply_add(rows, both, acc)
-            if PAIRED:
-                gate, up = halves(acc)
-            else:
-                gate, up = acc.reshape(BM, HALF, 2).split()
         else:
             gate, up = tl.zeros((BM, HALF), tl.float32), tl.zeros((BM, HALF), tl.float32)
             for k in range(0, H, BK):
@@ -76,8 +72,15 @@ def _up_kernel(
         row, col = finished // ACROSS * BM, finished % ACROSS * HALF
         if bias is not None:
             biases = bias + tl.load(expert_of_tile + finished // ACROSS) * (2 * I)
-            gate = _add_bias(gate, biases, col, I, 2 if INTERLEAVED else 1)
-            up = _add_bias(up, biases + (1 if INTERLEAVED else I), col, I, 2 if INTERLEAVED else 1)
+        if INTERLEAVED:
+            if bias is not None:
+                acc = _add_bias(acc, biases, 2 * col, 2 * I)
+            gate, up = acc.reshape(BM, HALF, 2).split()
+        else:
+            if PAIRED:
+                gate, up = halves(acc)
+            if bias is not None:
+                gate, up = _add_bias(gate, biases, col, I), _add_bias(up, biases + I, col, I)
         # The activation sees what the backward pass will see, whether or not that is stored.
         gate, up = gate.to(x.dtype.element_ty), up.to(x.dtype.element_ty)
         if z_out is not None:
@@ -111,7 +114,7 @@ def _product_kernel(
         finished += tl.num_programs(0)
         row, col = finished // ACROSS * BM, finished % ACROSS * BN
         if bias is not None:
-            acc = _add_bias(acc, bias + tl.load(expert_of_tile + finished // ACROSS) * WIDTH, col, WIDTH, 1)
+            acc = _add_bias(acc, bias + tl.load(expert_of_tile + finished // ACROSS) * WIDTH, col, WIDTH)
         # Two stores need half the shared memory of one.
         left, right = halves(acc)
         store_tile(out, 0, row, col, left, height, WIDTH, TMA)

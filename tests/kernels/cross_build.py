@@ -1,0 +1,82 @@
+"""Build every kernel for a GPU that need not be here, and print what each needs as a line of JSON.
+
+usage: python -m tests.kernels.cross_build CAPABILITY [CASE ...]
+
+The real launchers run on uninitialised CPU tensors, with each launch turned into a compilation.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from moepatch import cuda, ops
+from moepatch.cuda import device
+
+BF16 = torch.bfloat16
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+
+def experts(hidden, width, dtype, *, transposed=False, gpt_oss=False, weight_dtype=None):
+    shapes = [(2, 2 * width, hidden), (2, hidden, width)]
+    shapes = [(e, n, m) if transposed else (e, m, n) for e, m, n in shapes]
+    shapes += [(2, 2 * width), (2, hidden)] if gpt_oss else []
+    tensors = [empty(*shape, dtype=weight_dtype or dtype) for shape in shapes]
+    weights = ops.ExpertWeights(
+        *tensors, transposed=transposed, interleaved=gpt_oss, clamp=ops.Clamp(1.702, 7.0) if gpt_oss else None
+    )
+    ids = torch.empty(128, 8, dtype=torch.int64)
+    return cuda.experts("build", empty(128, hidden, dtype=dtype), ids, empty(128, 8, dtype=dtype), weights)
+
+
+def small_ops():
+    q, k, table = empty(2, 9, 32, 128).transpose(1, 2), empty(2, 9, 4, 128).transpose(1, 2), empty(1, 9, 128).detach()
+    results = [
+        cuda.route("build", empty(9, 128), 8, True, BF16)[0],
+        cuda.swiglu("build", empty(9, 6144), empty(9, 6144)),
+        *cuda.rope("build", q, k, table, table, ops.RopeStyle()),
+        *(cuda.rms_norm("build", empty(9, d), empty(d), 1e-6, ops.NormStyle(), None) for d in (128, 2048)),
+    ]
+    # The most shared memory that a norm asks for: fp32, gated, at the widest sizes with three and two stages.
+    for d in (2048, 4096):
+        x, weight = empty(9, d, dtype=torch.float32), empty(d, dtype=torch.float32)
+        results.append(cuda.rms_norm("build", x, weight, 1e-6, ops.NormStyle(gate="silu"), x.clone()))
+    return sum(result.sum() for result in results)
+
+
+CASES = {
+    "plain": lambda: experts(2048, 768, BF16),
+    "gpt_oss": lambda: experts(2880, 2880, BF16, transposed=True, gpt_oss=True),
+    "transposed_autocast": lambda: experts(2048, 768, torch.float16, transposed=True, weight_dtype=torch.float32),
+    "fp32": lambda: experts(2048, 768, torch.float32),
+    "small_ops": small_ops,
+}
+
+
+def pretend(capability, report):
+    class Driver:
+        get_current_device = get_current_stream = staticmethod(lambda *args: 0)
+        get_current_target = staticmethod(lambda: GPUTarget("cuda", capability, 32))
+
+    triton.runtime.driver.set_active(Driver())
+    device._describe = lambda _: device.Gpu(capability, 132)
+    run = JITFunction.run
+    JITFunction.run = lambda self, *args, warmup, **options: report(run(self, *args, warmup=True, **options))
+
+
+def describe(kernel):
+    ptx = kernel.asm["ptx"]
+    facts = {"kernel": kernel.name, "shared": kernel.metadata.shared, "tma": "cp.async.bulk.tensor" in ptx}
+    print(json.dumps({**facts, "mma": "mma" in ptx, "atomic": "atom.global" in ptx or "red.global" in ptx}), flush=True)
+
+
+if __name__ == "__main__":
+    pretend(int(sys.argv[1]), describe)
+    for case in sys.argv[2:] or CASES:
+        CASES[case]().sum().backward()
