@@ -1,0 +1,111 @@
+"""torch.compile reaches the kernels, in one graph, and follows apply() and revert()."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import moepatch
+from tests.machine import DEVICE, GPU
+from tests.tiny import GROUPS, assert_close, groups_run_on, patches, tiny_model
+
+COMPILER = "inductor" if GPU else "aot_eager"
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+class Layers(torch.nn.Module):
+    """A dense and a sparse decoder layer."""
+
+    def __init__(self, **settings):
+        super().__init__()
+        model = tiny_model(**settings).model
+        self.layers, self.rotary = model.layers, model.rotary_emb
+
+    def forward(self, x):
+        tables = self.rotary(x, torch.arange(x.shape[1], device=x.device)[None])
+        for layer in self.layers:
+            x = layer(x, attention_mask=None, position_embeddings=tables)
+            x = x[0] if isinstance(x, tuple) else x
+        return x
+
+
+def step(function, module, x):
+    out = function(x)
+    grads = torch.autograd.grad(out.square().sum(), [x, *module.parameters()], materialize_grads=True)
+    return [out.detach(), *grads]
+
+
+def batch(tokens):
+    return torch.randn(1, tokens, 64, device=DEVICE, requires_grad=True)
+
+
+def test_one_graph_for_every_length():
+    layers, batches = Layers(), [batch(tokens) for tokens in (17, 64, 129)]
+    stock = [step(layers, layers, x) for x in batches]
+    moepatch.apply(backend="triton", strict=True)
+    counter = CompileCounterWithBackend(COMPILER)
+    compiled = torch.compile(layers, fullgraph=True, dynamic=True, backend=counter)
+    for x, expected in zip(batches, stock, strict=True):
+        assert_close(step(compiled, layers, x), expected)
+    assert counter.frame_count == 1
+    per_step = {"experts": 1, "router": 1, "rms_norm": 8, "rope": 2, "mlp": 1}
+    assert {group: patch["calls"] for group, patch in patches().items()} == {
+        g: {"triton": 3 * n} for g, n in per_step.items()
+    }
+    with torch.no_grad():
+        assert_close([compiled(batches[0])], stock[0][:1])
+    assert patches()["experts"]["calls"] == {"triton": 4}
+
+
+def test_a_checkpointed_block_compiles():
+    block, x = Layers().layers[1].mlp, batch(17)
+
+    def checkpointed(x):
+        out = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
+        return out[0] if isinstance(out, tuple) else out
+
+    stock = step(checkpointed, block, x)
+    moepatch.apply(backend="triton", strict=True)
+    assert_close(step(torch.compile(checkpointed, fullgraph=True, dynamic=True, backend=COMPILER), block, x), stock)
+    assert groups_run_on("triton") == {"experts", "router"}
+
+
+def test_the_reference_backend_compiles_and_counts():
+    layers, x = Layers(), batch(17)
+    stock = step(layers, layers, x)
+    moepatch.apply(backend="reference", strict=True)
+    compiled = torch.compile(layers, fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        assert_close(step(compiled, layers, x), stock)
+    assert groups_run_on("reference") == GROUPS
+    assert patches()["experts"]["calls"] == {"reference": 2}
+
+
+def test_compiled_code_follows_apply_and_revert():
+    layers, x = Layers(), batch(17)
+    del layers.layers[1]  # stock's eager experts do not compile
+    compiled = torch.compile(layers, fullgraph=True, backend="aot_eager")
+    stock = compiled(x)
+    moepatch.apply(backend="triton", strict=True)
+    assert_close([compiled(x)], [stock])
+    assert groups_run_on("triton") == {"rms_norm", "rope", "mlp"}
+    moepatch.revert()
+    assert torch.equal(compiled(x), stock)
+    moepatch.apply(backend="triton", disable="mlp")
+    assert groups_run_on("triton") == set()
+    compiled(x)
+    assert groups_run_on("triton") == {"rms_norm", "rope"}
+
+
+def test_a_fallback_compiles_and_warns():
+    mlp, x = Layers(hidden_act="gelu").layers[0].mlp, batch(17)
+    stock = mlp(x)
+    moepatch.apply(backend="triton")
+    with pytest.warns(moepatch.MoepatchWarning, match="not SiLU"):
+        assert_close([torch.compile(mlp, fullgraph=True, backend="aot_eager")(x)], [stock])
+    assert patches()["mlp"]["fallbacks"]
