@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import re
-import weakref
-from collections.abc import Callable, Iterator
-from types import CellType, FunctionType, MethodType
-from typing import Any
+from collections.abc import Iterator
 
 from torch import nn
 
 from moepatch.errors import OptionError
-from moepatch.hf.adapters.obstacles import experts_obstacle, mlp_obstacle
+from moepatch.hf import captures
+from moepatch.hf.adapters import lists
+from moepatch.hf.adapters.obstacles import mlp_obstacle, stacked_obstacle
 from moepatch.hf.families import FAMILIES
 from moepatch.hf.replace import is_replacement
 from moepatch.patching.changes import MethodChange, owner_of
@@ -20,7 +18,8 @@ from moepatch.patching.manifest import Entry, Manifest
 from moepatch.patching.status import Unreached
 
 _LOOKS_PATCHABLE = re.compile(r"(Experts?|NaiveMoe|RMSNorm|RMSNormGated|Top[Kk]Router|Gating|SwiGLUMLP)$")
-_Holder = dict[str, Any] | CellType
+_FRAMEWORKS = ("transformers.", "kernels.", "moepatch.")
+_MODULE_WRAPPERS = ("peft.", "torch.")
 
 
 def unreached(model: nn.Module, manifest: Manifest, *, attached: bool = False) -> list[Unreached]:
@@ -34,13 +33,16 @@ def unreached(model: nn.Module, manifest: Manifest, *, attached: bool = False) -
         any_target = any_target or entry is not None
         if entry is None:
             why = _why_no_target(module)
-        elif (status := entry.status(manifest.options)).state != "active":
+        elif (status := entry.status(manifest.options)).state != "active" and not _still_patched(entry):
             why = f"its patch is {status.state}: {status.reason}", status.remedy is None
         else:
             why = _why_bypassed(module, entry, attached) or _why_declined(module, entry)
+            if why is None and entry.patch.group == "experts" and not hasattr(module, "experts"):
+                why = _why_block_may_bypass(model, name)
         if why:
             found.append(Unreached(name, type(module).__name__, *why))
-    if not any_target:
+    homes = {entry.patch.module for entry in manifest.entries}
+    if not any_target and not any(type(module).__module__ in homes for module in model.modules()):
         kind = getattr(getattr(model, "config", None), "model_type", None) or type(model).__name__
         reason = f"{kind} is not a supported family; moepatch.register_family can add it"
         found.insert(0, Unreached("", type(model).__name__, reason))
@@ -51,10 +53,7 @@ def attach(model: nn.Module, manifest: Manifest) -> None:
     for _, module, entry in _modules(model, manifest):
         change = entry.changes[0] if entry and entry.changes else None
         if entry and isinstance(change, MethodChange):
-            for holder, key, method in list(_captures(module)):
-                if method.__func__ is change.replacement.__wrapped__:
-                    _put(holder, key, MethodType(change.replacement, module))
-                    entry.changes.append(_Attached(module, key, method, change.replacement))
+            entry.changes.extend(captures.redirect(module, change.replacement))
 
 
 def _modules(model: nn.Module, manifest: Manifest) -> Iterator[tuple[str, nn.Module, Entry | None]]:
@@ -69,6 +68,12 @@ def _modules(model: nn.Module, manifest: Manifest) -> Iterator[tuple[str, nn.Mod
     for name, module in model.named_modules():
         keys = (key for kind in type(module).__mro__ for key in (kind, (kind.__module__, kind.__name__)))
         yield name, module, next((entries[key] for key in keys if key in entries), None)
+
+
+def _still_patched(entry: Entry) -> bool:
+    """A library that binds the class's name to its own class displaces the patch only for models built later."""
+    change = entry.changes[0] if entry.changes else None
+    return isinstance(change, MethodChange) and vars(change.owner).get(change.method) is change.replacement
 
 
 def _why_no_target(module: nn.Module) -> tuple[str, bool] | None:
@@ -91,71 +96,43 @@ def _why_bypassed(module: nn.Module, entry: Entry, attached: bool) -> tuple[str,
         return f"{type(module).__module__}.{type(module).__name__} overrides {change.method}", False
     if "forward" not in vars(module):
         return None
-    functions = [method.__func__ for _, _, method in _captures(module)]
+    functions = captures.functions(module)
     if change.method != "forward":
         functions = [change.replacement for function in functions if function is type(module).forward]
     if any(is_replacement(function) for function in functions):
         return None
     if change.replacement.__wrapped__ in functions:
         return None if attached else ("its forward was captured before apply(); call moepatch.attach(model)", False)
-    return f"{owner_of(vars(module)['forward'])} has set a forward on the instance", False
+    return f"{captures.owner(module)} has set a forward on the instance", False
+
+
+def _why_block_may_bypass(model: nn.Module, name: str) -> tuple[str, bool] | None:
+    """Someone else's block may read the experts' weights itself and never call them."""
+    path = name.split(".") if name else []
+    above = [model.get_submodule(".".join(path[:depth])) for depth in reversed(range(len(path)))]
+    above = [module for module in above if not owner_of(type(module).forward).startswith(_MODULE_WRAPPERS)]
+    if not above:
+        return None
+    block = above[0]
+    # A block is at home where its layer, or the experts, were written. Without a layer, trust its class.
+    homes = {kind.__module__ for module in (model.get_submodule(name), above[:2][-1]) for kind in type(module).__mro__}
+    functions = captures.functions(block) if "forward" in vars(block) else None
+    if functions is None or type(block).forward in functions:
+        owner = owner_of(type(block).forward)
+    else:
+        owner = captures.owner(block)
+    if owner in homes or owner.startswith(_FRAMEWORKS):
+        return None
+    return f"{owner} has replaced the forward of its block, and may bypass it", False
 
 
 def _why_declined(module: nn.Module, entry: Entry) -> tuple[str, bool] | None:
     """What the adapter will say on every call, as far as it can be told without one."""
-    if entry.patch.group == "experts":
-        return experts_obstacle(module)
-    reason = mlp_obstacle(module) if entry.patch.group == "mlp" else None
+    group, experts = entry.patch.group, getattr(module, "experts", None)
+    if group == "experts" and isinstance(experts, nn.ModuleList):
+        matrices = lists.read(experts)
+        return (matrices, False) if isinstance(matrices, str) else None
+    if group == "experts":
+        return stacked_obstacle(module)
+    reason = mlp_obstacle(module) if group == "mlp" else None
     return (reason, False) if reason else None
-
-
-def _captures(module: nn.Module) -> Iterator[tuple[_Holder, str, MethodType]]:
-    """The module's own bound methods that its instance `forward` leads to, and where each is kept.
-
-    That is the instance attribute itself, accelerate's `_old_forward`, or a cell of a wrapper's closure.
-    """
-    state = vars(module)
-    hooked = isinstance(state.get("forward"), functools.partial) and "_old_forward" in state
-    pending: list[tuple[_Holder, str]] = [(state, "_old_forward" if hooked else "forward")]
-    seen: set[int] = set()
-    while pending:
-        holder, key = pending.pop()
-        value = _get(holder, key)
-        if isinstance(value, MethodType) and value.__self__ is module:
-            yield holder, key, value
-            value = value.__func__
-        if isinstance(value, FunctionType) and id(value) not in seen and not is_replacement(value):
-            seen.add(id(value))
-            pending += zip(value.__closure__ or (), value.__code__.co_freevars, strict=True)
-
-
-def _get(holder: _Holder, key: str) -> object:
-    try:
-        return holder.cell_contents if isinstance(holder, CellType) else holder.get(key)
-    except ValueError:  # an empty cell
-        return None
-
-
-def _put(holder: _Holder, key: str, method: MethodType) -> None:
-    if isinstance(holder, CellType):
-        holder.cell_contents = method
-    else:
-        holder[key] = method
-
-
-class _Attached:
-    """A captured method that now leads to the replacement. It holds nothing that would keep the model alive."""
-
-    def __init__(self, module: nn.Module, key: str, before: MethodType, replacement: Callable[..., Any]) -> None:
-        self._module, self._before = weakref.ref(module), weakref.ref(before)
-        self._key, self._original, self._replacement = key, before.__func__, replacement
-
-    def undo(self) -> bool:
-        module = self._module()
-        for holder, key, method in list(_captures(module)) if module is not None else ():
-            if key == self._key and method.__func__ is self._replacement:
-                _put(holder, key, self._before() or MethodType(self._original, module))
-        return True
-
-    def displacer(self) -> str | None:
-        return None

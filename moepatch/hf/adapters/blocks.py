@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moepatch import ops
-from moepatch.hf.adapters.obstacles import list_obstacle, projections
+from moepatch.hf.adapters import lists
 from moepatch.patching.site import Site, site_of
 
 
@@ -46,11 +47,10 @@ def _route_and_run(site: Site, block: Any, x: Tensor, renormalize: bool) -> tupl
 
 
 def _run(site: Site, experts: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
-    if reason := list_obstacle(experts):
-        out = ops.decline(site, reason)
-    else:
-        matrices = [linear.weight for expert in experts for linear in projections(expert)]
-        out = ops.listed_experts(site, x, ids, scores, matrices)
+    matrices = lists.read(experts)
+    out = (
+        ops.decline(site, matrices) if isinstance(matrices, str) else ops.listed_experts(site, x, ids, scores, matrices)
+    )
     return _call_each(experts, x, ids, scores) if out is None else out
 
 
@@ -60,8 +60,14 @@ def _call_each(experts: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
     Skipping them leaves gradients `None` and ranks with different collectives, which hangs DDP and ZeRO-3.
     """
     every = torch.is_grad_enabled() or (torch.distributed.is_available() and torch.distributed.is_initialized())
+    # One sort and one host sync serve all experts. Rows go by slot and then by token, as in the Qwen and Mixtral
+    # loops, so that an adapter's dropout draws the same masks.
+    sorted_ids, order = ids.T.flatten().sort(stable=True)
+    bounds = torch.searchsorted(sorted_ids, torch.arange(len(experts) + 1, device=ids.device)).tolist()
+    tokens, weights = order % len(x), scores.T.flatten()[order, None]
     out = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, scores.dtype))
-    for e in range(len(experts)) if every else ids.unique().tolist():
-        token, slot = torch.where(ids == e)
-        out.index_add_(0, token, (experts[e](x[token]) * scores[token, slot, None]).to(out.dtype))
+    for expert, (start, end) in zip(experts, itertools.pairwise(bounds), strict=True):
+        if every or end > start:
+            token = tokens[start:end]
+            out.index_add_(0, token, (expert(x[token]) * weights[start:end]).to(out.dtype))
     return out.to(x.dtype)
