@@ -55,6 +55,9 @@ def run(op: Op, site: Site, floats: tuple[Tensor | None, ...], *args: Any) -> An
     if name is None:
         return None
     reason = _unreadable(tensors) or op.breach(*args)
+    if reason is not None and any(_is_pending(arg) for arg in args):
+        args, tensors = _wait_for_collectives(args, tensors)
+        reason = _unreadable(tensors) or op.breach(*args)
     if reason is None and name == "reference":
         return _counted(site, op.reference(*args))
     reason = reason or _why_unavailable(name)
@@ -87,6 +90,34 @@ def _unreadable(tensors: list[Tensor]) -> str | None:
         if tensor.device != device:
             return f"a tensor is on {tensor.device} (offloaded?) while the input is on {device}"
     return "the tensors are on the meta device" if device.type == "meta" else None
+
+
+def _is_pending(value: object) -> bool:
+    """By name, because builds without `torch.distributed` lack the class."""
+    return isinstance(value, Tensor) and type(value).__name__ == "AsyncCollectiveTensor"
+
+
+def _wait_for_collectives(args: tuple[Any, ...], tensors: list[Tensor]) -> tuple[tuple[Any, ...], list[Tensor]]:
+    """Swap the results of functional collectives, which have no memory of their own, for the tensors inside."""
+    ready = []
+    for arg in args:
+        if _is_pending(arg):
+            pending, arg = arg, arg.clone() if torch.compiler.is_compiling() else _Wait.apply(arg)
+            tensors = [arg if tensor is pending else tensor for tensor in tensors]
+        ready.append(arg)
+    return tuple(ready), tensors
+
+
+class _Wait(torch.autograd.Function):
+    """`trigger_wait` alone would cut the graph, and any operator that waits also copies."""
+
+    @staticmethod
+    def forward(ctx: Any, pending: Any) -> Tensor:
+        return pending.trigger_wait().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 # Compiled code runs these two once, while it is traced: a warning, a Python counter or an import would not compile.
