@@ -12,7 +12,9 @@ from moepatch.cli import bench, doctor, run, verify
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 0 when all is well, 1 when a check fails, and 2 for bad input."""
-    parser = argparse.ArgumentParser(prog="moepatch", description="Fused kernels for Hugging Face MoE models.")
+    parser = argparse.ArgumentParser(
+        prog="moepatch", description="Fused kernels for Hugging Face MoE models.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"moepatch {moepatch.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (doctor, verify, bench, run):
@@ -23,11 +25,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         return int(args.command.main(args))
-    except moepatch.OptionError as error:
-        print(f"moepatch: {error}", file=sys.stderr)
-        return 2
     except moepatch.MoepatchError as error:
-        if args.command is run:
-            raise  # from the user's script, whose traceback says where
         print(f"moepatch: {error}", file=sys.stderr)
-        return 1
+        return 2 if isinstance(error, moepatch.OptionError) else 1

@@ -1,40 +1,62 @@
-"""Argument types that the commands share."""
+"""The argument types and the output that the commands share."""
 
 from __future__ import annotations
 
 import argparse
+import json
+import math
+import os
 import re
 import sys
+from typing import Any
+
+from moepatch.patching.options import word_of
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 
 
 def count(text: str) -> int:
-    """A positive whole number; `16k` is 16384."""
-    match = re.fullmatch(r"(\d[\d_]*)(k?)", text.strip().lower())
-    if not match or not int(match[1].replace("_", "")):
+    """A positive whole number; `16k` and `16,384` are 16384."""
+    word = word_of(text)
+    match = re.fullmatch(r"([1-9][\d_]*)(k?)", word.replace(",", "") if _THOUSANDS.fullmatch(word) else word)
+    if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(match[1].replace("_", "")) * (1024 if match[2] else 1)
 
 
 def counts(text: str) -> list[int]:
-    if re.fullmatch(r"\d{1,3},\d{3}", text.strip()):
-        raise argparse.ArgumentTypeError(f"{text!r} could be one number or two; drop the comma or make it a space")
-    return [count(part) for part in re.split(r"[,\s]+", text.strip().strip(","))]
+    words = word_of(text).strip("[]").split()
+    if any(_THOUSANDS.fullmatch(word.strip(",")) for word in words):
+        raise argparse.ArgumentTypeError(f"a comma in {text!r} could join digits or part numbers; use spaces between")
+    return [count(part) for part in re.findall(r"[^,;\s]+", " ".join(words)) or [text]]
 
 
 def dtype(text: str) -> str:
-    name = text.strip().lower().removeprefix("torch.")
+    name = word_of(text).removeprefix("torch.")
     name = _DTYPES.get(name, name)
     if name not in _DTYPES.values():
         raise argparse.ArgumentTypeError(f"{text!r} is not bf16, fp16 or fp32")
     return name
 
 
-def word(text: str) -> str:
-    return text.strip().lower()
-
-
 def progress(message: str) -> None:
     """To stderr, so that stdout can be JSON."""
     print(message, file=sys.stderr, flush=True)
+
+
+def show(report: str | dict[str, Any]) -> None:
+    """Print text, or data as JSON. A reader that stops early, such as `head`, is no error."""
+    try:
+        print(report if isinstance(report, str) else json.dumps(_finite(report), indent=2), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # python flushes again as it exits
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import moepatch
 from moepatch.cli import arguments
-from moepatch.cli.arguments import progress
+from moepatch.cli.arguments import progress, show
+from moepatch.measure import machine
 from moepatch.measure.presets import PRESETS, Preset
-from moepatch.patching.options import resolve
+from moepatch.patching.options import resolve, word_of
 from moepatch.patching.table import columns
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", type=_preset, help=f"{', '.join(PRESETS)} (default: the first; tiny without a GPU)")
-    parser.add_argument("--only", type=arguments.word, choices=("layer", "step"), help="default: both")
+    parser.add_argument("--only", type=word_of, choices=("layer", "step"), help="default: both")
     parser.add_argument(
         "--tokens", type=arguments.counts, nargs="+", help="default: 1024 4096 16384 32768; a step takes 4096"
     )
@@ -38,7 +38,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    backend = resolve(None, None, None, None, None).backend
+    options = resolve(None, None, None, None, None)
+    backend = options.backend
+    if options.killed or (args.only != "step" and options.why_off("experts")):
+        raise moepatch.OptionError("MOEPATCH_DISABLE turns the experts patch off, so there is nothing to compare")
     args.tokens = args.tokens and [tokens for part in args.tokens for tokens in part]
     if args.only != "layer" and any(t > args.length and t % args.length for t in args.tokens or ()):
         raise moepatch.OptionError(f"a step's --tokens must be a multiple of --length ({args.length}), or below it")
@@ -49,7 +52,7 @@ def main(args: argparse.Namespace) -> int:
         backend = "reference" if backend == "auto" else backend
         progress(f"There is no GPU: timing backend {backend} on the CPU, which says nothing about the kernels.")
     name = args.model or ("qwen3-30b-a3b" if device.type == "cuda" else "tiny")
-    results = []
+    results: list[dict[str, Any]] = []
     try:
         for what, tokens, workload in _workloads(args, PRESETS[name], device):
             sides = {side: _measure(what, tokens, side, workload, device, backend, args.repeats) for side in _SIDES}
@@ -58,11 +61,13 @@ def main(args: argparse.Namespace) -> int:
             results.append({"what": what, "tokens": tokens, **sides, "speedup": speedup})
     except torch.OutOfMemoryError:
         progress("The next model does not fit on this GPU; try fewer --layers, or --only layer.")
-    environment = {**moepatch.status().to_dict()["environment"], "backend": backend}
+    versions = moepatch.status().to_dict()["environment"]
+    environment = {key: versions[key] for key in ("python", "moepatch", "torch", "triton", "transformers")}
+    environment["backend"] = backend
     environment["device"] = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
     settings = {key: getattr(args, key) for key in ("dtype", "layers", "length", "skew", "forward", "repeats")}
     report = {"version": FORMAT_VERSION, "environment": environment, "model": name, **settings, "results": results}
-    print(json.dumps(report, indent=2) if args.json else _as_text(report))
+    show(report if args.json else _as_text(report))
     return 0 if any(result["patched"] for result in results) else 1
 
 
@@ -75,6 +80,11 @@ def _workloads(args: argparse.Namespace, preset: Preset, device: torch.device) -
     from moepatch.measure import models, speed
 
     dtype, cuda = getattr(torch, args.dtype), device.type == "cuda"
+    if not cuda:  # a GPU raises when it is full, where the system would kill the process
+        parameters = 3 * preset.experts * preset.hidden * preset.width
+        if args.only != "layer":
+            parameters = models.count_parameters(models.preset_config(preset, args.layers))
+        machine.require_memory(2 * parameters * dtype.itemsize, "cpu", "try fewer --layers, or a smaller --model")
     torch.manual_seed(0)
     if args.only != "step":
         layer = speed.build_layer(preset, dtype, device)
@@ -120,15 +130,17 @@ def _as_text(report: dict[str, Any]) -> str:
         memory = [" -> ".join(pair(result, key, 0)) for key in ("saved_mib", "peak_mib")]
         rows.append([result["what"], str(result["tokens"]), *pair(result, "ms", 2), speedup, *memory])
     environment = report["environment"]
+    if environment["device"] == "cpu":  # where memory is not measured
+        rows = [row[:-2] for row in rows]
     versions = ", ".join(f"{name} {environment[name]}" for name in ("torch", "triton", "transformers"))
     passes = "forward" if report["forward"] else "forward + backward"
-    title = f"{report['model']}, {report['dtype']}, {passes}, on {environment['device']} ({versions})"
-    return "\n".join([title, "", *columns(rows)])
+    title = f"{report['model']}, {report['dtype']}, {passes}, {environment['backend']} on {environment['device']}"
+    return "\n".join([title, versions, "", *columns(rows)])
 
 
 def _preset(text: str) -> str:
     """Also takes the hub's spelling, such as Qwen/Qwen3-30B-A3B-Instruct-2507, or a name's beginning."""
-    name = text.strip().lower().replace("_", "-").rpartition("/")[2]
+    name = word_of(text).replace("_", "-").rpartition("/")[2]
     matches = [preset for preset in PRESETS if name and (name.startswith(preset) or preset.startswith(name))]
     if len(matches) != 1:
         raise argparse.ArgumentTypeError(f"{text!r} does not name one preset; choose from {', '.join(PRESETS)}")
@@ -137,8 +149,8 @@ def _preset(text: str) -> str:
 
 def _skew(text: str) -> float:
     try:
-        if 0 <= float(text) < float("inf"):
-            return float(text)
+        if 0 <= (skew := float(word_of(text))) < float("inf"):
+            return skew
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up")

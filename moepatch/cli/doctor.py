@@ -5,19 +5,19 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
-import importlib.util
-import json
 import os
-import shlex
 import sys
 import warnings
 from typing import Any
 
 import moepatch
 from moepatch.cli import arguments
-from moepatch.hf.families import FAMILIES
+from moepatch.cli.arguments import show
+from moepatch.hf.families import FAMILIES, OLDEST
 from moepatch.measure import machine
 from moepatch.patching import records
+from moepatch.patching.gates import satisfies
+from moepatch.patching.options import VARIABLES, resolve
 from moepatch.patching.table import columns, render
 
 
@@ -33,39 +33,48 @@ def main(args: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # some libraries print as they are imported
         report = _examine()
     report["processes"] = processes
-    if args.json:
-        print(json.dumps(report, indent=2))
-    else:
-        print(render(report), *_process_lines(processes), sep="\n")
-        print("\nSomething is broken: see the remedies above." if report["problems"] else "\nNo problems found.")
+    verdict = "Something is broken: see the remedies above." if report["problems"] else "No problems found."
+    show(report if args.json else "\n\n".join(filter(None, [render(report), _process_table(processes), verdict])))
     return 1 if report["problems"] else 0
 
 
 def _examine() -> dict[str, Any]:
     """Apply as a trainer would, with the same variables, and import every family so that no patch stays pending."""
-    problems = []
+    options = resolve(None, None, None, None, None)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        strict = moepatch.apply().to_dict()["environment"]["strict"]
-        moepatch.apply(strict=False)
-        for name in ("torch", "transformers", *(family.module for family in FAMILIES)):
-            try:
-                importlib.import_module(name)
-            except Exception as error:
-                if not (isinstance(error, ModuleNotFoundError) and str(error.name).startswith("transformers.models.")):
-                    reason = f"importing it fails with {error!r}"
-                    problems.append({"what": name, "reason": reason, "remedy": "Install or repair that package."})
-                if "." not in name:
-                    break
-    report = moepatch.status().to_dict()
-    moepatch.revert()
-    report["environment"]["strict"] = strict
-    if "torch" in sys.modules:
-        facts, found = machine.examine(report["environment"]["backend"])
+        with moepatch.patched(strict=False):
+            problems = _import_problems("torch") or _import_problems("transformers") or _family_problems()
+            report = moepatch.status().to_dict()
+    report["environment"]["strict"] = options.strict
+    if sys.modules.get("torch"):
+        facts, found = machine.examine(options.backend)
         report["environment"].update(facts)
         problems += found
+    remedy = f"Correct or unset it. The variables are {', '.join(VARIABLES)}."
+    misspelt = [name for name in os.environ if name.upper().startswith("MOEPATCH_") and name not in VARIABLES]
+    problems += [{"what": name, "reason": "moepatch does not read it", "remedy": remedy} for name in misspelt]
     report["problems"] += problems
     return report
+
+
+def _family_problems() -> list[machine.Problem]:
+    """A family that is newer than this transformers release is nobody's problem until a trainer imports it."""
+    version = sys.modules["transformers"].__version__
+    if not satisfies(version, f">={OLDEST}"):
+        return [{"what": "transformers", "reason": f"{version} is too old", "remedy": f"Upgrade to {OLDEST} or newer."}]
+    modules = [family.module for family in FAMILIES if satisfies(version, f">={family.since}")]
+    return [problem for module in modules for problem in _import_problems(module)]
+
+
+def _import_problems(name: str) -> list[machine.Problem]:
+    try:
+        importlib.import_module(name)
+    except Exception as error:
+        if not (isinstance(error, ModuleNotFoundError) and str(error.name).startswith("transformers.models.")):
+            remedy = "Install or repair the package that the error names."
+            return [{"what": name, "reason": f"importing it fails with {error!r}", "remedy": remedy}]
+    return []
 
 
 def _show_process(pid: int, processes: list[dict[str, Any]], as_json: bool) -> int:
@@ -76,21 +85,27 @@ def _show_process(pid: int, processes: list[dict[str, Any]], as_json: bool) -> i
             f"no running process {pid} of this user has applied moepatch (those that have: {known})"
         )
     if as_json:
-        print(json.dumps({**record["status"], "processes": [record]}, indent=2))
+        show({**record["status"], "processes": [record]})
     else:
-        print(f"process {pid}: {shlex.join(record['command'])}\n{render(record['status'], counts=False)}")
+        rank = f", rank {record['rank']}" if record["rank"] else ""
+        show(f"process {pid}{rank}: {record['script']}\n{render(record['status'], counts=False)}")
     return 1 if record["status"]["problems"] else 0
 
 
-def _process_lines(processes: list[dict[str, Any]]) -> list[str]:
-    rows = []
+def _process_table(processes: list[dict[str, Any]]) -> str:
+    """The ranks of one job share a row for as long as they fare alike."""
+    alike: dict[tuple[str, str], list[str]] = {}
     for record in processes:
         patches = record["status"]["patches"]
         active = sorted({p["group"] for p in patches if p["state"] == "active"})
         ran = sorted({backend for p in patches for backend in p["calls"]})
-        fell_back = sum(bool(p["fallbacks"]) for p in patches)
+        fell_back = sorted({p["group"] for p in patches if p["fallbacks"]})
         summary = f"active: {', '.join(active) or 'nothing'}; ran on: {', '.join(ran) or 'nothing yet'}"
-        summary += f"; {fell_back} fell back" if fell_back else ""
-        name = os.path.basename(record["command"][0]) if record["command"] else ""
-        rows.append((str(record["pid"]), record["rank"] or "", name[:30], summary))
-    return ["", *columns([("pid", "rank", "running", "details: moepatch doctor --pid PID"), *rows])] if rows else []
+        summary += f"; original code: {', '.join(fell_back)}" if fell_back else ""
+        summary += "; has problems" if record["status"]["problems"] else ""
+        alike.setdefault((os.path.basename(record["script"])[:30], summary), []).append(str(record["pid"]))
+    rows = [
+        (pids[0] + (f" and {len(pids) - 1} more" if pids[1:] else ""), script, summary)
+        for (script, summary), pids in alike.items()
+    ]
+    return "\n".join(columns([("pid", "running", "details: moepatch doctor --pid PID"), *rows])) if rows else ""

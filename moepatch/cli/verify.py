@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import json
 import os
 import warnings
 from typing import TYPE_CHECKING, Any
 
 import moepatch
 from moepatch.cli import arguments
-from moepatch.cli.arguments import progress
+from moepatch.cli.arguments import progress, show
+from moepatch.hf.families import FAMILIES
 from moepatch.measure import machine
 from moepatch.measure.presets import PRESETS
+from moepatch.measure.sources import locate
 from moepatch.patching.options import resolve
 from moepatch.patching.table import columns, render
 
@@ -31,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=arguments.count, help="default: 3, or 1 for MODEL in the interpreter")
     parser.add_argument("--tokens", type=arguments.count, help="per step (default: 1024 on a GPU, else 37)")
     parser.add_argument("--dtype", type=arguments.dtype, help="bf16, fp16 or fp32 (default: bf16 on a GPU, else fp32)")
-    parser.add_argument("--backend", type=arguments.word, help="triton or reference (default: triton if installed)")
+    parser.add_argument("--backend", help="triton or reference (default: triton if installed)")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
@@ -39,32 +40,60 @@ def main(args: argparse.Namespace) -> int:
     if args.tokens == 1:
         raise moepatch.OptionError("--tokens must be at least 2, for there to be a next token to predict")
     backend = resolve(None, None, None, args.backend, None).backend
+    has_triton = importlib.util.find_spec("triton") is not None
+    if backend == "npu" or (backend == "triton" and not has_triton):
+        why = "this release has no npu backend" if backend == "npu" else "Triton is not installed"
+        raise moepatch.OptionError(f"{why}; --backend reference checks the patches without any kernel")
+    if args.model is not None:
+        args.model = locate(args.model)
     import torch
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if backend == "auto":
-        backend = "triton" if device.type == "cuda" or importlib.util.find_spec("triton") else "reference"
+        backend = "triton" if device.type == "cuda" or has_triton else "reference"
     interpreted = backend == "triton" and device.type == "cpu"
+    dtype = args.dtype or ("bfloat16" if device.type == "cuda" else "float32")
     if interpreted:
+        if dtype == "bfloat16":
+            raise moepatch.OptionError("Triton's interpreter computes bf16 wrongly; use fp16 or fp32")
         os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
-    dtype = getattr(torch, args.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
-    if interpreted and dtype == torch.bfloat16:
-        raise moepatch.OptionError("Triton's interpreter computes bf16 wrongly; use fp16, fp32 or --backend reference")
     torch.backends.cuda.matmul.allow_tf32 = False
-    where = (
-        "Triton's interpreter" if interpreted else torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
-    )
-    progress(f"Verifying {args.model or 'a small Qwen3-MoE'} in {dtype} with backend {backend}, on {where}")
-
+    setting: dict[str, Any] = {
+        "model": args.model,
+        "layers": args.layers,
+        "dtype": dtype,
+        "tokens": args.tokens or (1024 if device.type == "cuda" else 37),
+        "backend": backend,
+        "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
+        "interpreted": interpreted,
+    }
+    progress(f"Verifying {_describe(setting)}")
     torch.manual_seed(0)
-    model = _model(args, dtype, device)
-    steps = args.steps or (1 if interpreted and args.model else 3)
-    report = _train(model, steps, args.tokens or (1024 if device.type == "cuda" else 37), backend)
-    print(json.dumps(report, indent=2) if args.json else _as_text(report))
+    try:
+        model = _model(args, getattr(torch, dtype), device)
+        if interpreted and sum(parameter.numel() for parameter in model.parameters()) > 10**8:
+            progress("The interpreter takes minutes per billion parameters. --backend reference skips the kernels.")
+        outcome = _train(model, args.steps or (1 if interpreted and args.model else 3), setting["tokens"], backend)
+    except torch.OutOfMemoryError:
+        raise moepatch.OptionError("the GPU ran out of memory; try fewer --tokens or --layers") from None
+    report = {"version": FORMAT_VERSION, **setting, **outcome}
+    show(report if args.json else _as_text(report))
     return 0 if report["passed"] else 1
 
 
+def _describe(setting: dict[str, Any]) -> str:
+    what = setting["model"] or "a small Qwen3-MoE"
+    what += f" ({setting['layers']} layers, random weights)" if setting["layers"] else ""
+    if setting["backend"] == "reference":
+        how = f"the reference backend (plain PyTorch, no kernels) on {setting['device']}"
+    else:
+        how = "the kernels " + ("in Triton's interpreter" if setting["interpreted"] else f"on {setting['device']}")
+    return f"{what} in {setting['dtype']}, with {how}"
+
+
 def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -> torch.nn.Module:
+    import torch
+
     from moepatch.measure import models
 
     if args.model is None:
@@ -75,14 +104,12 @@ def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -
         config = models.read_config(args.model)
         if args.layers:
             models.keep_layers(config, args.layers)
+        skeleton = models.build(config, dtype, torch.device("meta"))
+        if not {type(module).__module__ for module in skeleton.modules()} & {family.module for family in FAMILIES}:
+            raise moepatch.OptionError(f"{config.model_type} is not a supported family; `moepatch doctor` lists them")
         # The weights and one set of gradients; in 16 bits, also both of them in fp32.
-        needed = models.count_parameters(config) * (8 if dtype.itemsize == 4 else 12)
-        free = machine.free_memory(device.type)
-        if free is not None and needed > free:
-            raise moepatch.OptionError(
-                f"verifying this model needs {needed / 2**30:.0f} GiB and {free / 2**30:.0f} GiB are free; "
-                "--layers N builds only a few layers, from its config"
-            )
+        needed = sum(parameter.numel() for parameter in skeleton.parameters()) * (8 if dtype.itemsize == 4 else 12)
+        machine.require_memory(needed, device.type, "--layers N builds only a few layers, from the model's config")
     loaded = args.model is not None and not args.layers
     model = models.load(args.model, config, dtype, device) if loaded else models.build(config, dtype, device)
     models.use_experts_backend(model, "eager")
@@ -113,7 +140,7 @@ def _train(model: Any, steps: int, tokens: int, backend: str) -> dict[str, Any]:
         _descend(model, step.gradients)
         del step
     failures += _not_fused(status, backend)
-    return {"version": FORMAT_VERSION, "passed": not failures, "failures": failures, "steps": rows, "status": status}
+    return {"passed": not failures, "failures": failures, "steps": rows, "status": status}
 
 
 def _descend(model: Any, gradients: dict[str, torch.Tensor]) -> None:
@@ -143,7 +170,8 @@ def _not_fused(status: dict[str, Any], backend: str) -> list[str]:
     failures = [f"{p['target']} ran the original code: {why}" for p in patches for why in p["fallbacks"]]
     failures += [f"{problem['what']} is not patched: {problem['reason']}" for problem in status["problems"]]
     if not any(p["calls"].get(backend) for p in patches):
-        failures.append(f"nothing ran on backend {backend}")
+        why = "" if status["environment"]["groups"] else ": MOEPATCH_DISABLE turns every group off"
+        failures.append(f"nothing ran on backend {backend}{why}")
     return failures
 
 
@@ -155,10 +183,12 @@ def _as_text(report: dict[str, Any]) -> str:
         rows.append(
             (str(step["step"]), f"{step['loss']:.5f}", f"{step['stock_loss']:.5f}", flips, str(step["checks"]), closest)
         )
-    used = [patch for patch in report["status"]["patches"] if patch["calls"] or patch["fallbacks"]]
+    status = report["status"]
+    used = [patch for patch in status["patches"] if patch["calls"] or patch["fallbacks"]]
     failures = report["failures"]
     verdict = ["PASSED: the loss, the logits and every gradient match stock transformers."]
     if failures:
         verdict = ["FAILED:", *(f"  {failure}" for failure in failures[:12])]
         verdict += [f"  and {len(failures) - 12} more"] if len(failures) > 12 else []
-    return "\n\n".join([render({**report["status"], "patches": used}), "\n".join(columns(rows)), "\n".join(verdict)])
+    verdict.append(f"Checked {_describe(report)}.")
+    return "\n\n".join([render({**status, "patches": used}), "\n".join(columns(rows)), "\n".join(verdict)])

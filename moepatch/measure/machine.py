@@ -4,24 +4,16 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 import shutil
+import sys
 import sysconfig
 import tempfile
 from pathlib import Path
 
-_NETWORK_FILESYSTEMS = (
-    "nfs",
-    "cifs",
-    "smb",
-    "lustre",
-    "gpfs",
-    "beegfs",
-    "ceph",
-    "glusterfs",
-    "wekafs",
-    "panfs",
-    "fuse.",
-)
+from moepatch.errors import OptionError
+
+_NETWORK = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "wekafs", "panfs", "fuse.")
 _CACHE_REMEDY = "Set TRITON_CACHE_DIR to a writable folder on a local disk."
 
 Problem = dict[str, str]
@@ -42,7 +34,10 @@ def examine(backend: str) -> tuple[dict[str, str], list[Problem]]:
         reason = "this release of moepatch has no npu backend"
         return {**facts, "kernels": "none"}, [_problem("backend", reason, "Use backend auto.")]
     if backend == "auto" and not cuda:
-        return {**facts, "kernels": "none; without a GPU, backend auto runs the original code"}, []
+        # On a cluster's login node, a cache that was set by hand is the one that the GPU nodes will use.
+        cache = os.environ.get("TRITON_CACHE_DIR")
+        problems = cache_problems(cache) if cache else []
+        return {**facts, "kernels": "none; without a GPU, backend auto runs the original code"}, problems
 
     reason = triton_problem("cuda" if cuda else "cpu")
     if reason:
@@ -52,9 +47,8 @@ def examine(backend: str) -> tuple[dict[str, str], list[Problem]]:
 
     if triton.knobs.runtime.interpret:
         slow = _problem("backend", "TRITON_INTERPRET is set, so the GPU goes unused", "Unset TRITON_INTERPRET.")
-        return {**facts, "kernels": "Triton's interpreter, which is for checks and not for speed"}, [
-            slow
-        ] if cuda else []
+        facts["kernels"] = "Triton's interpreter, which is for checks and not for speed"
+        return facts, [slow] if cuda else []
     facts["kernels"] = (
         "Triton, tuned for this GPU" if major == 9 else "Triton, with tiles that are not tuned for this GPU"
     )
@@ -71,23 +65,20 @@ def triton_problem(device_type: str) -> str | None:
 
 def cache_problems(folder: str, mounts: str = "/proc/self/mounts") -> list[Problem]:
     path = Path(folder).expanduser().resolve()
-    existing = next(parent for parent in (path, *path.parents) if parent.exists())
+    existing = next(parent for parent in (path, *path.parents) if os.path.exists(parent))
     try:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
         return [_problem("Triton cache", f"{path} cannot be written ({error.strerror})", _CACHE_REMEDY)]
     kind = _filesystem(path, mounts)
-    if kind.startswith(_NETWORK_FILESYSTEMS) and kind != "fuse.fuse-overlayfs":
+    if kind.startswith(_NETWORK) and kind != "fuse.fuse-overlayfs":
         reason = f"{path} is on network storage ({kind}), where processes that compile at once can collide"
         return [_problem("Triton cache", reason, _CACHE_REMEDY)]
     return []
 
 
 def _filesystem(path: Path, mounts: str) -> str:
-    try:
-        table = [line.split()[1:3] for line in Path(mounts).read_text().splitlines()]
-    except OSError:
-        return ""
+    table = [line.split()[1:3] for line in _read(mounts).splitlines()]
     kinds = {Path(point.replace("\\040", " ")): kind for point, kind in table}
     return next((kinds[parent] for parent in (path, *path.parents) if parent in kinds), "")
 
@@ -106,14 +97,28 @@ def _problem(what: str, reason: str, remedy: str) -> Problem:
     return {"what": what, "reason": reason, "remedy": remedy}
 
 
+def require_memory(needed: int, device_type: str, advice: str) -> None:
+    """Better an error now than a download followed by the system's out-of-memory killer."""
+    free = free_memory(device_type)
+    if free is not None and needed > free:
+        raise OptionError(f"this needs {needed / 2**30:.1f} GiB of memory and {free / 2**30:.1f} are free; {advice}")
+
+
 def free_memory(device_type: str) -> int | None:
     """In bytes, where it can be told."""
     if device_type == "cuda":
         import torch
 
         return torch.cuda.mem_get_info()[0]
-    try:
-        lines = Path("/proc/meminfo").read_text().splitlines()
-    except OSError:
+    available = re.search(r"MemAvailable:\s*(\d+) kB", _read("/proc/meminfo"))
+    if available is None:
         return None
-    return next((int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:")), None)
+    container = _read("/sys/fs/cgroup/memory.max").strip()
+    return min(int(available[1]) * 1024, int(container) if container.isdigit() else sys.maxsize)
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""

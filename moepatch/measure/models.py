@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import os
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import nn
 
 from moepatch.errors import OptionError
 from moepatch.measure.presets import Preset
+from moepatch.measure.sources import locate
 
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
 
@@ -23,20 +23,12 @@ def preset_config(preset: Preset, layers: int, **settings: Any) -> Any:
 
 
 def read_config(name: str, *, trust_remote_code: bool = False) -> Any:
-    """`name` is a hub name, a folder, or a folder's config.json."""
+    """`name` is anything that `locate` takes."""
+    source = locate(name)
     try:
-        return transformers.AutoConfig.from_pretrained(locate(name), trust_remote_code=trust_remote_code)
+        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
     except Exception as error:  # the hub client and the config classes raise all kinds
         raise OptionError(f"cannot read a model config from {name!r}: {_first_line(error)}") from error
-
-
-def locate(name: str) -> str:
-    path = os.path.expanduser(name.strip())
-    if os.path.basename(path) == "config.json" and os.path.isfile(path):
-        return os.path.dirname(path) or "."
-    if not os.path.exists(path) and (os.path.isabs(path) or path.startswith(".")):
-        raise FileNotFoundError("there is no such folder")
-    return path
 
 
 def keep_layers(config: Any, layers: int) -> None:
@@ -62,9 +54,10 @@ def build(config: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
 
 
 def load(name: str, config: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    auto, source = _auto_class(config), locate(name)
     try:
-        model = _auto_class(config).from_pretrained(locate(name), config=config, **_dtype_argument(dtype))
-    except (OSError, ValueError, RuntimeError, ImportError) as error:
+        model = auto.from_pretrained(source, config=config, **_dtype_argument(dtype))
+    except Exception as error:  # the hub client and the readers of weight files raise all kinds
         message = f"cannot load the weights of {name!r}: {_first_line(error)} (--layers N needs only the config)"
         raise OptionError(message) from error
     return model.to(device).train()

@@ -46,7 +46,7 @@ class Step(NamedTuple):
     """The patched model's."""
 
 
-def compare_step(model: nn.Module, batch: dict[str, Tensor], *, backend: str, loss_scale: float = 1.0) -> Step:
+def compare_step(model: nn.Module, batch: dict[str, Any], *, backend: str, loss_scale: float = 1.0) -> Step:
     """The model is left unpatched, and without gradients. `loss_scale` keeps fp16 gradients from underflowing."""
     tape = RoutingTape()
     ours: dict[str, Tensor] = {}
@@ -61,7 +61,7 @@ def compare_step(model: nn.Module, batch: dict[str, Tensor], *, backend: str, lo
             # Each gradient is compared and dropped as it appears, so memory holds two copies of the model, not three.
             stock_loss = _run(model, batch, tape.replay(), lambda n, t: our_errors.add(n, ours.get(n), t), loss_scale)
         else:
-            wide = {key: value.float() if value.is_floating_point() else value for key, value in batch.items()}
+            wide = {key: _widen(value) for key, value in batch.items()}
             _run(copy.deepcopy(model).float(), wide, tape.replay(), exact.__setitem__, loss_scale)
             for name, tensor in exact.items():
                 our_errors.add(name, ours.get(name), tensor)
@@ -73,8 +73,12 @@ def compare_step(model: nn.Module, batch: dict[str, Tensor], *, backend: str, lo
     return Step(loss, stock_loss, checks, tape.tokens, tape.flips, status, gradients)
 
 
+def _widen(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
 def _run(
-    model: nn.Module, batch: dict[str, Tensor], routing: AbstractContextManager[None], sink: _Sink, loss_scale: float
+    model: nn.Module, batch: dict[str, Any], routing: AbstractContextManager[None], sink: _Sink, loss_scale: float
 ) -> float:
     """Hand the loss, the logits and every gradient to `sink`."""
 

@@ -41,7 +41,8 @@ class BackendInstalled:
         package = {"triton": "triton", "npu": "torch_npu"}.get(options.backend)
         if package is None or sys.modules.get(package) or importlib.util.find_spec(package):
             return None
-        return Refusal(f"backend {options.backend} needs {package}", f"Install {package}, or use backend auto.")
+        remedy = "Install triton, or use backend auto." if package == "triton" else "Use backend auto."
+        return Refusal(f"backend {options.backend} needs {package}", remedy)
 
 
 class NeedsGroup(NamedTuple):

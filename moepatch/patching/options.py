@@ -12,6 +12,7 @@ from moepatch.errors import OptionError
 DEFAULT_GROUPS = ("experts", "router", "rms_norm", "rope", "mlp", "lora", "compat")
 GROUPS = (*DEFAULT_GROUPS, "loss")
 BACKENDS = ("auto", "triton", "npu", "reference")
+VARIABLES = ("MOEPATCH_ENABLE", "MOEPATCH_DISABLE", "MOEPATCH_BACKEND", "MOEPATCH_STRICT")
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 Names = str | Iterable[str]
@@ -64,10 +65,10 @@ def resolve(
 
 
 def _variable(name: str) -> str:
-    return _word(os.environ.get(f"MOEPATCH_{name}", ""))
+    return word_of(os.environ.get(f"MOEPATCH_{name}", ""))
 
 
-def _word(text: str) -> str:
+def word_of(text: str) -> str:
     """Env files and YAML often leave quotes and a carriage return in a value."""
     return text.strip().strip("'\"").strip().lower()
 
@@ -90,12 +91,12 @@ def _groups(names: Names, source: str) -> frozenset[str]:
 
 
 def _backend(name: object, source: str) -> str:
-    if not isinstance(name, str) or _word(name) not in BACKENDS:
+    if not isinstance(name, str) or word_of(name) not in BACKENDS:
         raise OptionError(f"{source} names the unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
-    return _word(name)
+    return word_of(name)
 
 
 def _truth(value: object, source: str) -> bool:
-    if _word(str(value)) not in _TRUTH:
+    if word_of(str(value)) not in _TRUTH:
         raise OptionError(f"{source} must be true or false (or 1, 0, yes, no, on, off), not {value!r}")
-    return _TRUTH[_word(str(value))]
+    return _TRUTH[word_of(str(value))]

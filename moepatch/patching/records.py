@@ -13,6 +13,22 @@ from collections.abc import Iterator
 from typing import Any
 
 FORMAT_VERSION = 1
+_TEXT = str | None
+_SHAPE = {
+    "version": int,
+    "pid": int,
+    "started": _TEXT,
+    "script": str,
+    "rank": _TEXT,
+    "status": {
+        "environment": dict.fromkeys(
+            ("python", "moepatch", "torch", "triton", "transformers", "applied", "backend", "strict"), object
+        ),
+        "patches": [{"group": str, "target": str, "state": str, "reason": _TEXT, "calls": dict, "fallbacks": dict}],
+        "problems": [{"what": str, "reason": str, "remedy": str}],
+    },
+}
+"""What a reader relies on."""
 
 _lock = threading.Lock()
 _written: dict[int, str] = {}
@@ -29,7 +45,9 @@ def publish(report: dict[str, Any] | None) -> None:
             with contextlib.suppress(OSError, KeyError):
                 os.unlink(_written.pop(pid))
             return
-        record = {"version": FORMAT_VERSION, "pid": pid, "started": _start_time(pid), "command": sys.argv[:8]}
+        # Without its arguments, which may hold tokens: people paste doctor's output into bug reports.
+        script = next(iter(getattr(sys, "argv", ())), "")
+        record = {"version": FORMAT_VERSION, "pid": pid, "started": _start_time(pid), "script": script}
         text = json.dumps({**record, "rank": os.environ.get("RANK"), "status": report}, default=str)
         for folder in [os.path.dirname(_written[pid])] if pid in _written else _own_folders():
             with contextlib.suppress(OSError):
@@ -42,17 +60,27 @@ def running() -> list[dict[str, Any]]:
     if not hasattr(os, "getuid"):
         return []
     found = {}
-    for path in _record_paths():
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(path, encoding="utf-8") as file:
-            record = json.load(file)
-            if record["version"] != FORMAT_VERSION or not isinstance(record["status"]["patches"], list):
-                continue
-            started = _start_time(record["pid"])
-            if started is not None and started == record["started"]:
-                found[record["pid"]] = record
-            else:
-                os.unlink(path)
+    for pid, path in _record_paths():
+        with contextlib.suppress(OSError, ValueError):
+            started = _start_time(pid)
+            if started is not None:
+                with open(path, encoding="utf-8") as file:
+                    record = json.load(file)
+                if not _has_shape(record, _SHAPE) or (record["version"], record["pid"]) != (FORMAT_VERSION, pid):
+                    continue
+                if record["started"] == started:
+                    found[pid] = record
+                    continue
+            os.unlink(path)
     return [found[pid] for pid in sorted(found)]
+
+
+def _has_shape(value: object, shape: Any) -> bool:
+    if isinstance(shape, dict):
+        return isinstance(value, dict) and all(key in value and _has_shape(value[key], shape[key]) for key in shape)
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(_has_shape(item, shape[0]) for item in value)
+    return isinstance(value, shape)
 
 
 def _own_folders() -> list[str]:
@@ -60,13 +88,15 @@ def _own_folders() -> list[str]:
     return [os.path.join(root, f"moepatch-{os.getuid()}") for root in roots if root]
 
 
-def _record_paths() -> Iterator[str]:
+def _record_paths() -> Iterator[tuple[int, str]]:
     # A trainer started by a scheduler and a login shell seldom agree on XDG_RUNTIME_DIR.
     for folder in dict.fromkeys([*_own_folders(), f"/run/user/{os.getuid()}/moepatch-{os.getuid()}"]):
         with contextlib.suppress(OSError):
             _require_private(folder)
-            names = [name for name in os.listdir(folder) if name.rpartition("-")[0] == _machine()]
-            yield from (os.path.join(folder, name) for name in names if name.endswith(".json"))
+            for name in os.listdir(folder):
+                machine, _, pid = name.removesuffix(".json").rpartition("-")
+                if machine == _machine() and pid.isdecimal():
+                    yield int(pid), os.path.join(folder, name)
 
 
 def _write(folder: str, name: str, text: str) -> str:
@@ -74,9 +104,13 @@ def _write(folder: str, name: str, text: str) -> str:
         os.mkdir(folder, 0o700)
     _require_private(folder)
     path = os.path.join(folder, name)
-    with open(f"{path}.new", "w", encoding="utf-8", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
-        file.write(text)
-    os.replace(f"{path}.new", path)
+    try:
+        with open(f"{path}.new", "w", encoding="utf-8", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
+            file.write(text)
+        os.replace(f"{path}.new", path)
+    except OSError:
+        os.unlink(f"{path}.new")
+        raise
     return path
 
 

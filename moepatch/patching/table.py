@@ -59,25 +59,32 @@ def _for_another_release(patch: dict[str, Any]) -> bool:
 def _states(patches: list[dict[str, Any]]) -> list[str]:
     groups: dict[tuple[str, str], dict[str, list[str]]] = {}
     present = {_split(p["target"])[0] for p in patches if not _for_another_release(p)}
-    others = [p for p in patches if _for_another_release(p) and _split(p["target"])[0] in present]
+    others, absent = 0, []
     for patch in patches:
         family = _split(patch["target"])[0]
-        if patch in others:
-            continue
-        groups.setdefault((patch["state"], patch["reason"] or ""), {}).setdefault(family, []).append(patch["group"])
+        if not _for_another_release(patch):
+            key = (patch["state"], patch["reason"] or "")
+            groups.setdefault(key, {}).setdefault(family, []).append(patch["group"])
+        elif family in present:
+            others += 1
+        else:
+            absent.append(family)
     rows = []
     for (state, reason), families in groups.items():
-        alike: dict[str, list[str]] = {}
-        for family, names in families.items():
-            alike.setdefault(_join(sorted(names)), []).append(family)
         if state == "pending":
             rows.append((state, "", f"{_join(families)} (not imported yet)"))
+        elif reason:
+            names = _join(sorted(name for names in families.values() for name in names))
+            rows.append((state, names, f"{_join(families)} ({reason})"))
         else:
-            rows += [(state, names, _join(same) + (f" ({reason})" if reason else "")) for names, same in alike.items()]
+            alike: dict[str, list[str]] = {}
+            for family, listed in families.items():
+                alike.setdefault(_join(sorted(listed)), []).append(family)
+            rows += [(state, names, _join(same)) for names, same in alike.items()]
+    if absent:
+        rows.append(("skipped", "", f"{_join(absent)} (need a newer transformers)"))
     if others:
-        rows.append(
-            ("skipped", "", f"{len(others)} variants of these patches that are for other transformers releases")
-        )
+        rows.append(("skipped", "", f"{others} variants of these patches that are for other transformers releases"))
     return columns([("state", "groups", "families"), *rows]) if rows else []
 
 

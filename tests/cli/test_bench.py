@@ -1,0 +1,86 @@
+import pytest
+import torch
+import transformers
+
+from moepatch.cli import bench
+from moepatch.measure import machine, models, speed
+from moepatch.measure.presets import PRESETS
+from tests.machine import GPU
+from tests.tiny import states
+
+QUICK = ("bench", "--model", "tiny", "--layers", 1, "--repeats", 1)
+
+
+def test_json(cli):
+    result = cli(*QUICK, "--tokens", "8, 32", "--length", 16, "--json")
+    report = result.json
+    assert (result.code, report["version"], report["model"], report["dtype"]) == (0, 1, "tiny", "bfloat16")
+    assert report["environment"]["backend"] == ("auto" if GPU else "reference")
+    rows = report["results"]
+    assert [(row["what"], row["tokens"]) for row in rows] == [("layer", 8), ("layer", 32), ("step", 8), ("step", 32)]
+    for row in rows:
+        assert row["speedup"] == row["stock"]["ms"] / row["patched"]["ms"]
+        assert (row["patched"]["peak_mib"] is not None) == GPU
+    assert "step, 32 tokens, patched" in result.err
+    assert ("There is no GPU" in result.err) != GPU
+    assert states() == {}
+
+
+def test_text(cli):
+    result = cli(*QUICK, "--only", " Layer", "--tokens", 8, "--forward", "--dtype", "FP32")
+    title, _, _, header, row = result.out.splitlines()
+    assert result.code == 0
+    assert title.startswith("tiny, float32, forward, ")
+    assert ("peak MiB" in header) == GPU
+    assert row.split()[:2] == ["layer", "8"]
+    assert row.split()[4].endswith("x")
+
+
+def test_only_the_patched_side_is_patched(cli, monkeypatch):
+    measure, seen = speed.measure, []
+    monkeypatch.setattr(speed, "measure", lambda *args: (seen.append(set(states().values())), measure(*args))[1])
+    monkeypatch.setenv("MOEPATCH_ENABLE", "experts")
+    assert cli(*QUICK, "--only", "step", "--tokens", 8).code == 0
+    assert seen == [{"skipped"}, {"active"}]
+
+
+@pytest.mark.parametrize("groups", ["all", "experts"])
+def test_stock_is_not_timed_against_stock(groups, cli, monkeypatch):
+    monkeypatch.setenv("MOEPATCH_DISABLE", groups)
+    result = cli(*QUICK)
+    assert (result.code, result.out) == (2, "")
+    assert "nothing to compare" in result.err
+
+
+@pytest.mark.skipif(GPU, reason="the interpreter refuses bf16, and a GPU does not")
+def test_a_fallback_is_not_timed_as_patched(cli, monkeypatch):
+    monkeypatch.setenv("MOEPATCH_BACKEND", "triton")
+    result = cli(*QUICK, "--only", "layer", "--tokens", 8)
+    assert (result.code, result.out) == (1, "")
+    assert "cannot run fused" in result.err
+
+
+@pytest.mark.skipif(GPU, reason="a GPU raises when it is full")
+def test_a_model_that_does_not_fit_is_refused(cli, monkeypatch):
+    assert machine.free_memory("cpu") > 2**20
+    monkeypatch.setattr(machine, "free_memory", lambda device: 2**16)
+    result = cli(*QUICK)
+    assert result.code == 2
+    assert "GiB of memory" in result.err
+
+
+@pytest.mark.parametrize("text", ["qwen3-30b-a3b", "Qwen/Qwen3-30B-A3B-Instruct-2507", "'Qwen3_30B'\r"], ids=repr)
+def test_preset_names_as_people_type_them(text):
+    assert bench._preset(text) == "qwen3-30b-a3b"
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_presets_build_with_their_shapes(name):
+    preset, meta = PRESETS[name], torch.device("meta")
+    if preset.family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers release has no {preset.family}")
+    layer = speed.build_layer(preset, torch.bfloat16, meta)
+    matrices = [p for key, p in layer.named_parameters() if "proj" in key and "bias" not in key and "shared" not in key]
+    assert sum(matrix.numel() for matrix in matrices) == 3 * preset.experts * preset.hidden * preset.width
+    model = models.build(models.preset_config(preset, 4), torch.bfloat16, meta)
+    assert (len(model.model.layers), model.lm_head.weight.shape) == (4, (preset.vocabulary, preset.hidden))

@@ -1,0 +1,95 @@
+"""`moepatch doctor` on this installation. test_records.py covers the running trainers."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from moepatch.hf.families import FAMILIES
+from moepatch.measure.machine import cache_problems
+from moepatch.patching.gates import satisfies
+from moepatch.patching.table import render
+from tests.machine import GPU, python
+
+
+def doctor(*flags, **variables):
+    result = python("-m", "moepatch", "doctor", *flags, **{"TRITON_INTERPRET": None, **variables})
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+def assert_fits_a_screen(text):
+    lines = text.splitlines()
+    assert len(lines) <= 40
+    assert max(map(len, lines)) <= 120
+
+
+def test_a_healthy_installation():
+    result = doctor("--json", TRITON_CACHE_DIR=None)
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["version"], report["problems"]) == (0, 1, [])
+    facts = report["environment"]
+    assert (facts["torch"], facts["transformers"]) == (torch.__version__, transformers.__version__)
+    assert (facts["backend"], facts["device"] != "no GPU") == ("auto", GPU)
+    assert {patch["state"] for patch in report["patches"]} == {"active", "skipped"}
+    assert all(patch["reason"] for patch in report["patches"] if patch["state"] == "skipped")
+    text = render(report)
+    assert_fits_a_screen(text)
+    for family in FAMILIES:
+        states = {patch["state"] for patch in report["patches"] if patch["target"].startswith(f"{family.module}.")}
+        assert ("active" in states) == satisfies(transformers.__version__, f">={family.since}"), family.name
+        assert family.name in text
+
+
+def test_every_problem_has_a_remedy_even_when_strict(tmp_path):
+    (tmp_path / "file").touch()
+    variables = {"MOEPATCH_ENABLE": "Loss\r", "MOEPATCH_STRICT": "'true'", "MOEPATCH_DISABLED": "all"}
+    result = doctor(**variables, TRITON_CACHE_DIR=tmp_path / "file" / "cache")
+    assert result.returncode == 1
+    assert_fits_a_screen(result.stdout)
+    text = " ".join(result.stdout.split())
+    assert "backend auto, strict" in text
+    assert "no patches in the group remedy Leave it out of enable." in text
+    assert "cannot be written (Not a directory) remedy Set TRITON_CACHE_DIR" in text
+    assert "MOEPATCH_DISABLED: moepatch does not read it remedy Correct or unset it." in text
+    assert text.endswith("Something is broken: see the remedies above.")
+
+
+def test_a_missing_torch_is_a_problem_and_not_a_crash(without):
+    result = doctor("--json", **without("torch"))
+    assert result.returncode == 1
+    assert [problem["what"] for problem in json.loads(result.stdout)["problems"]] == ["torch"]
+
+
+@pytest.mark.slow
+def test_the_triton_backend_without_triton(without):
+    result = doctor(MOEPATCH_BACKEND="triton", **without("triton"))
+    assert result.returncode == 1
+    assert "Install triton, or use backend auto." in result.stdout
+    assert_fits_a_screen(result.stdout)
+
+
+@pytest.mark.slow
+def test_turned_off_is_not_broken():
+    result = doctor(MOEPATCH_DISABLE="ALL", TRITON_CACHE_DIR=None)
+    assert result.returncode == 0
+    assert "turned off by MOEPATCH_DISABLE=all" in " ".join(result.stdout.split())
+    assert result.stdout.endswith("No problems found.\n")
+
+
+@pytest.mark.parametrize(
+    ("kind", "flagged"),
+    [("nfs4", True), ("lustre", True), ("fuse.sshfs", True), ("ext4", False), ("fuse.fuse-overlayfs", False)],
+)
+def test_a_cache_on_network_storage_is_flagged(kind, flagged, tmp_path):
+    home, mounts = tmp_path / "shared home", tmp_path / "mounts"
+    (home / "scratch").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(home)
+    point = str(home).replace(" ", "\\040")
+    mounts.write_text(f"/dev/a / ext4 rw 0 0\nhost:/x {point} {kind} rw 0 0\n/dev/b {point}/scratch xfs rw 0 0\n")
+    for cache in (home / ".triton/cache", tmp_path / "link/cache"):
+        problems = cache_problems(str(cache), str(mounts))
+        assert [f"network storage ({kind})" in problem["reason"] for problem in problems] == [True] * flagged
+    assert cache_problems(str(home / "scratch/cache"), str(mounts)) == []
+    assert [path.name for path in home.rglob("*")] == ["scratch"]

@@ -1,0 +1,229 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from moepatch import cuda
+from moepatch.measure import machine, models
+from moepatch.measure.presets import PRESETS
+from moepatch.measure.sources import locate
+from tests.machine import GPU, python
+from tests.tiny import GROUPS, states, tiny_model
+
+ONE_STEP = ("--steps", 1, "--tokens", 19)
+QUICK = ("verify", "--layers", 2, *ONE_STEP, "--json")
+REFERENCE = ("--backend", "reference", "--dtype", "fp32", *ONE_STEP)
+
+
+def groups_run(report, backend):
+    return {patch["group"] for patch in report["status"]["patches"] if patch["calls"].get(backend)}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("my model")
+    torch.manual_seed(0)
+    model = tiny_model()
+    model.lm_head.weight.data *= 50  # a loss that freshly drawn weights would not give
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.slow
+def test_the_default_passes_and_shows_the_kernels():
+    result = python("-m", "moepatch", "verify", TRITON_INTERPRET=None, HF_HUB_OFFLINE=1)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert {line.split()[0] for line in result.stdout.splitlines() if line.endswith("  triton")} == GROUPS
+    assert "PASSED" in result.stdout
+    assert ("in Triton's interpreter" in result.stdout) != GPU
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(GPU, reason="with a GPU, a missing Triton is a failure")
+def test_without_triton_the_reference_backend_is_checked(without):
+    hidden = without("triton")
+    result = python("-m", "moepatch", "verify", "--json", TRITON_INTERPRET=None, **hidden)
+    report = json.loads(result.stdout)
+    assert (result.returncode, groups_run(report, "reference")) == (0, GROUPS)
+    assert "no kernels" in result.stderr
+    result = python("-m", "moepatch", "verify", "--backend", "triton", **hidden)
+    assert result.returncode == 2
+    assert "Triton is not installed" in result.stderr
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_right_kernels_pass(dtype, cli):
+    result = cli(*QUICK, "--dtype", dtype)
+    report = result.json
+    assert (result.code, report["version"], report["passed"], report["failures"]) == (0, 1, True, [])
+    assert (report["dtype"], report["backend"], report["interpreted"]) == (dtype, "triton", not GPU)
+    assert groups_run(report, "triton") == GROUPS
+    assert report["steps"][0]["routed_tokens"] == 19
+    assert states() == {}
+
+
+def spoil_gradient(tensor, change):
+    """The same values, with a gradient that goes through `change`."""
+    alias = tensor.view_as(tensor)
+    alias.register_hook(change)
+    return alias
+
+
+def one_experts_matrix(patch, factor):
+    from moepatch.cuda.experts import passes
+
+    right = passes.matrix_grad
+
+    def wrong(sorted_rows, tokens, order, *args, **options):
+        gradient = right(sorted_rows, tokens, order, *args, **options)
+        gradient[order.counts.argmax()] *= factor
+        return gradient
+
+    patch.setattr(passes, "matrix_grad", wrong)
+
+
+def routing_weights(patch, factor):
+    from moepatch.cuda.experts import passes
+
+    right = passes.activation_backward
+
+    def wrong(g, z, scores, d_scores, *args, **options):
+        dz = right(g, z, scores, d_scores, *args, **options)
+        d_scores *= factor
+        return dz
+
+    patch.setattr(passes, "activation_backward", wrong)
+
+
+def norm_weight(patch, factor):
+    right = cuda.rms_norm
+
+    def wrong(target, x, weight, *rest):
+        return right(target, x, spoil_gradient(weight, lambda gradient: gradient * factor), *rest)
+
+    patch.setattr(cuda, "rms_norm", wrong)
+
+
+def router_choice(patch, factor):
+    """One token is denied its best expert. The scores suit the choice, so that only the choice is wrong."""
+    right = cuda.route
+
+    def wrong(target, logits, *rest):
+        denied = torch.zeros_like(logits)
+        denied[3, logits[3].argmax()] = -100
+        return right(target, logits + denied, *rest)
+
+    patch.setattr(cuda, "route", wrong)
+
+
+@pytest.mark.parametrize(
+    ("fault", "factor", "dtype", "named"),
+    [
+        (one_experts_matrix, 1.001, "fp32", "down_proj"),
+        (one_experts_matrix, 1.02, "fp16", "worst expert"),
+        (routing_weights, 1.001, "fp32", "mlp.gate.weight"),
+        (norm_weight, 1.001, "fp32", "model.norm.weight"),
+        (norm_weight, float("nan"), "fp16", "model.norm.weight"),
+        (router_choice, None, "fp32", "choice of experts"),
+    ],
+)
+def test_a_wrong_kernel_fails(fault, factor, dtype, named, cli, monkeypatch):
+    fault(monkeypatch, factor)
+    result = cli(*QUICK, "--dtype", dtype)
+    assert (result.code, result.json["passed"]) == (1, False)
+    assert any(named in failure for failure in result.json["failures"]), result.json["failures"]
+    assert groups_run(result.json, "triton") == GROUPS
+
+
+def test_it_fails_when_nothing_is_fused(cli, monkeypatch):
+    monkeypatch.setenv("MOEPATCH_DISABLE", "all")
+    result = cli("verify", *ONE_STEP)
+    assert result.code == 1
+    assert "FAILED:\n  nothing ran on backend triton: MOEPATCH_DISABLE" in result.out
+
+
+def test_it_fails_when_a_call_falls_back(cli, saved, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(saved, hidden_act="gelu")
+    config.save_pretrained(tmp_path)
+    result = cli("verify", tmp_path, "--layers", 2, *REFERENCE, "--json")
+    assert result.code == 1
+    assert result.json["failures"]
+    assert all("ran the original code" in failure for failure in result.json["failures"])
+
+
+def test_three_steps_by_default(cli):
+    result = cli("verify", "--backend", " Reference\r", "--dtype", "fp32", "--tokens", 9)
+    assert result.code == 0
+    assert [line.split()[0] for line in result.out.splitlines() if " of 1.0e-04: " in line] == ["1", "2", "3"]
+    assert "no kernels" in result.out.splitlines()[-1]
+
+
+def test_a_folders_weights_are_loaded_unless_layers_is_given(cli, saved):
+    loaded = cli("verify", saved, *REFERENCE, "--json").json
+    built = cli("verify", saved / "config.json", "--layers", 2, *REFERENCE, "--json").json
+    for report in (loaded, built):
+        assert (report["passed"], report["model"], groups_run(report, "reference")) == (True, str(saved), GROUPS)
+    assert loaded["steps"][0]["loss"] > 2 * built["steps"][0]["loss"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_layers_needs_only_the_config_of_a_model_too_large_to_load(family, cli, tmp_path, monkeypatch):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers release has no {family}")
+    models.preset_config(PRESETS["tiny"]._replace(family=family), 48).save_pretrained(tmp_path)
+    monkeypatch.setattr(machine, "free_memory", lambda device: 2**23)
+    refused = cli("verify", tmp_path, *REFERENCE)
+    assert refused.code == 2
+    assert "--layers N" in refused.err
+    report = cli("verify", tmp_path, "--layers", 2, *REFERENCE, "--json").json
+    assert (report["passed"], report["steps"][0]["routed_tokens"]) == (True, 2 * 19)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("model.safetensors", None, "cannot load the weights"),
+        ("model.safetensors", "version https://git-lfs.github.com/spec/v1\n", "cannot load the weights"),
+        ("config.json", None, "has no config.json"),
+        ("config.json", "{", "cannot read a model config"),
+        ("config.json", '{"model_type": "unheard_of"}', "unheard_of"),
+        ("config.json", '{"model_type": "gpt2"}', "gpt2 is not a supported family"),
+        ("config.json", '{"model_type": "vit"}', "not a causal language model"),
+    ],
+)
+def test_a_bad_folder_is_bad_input(name, content, message, cli, saved, tmp_path):
+    folder = shutil.copytree(saved, tmp_path / "copy")
+    (folder / name).unlink()
+    if content is not None:
+        (folder / name).write_text(content)
+    result = cli("verify", folder, *REFERENCE)
+    assert (result.code, result.out) == (2, "")
+    assert message in result.err.splitlines()[-1]
+
+
+def test_an_adapters_folder_is_explained(cli, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert "give its base model" in cli("verify", tmp_path).err
+
+
+@pytest.mark.slow
+def test_a_hub_name_that_cannot_be_fetched(tmp_path):
+    result = python("-m", "moepatch", "verify", "nobody/nothing", HF_HUB_OFFLINE=1, HF_HOME=tmp_path)
+    assert result.returncode == 2
+    assert result.stderr.splitlines()[-1].startswith("moepatch: cannot read a model config from 'nobody/nothing'")
+
+
+@pytest.mark.parametrize(
+    "text", ["Qwen/Qwen3-0.6B", ' "Qwen/Qwen3-0.6B"\r', "https://huggingface.co/Qwen/Qwen3-0.6B/tree/main"], ids=repr
+)
+def test_hub_names_as_people_type_them(text):
+    assert locate(text) == "Qwen/Qwen3-0.6B"
+
+
+@pytest.mark.skipif(GPU, reason="a GPU runs bf16")
+def test_bf16_is_refused_in_the_interpreter(cli):
+    result = cli("verify", "--dtype", "bf16")
+    assert result.code == 2
+    assert "use fp16 or fp32" in result.err
