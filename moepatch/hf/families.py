@@ -80,6 +80,7 @@ _OMNI = (
     _ROPE,
     _VISION,
     *[_mlp(f"{{}}{tower}MLP") for tower in ("ThinkerText", "TalkerText", "")],
+    _mlp("{}Code2WavMlp"),
 )
 _PAIRS = Part("rope", "apply_rotary_pos_emb_interleave")
 
@@ -99,7 +100,7 @@ FAMILIES = (
     Family("qwen4_moe", "Qwen4MoeText", "5.26", (*_stacked(), *_HYBRID, _VISION)),
     Family("gpt_oss", "GptOss", "4.55", (*_stacked(versions=""), _norm(), _ROPE)),
     Family("mixtral", "Mixtral", "4.51", (*_moe(), _norm(), _ROPE)),
-    Family("olmoe", "Olmoe", "4.51", (*_moe(), *_DENSE)),
+    Family("olmoe", "Olmoe", "4.51", (*_moe(), _norm(), _ROPE)),
     Family("deepseek_v3", "DeepseekV3", "4.51", (*_SIGMOID_MOE, *_DENSE, _PAIRS)),
     Family("glm4_moe", "Glm4Moe", "4.54", (*_SIGMOID_MOE, *_DENSE)),
     Family("granitemoe", "GraniteMoe", "5.13", (*_stacked(), _norm(), _ROPE)),

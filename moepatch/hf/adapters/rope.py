@@ -20,6 +20,9 @@ def whole(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *rest: Any
 
 
 def partial(site: Site, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
+    if k is None and torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
+        rotated = _rotate(site, q, None, cos.detach(), sin.detach(), rest[-1], RopeStyle())
+        return None if rotated is None else _TableGradients.apply(rotated, q.detach(), cos, sin, rest[-1])
     return _rotate(site, q, k, cos, sin, rest[-1], RopeStyle())
 
 
@@ -65,6 +68,10 @@ def _rotate_all(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, head
 def _rotate(
     site: Site, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, heads_axis: int, style: RopeStyle
 ) -> Any:
+    if k is None and q.ndim == 3 and cos.ndim == sin.ndim == 2 and heads_axis in (1, -2):
+        # [S, heads, D], from the first form of Qwen4's indexer.
+        unbatched = _rotate(site, q[None], None, cos[None], sin[None], 2, style)
+        return None if unbatched is None else unbatched.squeeze(0)
     if heads_axis not in (1, 2, -3, -2) or q.ndim != 4 or (k is not None and k.ndim != 4):
         return ops.decline(site, "q and k are neither [B, heads, S, D] nor [B, S, heads, D]")
     swap = heads_axis in (2, -2)
@@ -75,3 +82,25 @@ def _rotate(
         return None
     results = [x.transpose(1, 2) if swap else x for x in rotated if x is not None]
     return results[0] if k is None else tuple(results)
+
+
+class _TableGradients(torch.autograd.Function):
+    """Pass a rotated `x` through, and give cos and sin the gradients that the kernels do not compute.
+
+    Qwen4's indexer cuts its tables out of one tensor with its keys, so they ask for a gradient in every step.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rotated: Tensor, x: Tensor, cos: Tensor, sin: Tensor, heads_axis: int) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.shape, ctx.heads_axis = cos.shape, heads_axis
+        return rotated.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor, Tensor, None]:
+        width = ctx.shape[-1]
+        x = ctx.saved_tensors[0][..., :width].float()
+        first, second = x.chunk(2, -1)
+        terms = x, torch.cat([-second, first], -1)
+        cos, sin = ((grad[..., :width] * term).sum(ctx.heads_axis).sum_to_size(ctx.shape) for term in terms)
+        return grad, None, cos, sin, None
