@@ -14,12 +14,12 @@ import wrapt
 from moepatch.hf.adapters import ADAPTERS, Adapter
 from moepatch.hf.families import NEWEST_TESTED
 from moepatch.patching.changes import owner_of
-from moepatch.patching.fingerprint import definitions, fingerprint
+from moepatch.patching.fingerprint import Fingerprint, definitions, fingerprint
 from moepatch.patching.gates import Refusal
 
 _UPGRADE = f"Upgrade moepatch, or use transformers {NEWEST_TESTED} or older. A function you edited stays as it is."
 _TAKEN = "Turn the other library's patch off, or pass disable= for this group to keep it without this message."
-_DECORATORS = ("transformers.integrations.", "transformers.utils.", "kernels.", "torch.")
+_DECORATORS = ("transformers.integrations.", "transformers.utils.", "kernels.")
 
 
 class Recognised(NamedTuple):
@@ -43,10 +43,9 @@ def recognise(module: ModuleType, attribute: str) -> Recognised | Refusal:
     if isinstance(function, Refusal):
         return function
     try:
-        defined = _definitions(inspect.getsource(home))
+        found = _fingerprint(inspect.getsource(home), attribute)
     except (OSError, TypeError):
         return Refusal("its source is not available to check", "Install the package with its .py files.")
-    found = fingerprint(defined, attribute) if attribute in defined else None
     if found is None or found.digest not in ADAPTERS:
         return Refusal("its code is not one that moepatch knows", _UPGRADE)
     for helper in found.covers[1:]:
@@ -84,6 +83,13 @@ def _as_written(home: ModuleType, attribute: str) -> FunctionType | Refusal:
     if function.__qualname__ != attribute or function.__code__.co_filename != getattr(home, "__file__", None):
         return Refusal("it is not the function in the module's source", _UPGRADE)
     return function
+
+
+@functools.lru_cache(maxsize=512)
+def _fingerprint(source: str, attribute: str) -> Fingerprint | None:
+    """Kept, so that applying again after a revert parses nothing. The syntax trees are too large to keep."""
+    defined = _definitions(source)
+    return fingerprint(defined, attribute) if attribute in defined else None
 
 
 @functools.lru_cache(maxsize=2)
