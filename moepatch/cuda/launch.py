@@ -1,4 +1,8 @@
-"""Launch a kernel, riding out a busy Triton cache."""
+"""Launch a kernel with little work on the host, and ride out a busy Triton cache.
+
+At a thousand tokens a layer's kernels take less time than Triton's own dispatch takes to start them. So only the
+first launch of each variant goes through that; later ones find the compiled kernel by a key of our own.
+"""
 
 from __future__ import annotations
 
@@ -7,29 +11,91 @@ import json
 import time
 from typing import Any
 
-import triton
+from torch import Tensor
+from triton import knobs
+from triton.runtime import driver
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from moepatch.cuda.device import INTERPRETED
 from moepatch.errors import KernelError
 
-_PAUSES = (0.05, 0.25, 1.0, None)
+_PAUSES = (0.05, 0.25, 1.0)
 _LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
 
+_variants: dict[Any, tuple[int, dict[tuple[Any, ...], Any]]] = {}
+"""By kernel function: how many arguments come before the constexpr ones, and the compiled kernels by key."""
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+
+class Boxes(TensorDescriptor):
+    """A descriptor without the checks in Python. The CUDA driver makes the same ones."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, num_stages: int = 3) -> None:
+    """`args` holds all of the kernel's arguments, the constexpr ones last. Tensors are on the current device."""
+    if 0 in grid:
+        return
+    if INTERPRETED or knobs.runtime.launch_enter_hook.calls or knobs.runtime.launch_exit_hook.calls:
+        _through_triton(kernel, grid, args, num_warps, num_stages)
+        return
+    count, variants = _variants.get(kernel.fn) or _register(kernel)
+    gpu = driver.active
+    device, constants = gpu.get_current_device(), args[count:]
+    kinds, values = [device, num_warps, num_stages, constants], []
+    for value in args[:count]:
+        if isinstance(value, Tensor):
+            dtype, value = value.dtype, value.data_ptr()
+            kinds.append((dtype, value % 16 == 0))
+        else:
+            kinds.append(_kind(value))
+        values.append(value)
+    key = tuple(kinds)
+    compiled = variants.get(key)
+    if compiled is None:
+        variants[key] = _through_triton(kernel, grid, args, num_warps, num_stages)
+        return
+    x, y, z = (*grid, 1, 1)[:3]
+    stream = gpu.get_current_stream(device)
+    compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *values, *constants)
+
+
+def _register(kernel: Any) -> tuple[int, dict[tuple[Any, ...], Any]]:
+    count = max(i + 1 for i, parameter in enumerate(kernel.params) if not parameter.is_constexpr)
+    if any(parameter.is_constexpr for parameter in kernel.params[:count]):
+        raise TypeError(f"{kernel.fn.__name__} must take its constexpr arguments last")
+    return _variants.setdefault(kernel.fn, (count, {}))
+
+
+def _kind(value: Any) -> Any:
+    """At least all that Triton specialises on. Where it does not, a second key leads to the same compiled kernel."""
+    kind = type(value)
+    if kind is int:
+        return value == 1, value % 16 == 0, -(2**31) <= value < 2**31
+    if kind is Boxes:
+        return value.base.dtype, *value.block_shape
+    if kind is tuple:
+        return tuple([_kind(item) for item in value])
+    if kind is float or value is None:
+        return kind
+    raise TypeError(f"a kernel cannot take a {kind.__name__} at run time")
+
+
+def _through_triton(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], warps: int, stages: int) -> Any:
     """Processes that compile into one cache on network storage see each other's files vanish or half written.
 
     Those errors come before the kernel starts, so another try is safe.
     """
-    if 0 in grid:
-        return
-    for pause in _PAUSES:
+    pauses = iter(_PAUSES)
+    while True:
         try:
-            kernel.run(*args, grid=grid, warmup=False, **options)
-            return
+            return kernel.run(*args, grid=grid, warmup=False, num_warps=warps, num_stages=stages)
         except (OSError, json.JSONDecodeError) as error:
+            pause = next(pauses, None)
             if pause is None or getattr(error, "errno", None) in _LASTING:
                 raise KernelError(
-                    f"Triton cannot use its cache at {triton.knobs.cache.dir} ({error}). "
+                    f"Triton cannot use its cache at {knobs.cache.dir} ({error}). "
                     "Set TRITON_CACHE_DIR to a writable folder on a local disk."
                 ) from error
             time.sleep(pause)

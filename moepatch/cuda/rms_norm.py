@@ -127,7 +127,7 @@ def _backward(
     d_out, x, gate = as_rows(d_out), as_rows(x), None if gate is None else as_rows(gate)
     height, width = x.shape
     group = group_size or width
-    tile, stages, programs = norm_backward_tile(gpu_of(x), group)
+    tile, stages, programs = norm_backward_tile(gpu_of(x), group, max(x.itemsize, d_out.itemsize))
     programs = min(programs, ceil_div(height, tile.rows))
     # Each program sums its own rows, and the parts are added in a fixed order: no atomics.
     parts = x.new_empty((programs, width), dtype=torch.float32) if want_weight else None

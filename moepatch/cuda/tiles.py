@@ -59,32 +59,32 @@ def expert_tiles(gpu: Gpu, hidden: int, width: int, itemsize: int, transposed: b
     # The copy engine needs every row to start on a 16-byte boundary.
     tma = gpu.capability == 90 and hidden * itemsize % 16 == 0 and width * itemsize % 16 == 0
     if itemsize == 4:
-        gathering = streaming = Tile(ROW_TILE, 64, 32, 8, 2, tma)
+        rows = Tile(ROW_TILE, 64, 32, 8, 2, tma)
         weight_grad = Tile(64, 64, 32, 4, 2, tma)
     elif tma:
-        gathering = Tile(ROW_TILE, 256, 64, 8, 4, tma, persistent=True)
-        streaming = Tile(ROW_TILE, 256, 64, 8, 3, tma, persistent=True)
+        rows = Tile(ROW_TILE, 256, 64, 8, 4, tma, persistent=True)
         # Loading the row numbers takes half of the stages, which leaves three buffers for the rows themselves.
         weight_grad = Tile(128, 256, 64, 8, 6, tma)
     else:
         # Fits the 99 KiB of shared memory on Ada and on consumer Ampere and Blackwell cards.
-        gathering = streaming = Tile(ROW_TILE, 128, 64, 8, 3)
+        rows = Tile(ROW_TILE, 128, 64, 8, 3)
         weight_grad = Tile(128, 128, 32, 8, 5)
 
-    def product(tile: Tile, cols: int) -> Tile:
-        return tile._replace(cols=_shrink(tile.cols, cols))
+    def product(cols: int) -> Tile:
+        return rows._replace(cols=_shrink(rows.cols, cols))
 
-    def gradient(outputs: int, inputs: int) -> Tile:
-        rows, cols = (inputs, outputs) if transposed else (outputs, inputs)
-        return product(weight_grad, cols)._replace(rows=_shrink(weight_grad.rows, rows))
+    def gradient(sorted_width: int, hidden_first: bool) -> Tile:
+        """Tokens are gathered along H, which costs more than loading sorted rows, so that gets the short side."""
+        short, long = _shrink(weight_grad.rows, hidden), _shrink(weight_grad.cols, sorted_width)
+        return weight_grad._replace(rows=short if hidden_first else long, cols=long if hidden_first else short)
 
     return ExpertTiles(
-        up=product(gathering, 2 * width),
-        down=product(streaming, hidden),
-        activation_grad=product(gathering, width),
-        input_grad=product(streaming, hidden),
-        gate_up_grad=gradient(2 * width, hidden),
-        down_grad=gradient(hidden, width),
+        up=product(2 * width),
+        down=product(hidden),
+        activation_grad=product(width),
+        input_grad=product(hidden),
+        gate_up_grad=gradient(2 * width, transposed),
+        down_grad=gradient(width, not transposed),
     )
 
 
@@ -110,12 +110,12 @@ def row_pieces(width: int, elements: int = 2048, widest: int = 2048) -> RowTile:
 
 
 @cache
-def norm_backward_tile(gpu: Gpu, width: int) -> tuple[RowTile, int, int]:
+def norm_backward_tile(gpu: Gpu, width: int, itemsize: int) -> tuple[RowTile, int, int]:
     """The tile, the pipeline stages and the number of programs, each of which walks its share of the rows."""
-    tile = whole_rows(width)
+    tile = whole_rows(width, 4096)
     if tile.cols > 4096:
         return tile, 1, gpu.processors
-    return tile, 3 if tile.cols <= 2048 else 2, gpu.processors * 16 // tile.warps
+    return tile, 3 if itemsize == 2 else 2, gpu.processors * 16 // tile.warps
 
 
 @cache

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
-import time
+import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -74,7 +75,10 @@ def step_workload(model: nn.Module, tokens: int, length: int, backward: bool) ->
 
 
 def measure(workload: Workload, device: torch.device, repeats: int) -> Measurement:
-    """The median of `repeats` runs after three to warm up, each started on an idle device."""
+    """The median of `repeats` runs after three to warm up.
+
+    The runs follow each other without a wait, as a model's layers do, so the slower of host and device sets the time.
+    """
     saved = 0
 
     def once(watch: bool = False) -> None:
@@ -88,7 +92,7 @@ def measure(workload: Workload, device: torch.device, repeats: int) -> Measureme
 
     for _ in range(3):
         once()
-    ms = statistics.median(_time(once, device) for _ in range(repeats))
+    ms = statistics.median(_times(once, device, repeats))
     if device.type != "cuda":
         return Measurement(ms, None, None)
     torch.cuda.reset_peak_memory_stats(device)
@@ -97,15 +101,13 @@ def measure(workload: Workload, device: torch.device, repeats: int) -> Measureme
     return Measurement(ms, (saved - before) / _MIB, (torch.cuda.max_memory_allocated(device) - before) / _MIB)
 
 
-def _time(run: Callable[[], None], device: torch.device) -> float:
+def _times(run: Callable[[], None], device: torch.device, repeats: int) -> list[float]:
     if device.type != "cuda":
-        began = time.perf_counter()
+        return [1e3 * seconds for seconds in timeit.repeat(run, repeat=repeats, number=1)]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    marks[0].record()
+    for mark in marks[1:]:
         run()
-        return (time.perf_counter() - began) * 1e3
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda.synchronize(device)
-    start.record()
-    run()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
+        mark.record()
+    marks[-1].synchronize()
+    return [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import moepatch
 from tests.machine import DEVICE, GPU
@@ -48,11 +47,10 @@ def test_one_graph_for_every_length():
     layers, batches = Layers(), [batch(tokens) for tokens in (17, 64, 129)]
     stock = [step(layers, layers, x) for x in batches]
     moepatch.apply(backend="triton", strict=True)
-    counter = CompileCounterWithBackend(COMPILER)
-    compiled = torch.compile(layers, fullgraph=True, dynamic=True, backend=counter)
-    for x, expected in zip(batches, stock, strict=True):
-        assert_close(step(compiled, layers, x), expected)
-    assert counter.frame_count == 1
+    compiled = torch.compile(layers, fullgraph=True, dynamic=True, backend=COMPILER)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for x, expected in zip(batches, stock, strict=True):
+            assert_close(step(compiled, layers, x), expected)
     per_step = {"experts": 1, "router": 1, "rms_norm": 8, "rope": 2, "mlp": 1}
     assert {group: patch["calls"] for group, patch in patches().items()} == {
         g: {"triton": 3 * n} for g, n in per_step.items()

@@ -87,7 +87,7 @@ def activation_backward(
     launch(
         _backward_kernel, (height // rows,),
         g, z, dz, scores, d_scores, d_out, down_bias, order.slot_of_row, order.expert_of_tile, order.first_row,
-        height, len(order.counts), scores.shape[1], d_out.shape[1], width, interleaved,
+        height, order.counts.numel(), scores.shape[1], d_out.shape[1], width, interleaved,
         *(clamp or (None, None)), keep_activation, rows, tile.cols, ROW_TILE, num_warps=tile.warps,
     )  # fmt: skip
     return dz

@@ -8,15 +8,16 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moepatch.cuda.launch import Boxes
 
 
-def operand(tensor: Tensor, tma: bool, rows: int, cols: int) -> Tensor | TensorDescriptor:
+def operand(tensor: Tensor, tma: bool, rows: int, cols: int) -> Tensor | Boxes:
     """What a kernel takes in order to move `rows` x `cols` tiles of a 2-D or 3-D tensor."""
     if not tma:
         return tensor
     *planes, height, width = tensor.shape
-    return TensorDescriptor(tensor, [*(planes or [1]), height, width], [height * width, width, 1], [1, rows, cols])
+    return Boxes(tensor, [*(planes or [1]), height, width], [height * width, width, 1], [1, rows, cols])
 
 
 @triton.jit

@@ -33,7 +33,7 @@ def _combine_kernel(
 
 def combine(sorted_rows: Tensor, scores: Tensor | None, order: Order, k: int, dtype: torch.dtype) -> Tensor:
     """[rows, H] -> [T, H], weighted by `scores` [T, K] if given."""
-    tokens, hidden = len(order.row_of_slot) // k, sorted_rows.shape[1]
+    tokens, hidden = order.row_of_slot.numel() // k, sorted_rows.shape[1]
     out = sorted_rows.new_empty((tokens, hidden), dtype=dtype)
     tile = row_pieces(hidden, elements=1024, widest=1024)
     launch(

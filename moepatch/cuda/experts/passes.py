@@ -72,7 +72,7 @@ def forward(
     k, width = ids.shape[1], down.shape[1 if transposed else 2]
     tiles = _tiles(x, width, transposed)
     order = sort_slots(_small(ids), down.shape[0])
-    z = x.new_empty((2, len(order.slot_of_row), width)) if save else None
+    z = x.new_empty((2, order.slot_of_row.numel(), width)) if save else None
     a = project_up(
         _dense(x, x.dtype), _dense(gate_up, x.dtype), _small(gate_up_bias), z, order, tiles.up,
         k=k, depth_last=not transposed, interleaved=interleaved, clamp=_clamp(alpha, limit),

@@ -5,13 +5,12 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts.activation import activate
 from moepatch.cuda.experts.blocks import gather_tile, halves, load_tile, multiply_add, operand, store_tile, token_rows
 from moepatch.cuda.experts.sort import Order
-from moepatch.cuda.launch import ceil_div, launch
+from moepatch.cuda.launch import Boxes, ceil_div, launch
 from moepatch.cuda.tiles import Tile
 from moepatch.ops import Clamp
 
@@ -30,6 +29,23 @@ def _weight_tile(
 
 
 @triton.jit
+def _gate_and_up_tile(
+    w, expert, k, col, H: tl.constexpr, I: tl.constexpr, BK: tl.constexpr, BN: tl.constexpr, DEPTH_LAST: tl.constexpr
+):
+    """[BK, BN]: gate columns, then the matching up columns. One wide product is much faster than two narrow ones."""
+    depths, lanes = k + tl.arange(0, BK)[:, None], tl.arange(0, BN)[None, :]
+    within = col + lanes % (BN // 2)
+    cols = lanes // (BN // 2) * I + within
+    offsets = cols * H + depths if DEPTH_LAST else depths * (2 * I) + cols
+    matrix = w + expert.to(tl.int64) * (2 * I * H)
+    if H % BK == 0 and I % (BN // 2) == 0:
+        tile = tl.load(matrix + offsets)
+    else:
+        tile = tl.load(matrix + offsets, mask=(depths < H) & (within < I), other=0.0)
+    return tile
+
+
+@triton.jit
 def _add_bias(tile, bias, col, WIDTH: tl.constexpr):
     cols = col + tl.arange(0, tile.shape[1])
     return tile + tl.load(bias + cols, mask=cols < WIDTH, other=0.0).to(tl.float32)[None, :]
@@ -39,7 +55,7 @@ def _add_bias(tile, bias, col, WIDTH: tl.constexpr):
 def _up_kernel(
     x, w, bias, a_out, z_out, slot_of_row, expert_of_tile, first_row, height,
     E: tl.constexpr, K: tl.constexpr, H: tl.constexpr, I: tl.constexpr,
-    DEPTH_LAST: tl.constexpr, INTERLEAVED: tl.constexpr, PAIRED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
+    DEPTH_LAST: tl.constexpr, INTERLEAVED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     HALF: tl.constexpr = BN // 2
@@ -49,23 +65,16 @@ def _up_kernel(
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=PERSISTENT):
         expert, col = tl.load(expert_of_tile + tile // ACROSS), tile % ACROSS * HALF
         starts, real = token_rows(x, tl.load(slot_of_row + tile // ACROSS * BM + tl.arange(0, BM)), H, K)
-        if INTERLEAVED or PAIRED:
-            acc = tl.zeros((BM, BN), tl.float32)
-            for k in range(0, H, BK):
-                rows = gather_tile(starts, real, k, H, BK)
-                if PAIRED:
-                    both = w.load([2 * expert, col, k]).reshape(BN, BK).T
-                else:
-                    both = _weight_tile(w, expert, k, 2 * col, H, 2 * I, BK, BN, DEPTH_LAST, TMA)
-                acc = multiply_add(rows, both, acc)
-        else:
-            gate, up = tl.zeros((BM, HALF), tl.float32), tl.zeros((BM, HALF), tl.float32)
-            for k in range(0, H, BK):
-                rows = gather_tile(starts, real, k, H, BK)
-                gate_weights = _weight_tile(w, expert, k, col, H, 2 * I, BK, HALF, DEPTH_LAST, TMA)
-                up_weights = _weight_tile(w, expert, k, I + col, H, 2 * I, BK, HALF, DEPTH_LAST, TMA)
-                gate = multiply_add(rows, gate_weights, gate)
-                up = multiply_add(rows, up_weights, up)
+        acc = tl.zeros((BM, BN), tl.float32)
+        for k in range(0, H, BK):
+            rows = gather_tile(starts, real, k, H, BK)
+            if INTERLEAVED:
+                both = _weight_tile(w, expert, k, 2 * col, H, 2 * I, BK, BN, DEPTH_LAST, TMA)
+            elif TMA and DEPTH_LAST:
+                both = w.load([2 * expert, col, k]).reshape(BN, BK).T
+            else:
+                both = _gate_and_up_tile(w, expert, k, col, H, I, BK, BN, DEPTH_LAST)
+            acc = multiply_add(rows, both, acc)
 
         # A counter of its own keeps the stores from tying down the loads, which run ahead into the next tile.
         finished += tl.num_programs(0)
@@ -77,8 +86,7 @@ def _up_kernel(
                 acc = _add_bias(acc, biases, 2 * col, 2 * I)
             gate, up = acc.reshape(BM, HALF, 2).split()
         else:
-            if PAIRED:
-                gate, up = halves(acc)
+            gate, up = halves(acc)
             if bias is not None:
                 gate, up = _add_bias(gate, biases, col, I), _add_bias(up, biases + I, col, I)
         # The activation sees what the backward pass will see, whether or not that is stored.
@@ -126,21 +134,22 @@ def project_up(
     *, k: int, depth_last: bool, interleaved: bool, clamp: Clamp | None,
 ) -> Tensor:  # fmt: skip
     """Gather x [T, H] into sorted rows and give their activations [rows, I]. Gate and up go to z [2, rows, I]."""
-    count, hidden, height = w.shape[0], x.shape[1], len(order.slot_of_row)
+    count, hidden, height = w.shape[0], x.shape[1], order.slot_of_row.numel()
     width, half = w.shape[1 if depth_last else 2] // 2, tile.cols // 2
     a = x.new_empty((height, width))
-    # Seen as [2E, I, H], one box holds matching gate and up rows, and a single wide product computes both.
-    paired = tile.tma and depth_last and not interleaved
-    if paired:
-        matrix = TensorDescriptor(w, [2 * count, width, hidden], [width * hidden, hidden, 1], [2, half, tile.depth])
+    if interleaved:
+        matrix = _weight_operand(w, tile, tile.cols, depth_last)
+    elif tile.tma and depth_last:
+        # Seen as [2E, I, H], one box holds matching gate and up rows.
+        matrix = Boxes(w, [2 * count, width, hidden], [width * hidden, hidden, 1], [2, half, tile.depth])
     else:
-        matrix = _weight_operand(w, tile, tile.cols if interleaved else half, depth_last)
+        matrix = w
     launch(
         _up_kernel, _grid(x, tile, height, 2 * width),
         x, matrix, bias, operand(a, tile.tma, tile.rows, half),
         None if z is None else operand(z, tile.tma, tile.rows, half),
         order.slot_of_row, order.expert_of_tile, order.first_row, height,
-        count, k, hidden, width, depth_last, interleaved, paired, *(clamp or (None, None)),
+        count, k, hidden, width, depth_last, interleaved, *(clamp or (None, None)),
         tile.rows, tile.cols, tile.depth, tile.tma, tile.persistent, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return a
@@ -154,7 +163,7 @@ def multiply_rows(
 
     `source` is [rows, depth]; or, given the number of choices `k`, it is [T, depth] and is gathered on the way.
     """
-    height, width = len(order.slot_of_row), w.shape[1 if depth_last else 2]
+    height, width = order.slot_of_row.numel(), w.shape[1 if depth_last else 2]
     out = source.new_empty((height, width))
     launch(
         _product_kernel, _grid(source, tile, height, width),
@@ -167,7 +176,7 @@ def multiply_rows(
     return out
 
 
-def _weight_operand(w: Tensor, tile: Tile, cols: int, depth_last: bool) -> Tensor | TensorDescriptor:
+def _weight_operand(w: Tensor, tile: Tile, cols: int, depth_last: bool) -> Tensor | Boxes:
     return operand(w, tile.tma, cols, tile.depth) if depth_last else operand(w, tile.tma, tile.depth, cols)
 
 

@@ -73,7 +73,7 @@ def matrix_grad(
 
     The result is [E, H, W] if `hidden_first`, else [E, W, H].
     """
-    (height, width), hidden, count = sorted_rows.shape, tokens.shape[1], len(order.counts)
+    (height, width), hidden, count = sorted_rows.shape, tokens.shape[1], order.counts.numel()
     m, n = (hidden, width) if hidden_first else (width, hidden)
     out = tokens.new_empty((count, m, n), dtype=dtype)
     launch(
@@ -88,7 +88,7 @@ def matrix_grad(
 
 def bias_grad(source: Tensor, scores: Tensor | None, order: Order, dtype: torch.dtype) -> Tensor:
     """Per expert, the sum of its rows of `source` [rows, W]; or with `scores`, the weighted sum of its tokens' rows."""
-    count, width = len(order.counts), source.shape[1]
+    count, width = order.counts.numel(), source.shape[1]
     out = source.new_empty((count, width), dtype=dtype)
     launch(
         _bias_kernel, (ceil_div(width, 64), count),
