@@ -1,0 +1,42 @@
+"""The experts op: sort the slots by expert, run two grouped products with the activation between, and combine."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from moepatch.npu.calls import count
+from moepatch.npu.products import grouped_linear
+from moepatch.npu.slots import combine, scatter
+from moepatch.npu.swiglu import swiglu_of_halves
+from moepatch.ops import ExpertWeights
+from moepatch.ops.dispatch import product_dtype
+from moepatch.ops.experts import _activate
+
+
+def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights) -> Tensor:
+    count(target)
+    rows, slots = scatter(x.to(product_dtype(x)), ids, scores, len(weights.down))
+    rows = grouped_linear(rows, slots.ends, [weights.gate_up], weights.gate_up_bias, transposed=weights.transposed)
+    rows = _activation(rows, weights)
+    rows = grouped_linear(rows, slots.ends, [weights.down], weights.down_bias, transposed=weights.transposed)
+    return combine(rows, slots).to(x.dtype)
+
+
+def listed_experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor]) -> Tensor:
+    count(target)
+    rows, slots = scatter(x.to(product_dtype(x)), ids, scores, len(matrices) // 3)
+    rows = grouped_linear(rows, slots.ends, [matrix for i, matrix in enumerate(matrices) if i % 3 != 2])
+    rows = grouped_linear(swiglu_of_halves(rows), slots.ends, matrices[2::3])
+    return combine(rows, slots).to(x.dtype)
+
+
+def _activation(z: Tensor, weights: ExpertWeights) -> Tensor:
+    """z [M, 2I] -> [M, I]."""
+    if weights.clamp is None and not weights.interleaved:
+        return swiglu_of_halves(z)
+    gate, up = z.unflatten(1, (-1, 2)).unbind(2) if weights.interleaved else z.chunk(2, 1)
+    if weights.clamp is None:
+        return swiglu_of_halves(torch.cat([gate, up], 1))
+    # npu_clipped_swiglu computes this, but has no derivative.
+    return _activate(gate, up, weights.clamp).contiguous()

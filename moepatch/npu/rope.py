@@ -1,0 +1,58 @@
+"""RoPE on `npu_rotary_mul`, in its `half` mode and its [B, S, heads, D] layout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moepatch.npu.calls import count, refuse_second_order
+from moepatch.ops import RopeStyle
+from moepatch.ops.rope import result_dtype
+
+
+def rope(
+    target: str, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, style: RopeStyle
+) -> tuple[Tensor, Tensor | None]:
+    count(target)
+    if style.half_tables:
+        cos, sin = cos.repeat(1, 1, 2), sin.repeat(1, 1, 2)
+    cos, sin = cos[:, :, None], sin[:, :, None]
+    return _rotate_heads(q, cos, sin, style), None if k is None else _rotate_heads(k, cos, sin, style)
+
+
+def _rotate_heads(x: Tensor, cos: Tensor, sin: Tensor, style: RopeStyle) -> Tensor:
+    dtype, width = result_dtype(x, cos, style), cos.shape[3]
+    # Attention's q and k are transposed views, so this layout usually costs no copy.
+    x, rest = x.transpose(1, 2), None
+    if width < x.shape[3]:
+        x, rest = x[..., :width], x[..., width:]
+    if style.adjacent:
+        x = x.unflatten(3, (width // 2, 2)).mT.flatten(3)
+    # The operator would round wider tables to the dtype of x.
+    exact = torch.promote_types(x.dtype, cos.dtype)
+    y = _Rotation.apply(x.to(exact), cos.to(exact), sin.to(exact)).to(dtype)
+    return (y if rest is None else torch.cat([y, rest.to(dtype)], 3)).transpose(1, 2)
+
+
+class _Rotation(torch.autograd.Function):
+    """torch_npu's own derivative keeps x, which stock does not. The transposed rotation needs only the tables."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotate(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None, None]:
+        refuse_second_order()
+        cos, sin = ctx.saved_tensors
+        first, second = sin.chunk(2, 3)
+        return _rotate(d_y, cos, -torch.cat([second, first], 3)), None, None
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if not x.numel():  # the operator is not documented for empty tensors
+        return x.new_empty(x.shape)
+    return torch.ops.npu.npu_rotary_mul(x.contiguous(), cos.contiguous(), sin.contiguous())

@@ -1,0 +1,70 @@
+"""Lay the T x K slots out as rows sorted by expert, in the only form that `npu_grouped_matmul` documents fully.
+
+Its groups must cover every row, and it promises nothing for the weight gradient of an empty group. Neither case can
+be detected without a host sync, so neither is allowed to arise:
+
+- Filler tokens, all zeros, give every expert at least one row. An idle expert's gradient is then a product of zeros.
+- Slots without an expert sort to the end and join the last group. Their rows are zeroed going in and coming out.
+
+With E=3, K=2 and ids [[2, 0], [3, 0]], the fillers' ids are [[0, 1], [2, 0]]:
+
+    row       0  1  2  3  4  5  6  7
+    id        0  0  0  0  1  2  2  3
+    ends                  4  5        8
+    remote                         x
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moepatch.npu.calls import guarded
+
+
+class Slots(NamedTuple):
+    row_of_slot: Tensor
+    """int32 [M], for the M slots of the tokens and the fillers."""
+    ends: Tensor
+    """int64 [E]: where each expert's rows end."""
+    remote: Tensor
+    """bool [M, 1]: the rows without an expert."""
+    scores: Tensor
+    """[T + fillers, K], zero for fillers and for slots without an expert."""
+    tokens: int
+
+
+def filler_tokens(experts: int, choices: int) -> int:
+    """At least two: the grouped matmul tells a transposed operand by its strides, which a single row hides."""
+    return max(2, -(-experts // choices))
+
+
+def scatter(x: Tensor, ids: Tensor, scores: Tensor, experts: int) -> tuple[Tensor, Slots]:
+    """x [T, H] -> rows [M, H], and what `combine` needs to undo that."""
+    tokens, choices = ids.shape
+    fillers = filler_tokens(experts, choices)
+    outside = (ids < 0) | (ids >= experts)
+    filler_ids = torch.arange(fillers * choices, dtype=torch.int32, device=x.device).view(fillers, choices) % experts
+    keys = torch.cat([ids.masked_fill(outside, experts).int(), filler_ids])
+    rows, row_of_slot = torch.ops.npu.npu_moe_token_permute(_append_zeros(x, fillers), keys)
+
+    # bincount would read its input back to the host. fp32 counts exactly up to 2^24, which is past the slot limit.
+    counts = torch.histc(keys.float() + 0.5, bins=experts + 1, min=0, max=experts + 1)
+    bounds = counts.long().cumsum(0)
+    ends = torch.cat([bounds[: experts - 1], bounds[experts:]])
+    remote = torch.arange(len(rows), device=x.device)[:, None] >= bounds[experts - 1 : experts]
+    scores = _append_zeros(scores.masked_fill(outside, 0).to(x.dtype), fillers)
+    return guarded(rows).masked_fill(remote, 0), Slots(row_of_slot, ends, remote, scores, tokens)
+
+
+def combine(rows: Tensor, slots: Slots) -> Tensor:
+    """rows [M, H] -> [T, H], each token's rows summed by score."""
+    out = torch.ops.npu.npu_moe_token_unpermute(rows.masked_fill(slots.remote, 0), slots.row_of_slot, slots.scores)
+    return guarded(out)[: slots.tokens]
+
+
+def _append_zeros(tensor: Tensor, rows: int) -> Tensor:
+    return F.pad(tensor, (0, 0, 0, rows)).contiguous()
