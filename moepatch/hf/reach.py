@@ -130,6 +130,9 @@ def _why_declined(module: nn.Module, entry: Entry) -> tuple[str, bool] | None:
     """What the adapter will say on every call, as far as it can be told without one."""
     group, experts = entry.patch.group, getattr(module, "experts", None)
     if group == "experts" and isinstance(experts, nn.ModuleList):
+        dtypes = {p.dtype for p in experts.parameters()}
+        if packed := sorted(str(dtype) for dtype in dtypes if dtype.itemsize == 1 or not dtype.is_floating_point):
+            return f"its experts are quantised, and are left alone (weights in {', '.join(packed)})", False
         matrices = lists.read(experts)
         return (matrices, False) if isinstance(matrices, str) else None
     if group == "experts":
