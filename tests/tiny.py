@@ -22,7 +22,7 @@ def gradients(model, tokens=9):
     """The loss and every gradient, for a fixed batch."""
     ids = torch.arange(tokens, device=DEVICE)[None] * 7 % 256
     loss = model(input_ids=ids, labels=ids).loss
-    return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
+    return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)]
 
 
 def assert_close(results, expected):
