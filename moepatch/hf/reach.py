@@ -11,7 +11,6 @@ from moepatch.errors import OptionError
 from moepatch.hf import captures
 from moepatch.hf.adapters import lists
 from moepatch.hf.adapters.obstacles import mlp_obstacle, stacked_obstacle
-from moepatch.hf.families import FAMILIES
 from moepatch.hf.replace import is_replacement
 from moepatch.patching.changes import MethodChange, owner_of
 from moepatch.patching.manifest import Entry, Manifest
@@ -29,10 +28,11 @@ def unreached(model: nn.Module, manifest: Manifest, *, attached: bool = False) -
     if manifest.options is None:
         return [Unreached("", type(model).__name__, "moepatch.apply() has not been called")]
     found, any_target = [], False
+    homes = {entry.patch.module for entry in manifest.entries}
     for name, module, entry in _modules(model, manifest):
         any_target = any_target or entry is not None
         if entry is None:
-            why = _why_no_target(module)
+            why = _why_no_target(module, homes)
         elif (status := entry.status(manifest.options)).state != "active" and not _still_patched(entry):
             why = f"its patch is {status.state}: {status.reason}", status.remedy is None
         else:
@@ -41,7 +41,6 @@ def unreached(model: nn.Module, manifest: Manifest, *, attached: bool = False) -
                 why = _why_block_may_bypass(model, name)
         if why:
             found.append(Unreached(name, type(module).__name__, *why))
-    homes = {entry.patch.module for entry in manifest.entries}
     if not any_target and not any(type(module).__module__ in homes for module in model.modules()):
         kind = getattr(getattr(model, "config", None), "model_type", None) or type(model).__name__
         reason = f"{kind} is not a supported family; moepatch.register_family can add it"
@@ -76,11 +75,11 @@ def _still_patched(entry: Entry) -> bool:
     return isinstance(change, MethodChange) and vars(change.owner).get(change.method) is change.replacement
 
 
-def _why_no_target(module: nn.Module) -> tuple[str, bool] | None:
+def _why_no_target(module: nn.Module, homes: set[str]) -> tuple[str, bool] | None:
     kind = type(module)
     if not _LOOKS_PATCHABLE.search(kind.__name__):
         return None
-    if kind.__name__.endswith("TopkRouter") and any(kind.__module__ == family.module for family in FAMILIES):
+    if kind.__name__.endswith("TopkRouter") and kind.__module__ in homes:
         return "sigmoid routers stay stock", True
     dtypes = ", ".join(sorted({str(p.dtype) for p in module.parameters()}))
     quantised = re.search(r"quantiz|integrations|bitsandbytes|torchao", kind.__module__)
