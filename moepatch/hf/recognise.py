@@ -67,7 +67,7 @@ def _may_define(home: ModuleType, module: ModuleType) -> bool:
 
 def _as_written(home: ModuleType, attribute: str) -> FunctionType | Refusal:
     """The live function, under transformers' own decorators, provided that it is the one in `home`'s source."""
-    live = wrapt.resolve_path(home, attribute)[2]
+    live: Any = wrapt.resolve_path(home, attribute)[2]
     if hasattr(live, "kernel_layer_name") and not isinstance(live, FunctionType):
         # The `kernels` package turns a function into a Module whose class closes over it.
         forward = type(live).forward

@@ -21,6 +21,13 @@ from tests.tiny import GROUPS, MODULE, assert_close, gradients, groups_run_on, p
 
 modeling = importlib.import_module(MODULE)
 NORM = modeling.Qwen3MoeRMSNorm
+STACKED = hasattr(modeling, "Qwen3MoeExperts")
+stacked_only = pytest.mark.skipif(not STACKED, reason="transformers 4 has lists of experts, and no experts backends")
+
+
+def without(off):
+    """The groups that stay on. On transformers 4 the router runs inside the experts patch."""
+    return GROUPS - off - ({"router"} if "experts" in off and not STACKED else set())
 
 
 def snapshot():
@@ -71,7 +78,8 @@ def test_models_built_before_and_after_run_fused(built):
 def test_each_group_alone_runs_just_its_own_op(group):
     moepatch.apply(disable="all", enable=group, backend="reference")
     gradients(tiny_model())
-    assert groups_run_on("reference") == {group}
+    expected = without(GROUPS - {group})
+    assert groups_run_on("reference") == expected
 
 
 @pytest.mark.skipif(GPU, reason="needs CPU tensors")
@@ -80,8 +88,10 @@ def test_auto_runs_the_original_code_on_cpu_and_says_so():
     stock = gradients(model)
     moepatch.apply(strict=True)
     assert all(map(torch.equal, gradients(model), stock))
-    for patch in patches().values():
-        assert (patch["calls"], list(patch["fallbacks"])) == ({}, ["backend auto has no kernels for cpu tensors"])
+    for group, patch in patches().items():
+        # On transformers 4 the original block does its own routing, so the router's patch sees no call.
+        reasons = ["backend auto has no kernels for cpu tensors"] if STACKED or group != "router" else []
+        assert (patch["calls"], list(patch["fallbacks"])) == ({}, reasons)
 
 
 def test_checkpoints_copies_and_pickles_show_no_trace(tmp_path):
@@ -151,10 +161,10 @@ def test_any_sequence_of_calls_ends_exactly_where_it_began(steps):
         elif action == "enter":
             stack.append((moepatch.patched(disable=off), on))
             stack[-1][0].__enter__()
-            on = GROUPS - off
+            on = without(off)
         else:
             moepatch.apply(disable=off)
-            on = GROUPS - off
+            on = without(off)
         assert {group for group, state in states().items() if state == "active"} == on
         assert hasattr(NORM.forward, "__wrapped__") == ("rms_norm" in on)
     for context, _ in reversed(stack):
@@ -259,14 +269,16 @@ def test_a_declined_call_warns_once_runs_the_original_and_raises_when_strict():
         for _ in range(3):
             assert_close(gradients(model), stock)
     assert len([w for w in caught if "not SiLU" in str(w.message)]) == 2
-    for group in ("experts", "mlp"):
-        assert (patches()[group]["calls"], list(patches()[group]["fallbacks"].values())) == ({}, [3])
-    assert len(moepatch.status(model).to_dict()["unreached"]) == 2
+    mlps = 1 if STACKED else 1 + model.config.num_experts  # on transformers 4 each expert is an MLP too
+    for group, count in {"experts": 3, "mlp": 3 * mlps}.items():
+        assert (patches()[group]["calls"], list(patches()[group]["fallbacks"].values())) == ({}, [count])
+    assert len(moepatch.status(model).to_dict()["unreached"]) == 1 + mlps
     moepatch.apply(strict=True)
     with pytest.raises(moepatch.FallbackError, match="GELU"):
         gradients(model)
 
 
+@stacked_only
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -287,6 +299,7 @@ def test_experts_that_a_kernel_would_misread_are_declined(change, reason):
         block(block.gate.weight.detach()[None])
 
 
+@stacked_only
 def test_an_experts_backend_chosen_by_name_is_respected(monkeypatch):
     from transformers.integrations import moe
 
