@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import difflib
 import importlib
 import os
 import sys
@@ -51,11 +52,18 @@ def _examine() -> dict[str, Any]:
         facts, found = machine.examine(options.backend)
         report["environment"].update(facts)
         problems += found
-    remedy = f"Correct or unset it. The variables are {', '.join(VARIABLES)}."
-    misspelt = [name for name in os.environ if name.upper().startswith("MOEPATCH_") and name not in VARIABLES]
-    problems += [{"what": name, "reason": "moepatch does not read it", "remedy": remedy} for name in misspelt]
-    report["problems"] += problems
+    report["problems"] += problems + _misspelt_variables()
     return report
+
+
+def _misspelt_variables() -> list[machine.Problem]:
+    known = [name.removeprefix("MOEPATCH_") for name in VARIABLES]
+    return [
+        {"what": name, "reason": "moepatch does not read it", "remedy": f"Set MOEPATCH_{meant} instead."}
+        for name in os.environ
+        if name.upper().startswith("MOEPATCH_") and name not in VARIABLES
+        for meant in difflib.get_close_matches(name.upper().removeprefix("MOEPATCH_"), known, n=1, cutoff=0.75)
+    ]
 
 
 def _family_problems() -> list[machine.Problem]:

@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub name or folder (default: a small Qwen3-MoE)")
     parser.add_argument("--layers", type=arguments.count, help="build this many layers from MODEL's config, unloaded")
     parser.add_argument("--steps", type=arguments.count, help="default: 3, or 1 for MODEL in the interpreter")
-    parser.add_argument("--tokens", type=arguments.count, help="per step (default: 1024 on a GPU, else 37)")
+    parser.add_argument("--tokens", type=arguments.count, help="per step (default: 1024 on a GPU, else 37 or 128)")
     parser.add_argument("--dtype", type=arguments.dtype, help="bf16, fp16 or fp32 (default: bf16 on a GPU, else fp32)")
     parser.add_argument("--backend", help="triton or reference (default: triton if installed)")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
@@ -62,7 +62,7 @@ def main(args: argparse.Namespace) -> int:
         "model": args.model,
         "layers": args.layers,
         "dtype": dtype,
-        "tokens": args.tokens or (1024 if device.type == "cuda" else 37),
+        "tokens": args.tokens or (1024 if device.type == "cuda" else 37 if dtype == "float32" else 128),
         "backend": backend,
         "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
         "interpreted": interpreted,
@@ -97,8 +97,10 @@ def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -
     from moepatch.measure import models
 
     if args.model is None:
-        # The first layer is dense, so that the MLP kernel runs too.
+        # The first layer is dense, so that the MLP kernel runs too. In a gradient that a few numbers make up (narrow
+        # heads, two choices, few tokens), whether our rounding or stock's comes out smaller is a matter of luck.
         preset = PRESETS["small" if device.type == "cuda" else "tiny"]
+        preset = preset._replace(choices=4, heads=(4, 2, 128) if device.type == "cuda" else (2, 1, 128))
         config = models.preset_config(preset, args.layers or 3, mlp_only_layers=[0])
     else:
         config = models.read_config(args.model)
@@ -190,5 +192,7 @@ def _as_text(report: dict[str, Any]) -> str:
     if failures:
         verdict = ["FAILED:", *(f"  {failure}" for failure in failures[:12])]
         verdict += [f"  and {len(failures) - 12} more"] if len(failures) > 12 else []
+        if report["dtype"] != "float32":
+            verdict.append("In 16 bits an error just over its limit can be the luck of rounding: try --dtype fp32.")
     verdict.append(f"Checked {_describe(report)}.")
     return "\n\n".join([render({**status, "patches": used}), "\n".join(columns(rows)), "\n".join(verdict)])

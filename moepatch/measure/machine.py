@@ -31,8 +31,8 @@ def examine(backend: str) -> tuple[dict[str, str], list[Problem]]:
     if backend == "reference":
         return {**facts, "kernels": "none; the reference backend is plain PyTorch"}, []
     if backend == "npu":
-        reason = "this release of moepatch has no npu backend"
-        return {**facts, "kernels": "none"}, [_problem("backend", reason, "Use backend auto.")]
+        missing = _problem("backend", "this release of moepatch has no npu backend", "Use backend auto.")
+        return {**facts, "kernels": "none"}, [missing]
     if backend == "auto" and not cuda:
         # On a cluster's login node, a cache that was set by hand is the one that the GPU nodes will use.
         cache = os.environ.get("TRITON_CACHE_DIR")

@@ -38,7 +38,7 @@ class MethodChange(_ModuleGlobal):
     def __init__(self, module: ModuleType, name: str, owner: type, method: str, factory: Factory) -> None:
         super().__init__(module, name)
         self.owner, self.method = owner, method
-        self.replacement = wrapt.wrap_object(owner, method, factory)
+        self.replacement = wrapt.wrap_object(owner, method, factory)  # type: ignore[arg-type]
 
     def undo(self) -> bool:
         try:

@@ -52,7 +52,7 @@ def test_every_problem_has_a_remedy_even_when_strict(tmp_path):
     assert "backend auto, strict" in text
     assert "no patches in the group remedy Leave it out of enable." in text
     assert "cannot be written (Not a directory) remedy Set TRITON_CACHE_DIR" in text
-    assert "MOEPATCH_DISABLED: moepatch does not read it remedy Correct or unset it." in text
+    assert "MOEPATCH_DISABLED: moepatch does not read it remedy Set MOEPATCH_DISABLE instead." in text
     assert text.endswith("Something is broken: see the remedies above.")
 
 

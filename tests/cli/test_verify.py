@@ -55,12 +55,12 @@ def test_without_triton_the_reference_backend_is_checked(without):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_right_kernels_pass(dtype, cli):
-    result = cli(*QUICK, "--dtype", dtype)
+    result = cli("verify", "--layers", 2, "--steps", 1, "--dtype", dtype, "--json")
     report = result.json
     assert (result.code, report["version"], report["passed"], report["failures"]) == (0, 1, True, [])
     assert (report["dtype"], report["backend"], report["interpreted"]) == (dtype, "triton", not GPU)
     assert groups_run(report, "triton") == GROUPS
-    assert report["steps"][0]["routed_tokens"] == 19
+    assert report["steps"][0]["routed_tokens"] == report["tokens"]
     assert states() == {}
 
 

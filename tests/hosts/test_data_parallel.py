@@ -1,0 +1,183 @@
+"""Two ranks whose batches go to different experts, against one unpatched process that has both batches."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.nn.parallel import DistributedDataParallel
+
+import moepatch
+from tests.hosts.harness import (
+    BLOCK,
+    GROUPS,
+    HALF,
+    STACKED,
+    VOCABULARY,
+    assert_fused,
+    assert_same,
+    gradients,
+    need,
+    polarised_model,
+    step,
+    tokens,
+    unreached,
+    warns_if,
+    whole,
+)
+from tests.hosts.ranks import on_two_ranks, saved
+
+STEPS = 5
+RATE = 0.02
+
+
+def build(lora=False):
+    model = polarised_model()
+    if not lora:
+        return model
+    peft = need("peft")
+    if STACKED:
+        targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    else:
+        targets = {"target_modules": ["q_proj", "gate_proj", "down_proj"]}
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, init_lora_weights=False, **targets)).base_model.model
+
+
+def batch(index, rank):
+    return tokens(index, (1, 5), *[(2, HALF), (HALF, VOCABULARY)][rank])
+
+
+@functools.cache
+def one_process(lora=False):
+    model, chosen = build(lora), []
+    model.get_submodule(BLOCK).gate.register_forward_hook(
+        lambda gate, args, out: chosen.append(out[2] if STACKED else out.topk(2).indices)
+    )
+    optimizer, steps = torch.optim.SGD(model.parameters(), RATE), []
+    for index in range(STEPS):
+        step(model, torch.cat([batch(index, 0), batch(index, 1)]))
+        steps.append(gradients(model))
+        optimizer.step()
+    by_rank = torch.stack(chosen).view(STEPS, 2, -1).transpose(0, 1)
+    assert [ids.unique().tolist() for ids in by_rank] == [[0, 1], [2, 3]]
+    return steps
+
+
+def train(wrapped, model):
+    optimizer, steps = torch.optim.SGD(model.parameters(), RATE), []
+    for index in range(STEPS):
+        step(wrapped, batch(index, dist.get_rank()))
+        steps.append(gradients(model))
+        optimizer.step()
+    return steps
+
+
+def assert_complete_and_same(steps, stock):
+    assert not [name for grads in steps for name, grad in grads.items() if grad is None]
+    assert_same(steps, stock)
+
+
+@on_two_ranks
+def test_ddp():
+    stock, model = one_process(), polarised_model()
+    moepatch.apply(backend="triton")
+    assert_complete_and_same(train(DistributedDataParallel(model), model), stock)
+    assert_fused()
+
+
+@on_two_ranks
+@pytest.mark.parametrize("variant", ["layers", "experts_apart_and_checkpointed", "lora"])
+def test_fsdp2(variant):
+    lora = variant == "lora"
+    stock, model = one_process(lora), build(lora)
+    mesh = init_device_mesh("cpu", (2,))
+    if variant == "experts_apart_and_checkpointed":
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        fully_shard(model.get_submodule(f"{BLOCK}.experts" if STACKED else BLOCK), mesh=mesh)
+    for module in [*model.model.layers, model]:
+        fully_shard(module, mesh=mesh)
+    moepatch.apply(backend="triton")
+    looped = lora and not STACKED
+    with warns_if(looped, "an adapter"):
+        steps = train(model, model)
+    assert_complete_and_same(steps, stock)
+    if looped:
+        assert_fused(GROUPS - {"experts"}, experts="an adapter")
+    else:
+        assert_fused()
+        assert not unreached(model)
+
+
+@on_two_ranks
+def test_fsdp1():
+    """The weights are not parameters here, but views of a flat one, set as plain attributes for each call."""
+    stock, model = one_process(), build()
+    policy = ModuleWrapPolicy([type(model.model.layers[0])])
+    wrapped = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
+    moepatch.apply(backend="triton")
+    ids = batch(0, dist.get_rank())
+    wrapped(input_ids=ids, labels=ids).loss.backward()
+    for flat in wrapped.parameters():  # FSDP1 can unflatten weights, but not gradients
+        flat.data.copy_(flat.grad)
+    with FullyShardedDataParallel.summon_full_params(wrapped):
+        assert_same({name: whole(p) for name, p in wrapped.named_parameters()}, stock[0])
+    assert_fused()
+
+
+# Last in the file: DeepSpeed changes torch for the rest of the process.
+@on_two_ranks
+@pytest.mark.parametrize("variant", ["default", "no_leaves", "no_leaves_lora", "loaded_partitioned_and_checkpointed"])
+def test_zero3(variant):
+    """By default DeepSpeed gathers this family's MoE block as one leaf. Other families' modules go one by one."""
+    deepspeed = need("deepspeed")
+    # Collectives go through gloo. DeepSpeed would otherwise compile a shared-memory extension first.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    lora, leaves = variant.endswith("lora"), not variant.startswith("no_leaves")
+    stock, model = one_process(lora), build(lora)
+    zero = {
+        "stage": 3,
+        # Release every parameter, however small, as soon as its module has run.
+        "stage3_param_persistence_threshold": 0,
+        "stage3_max_reuse_distance": 0,
+        "stage3_prefetch_bucket_size": 0,
+        "reduce_bucket_size": 100_000,
+        **({} if leaves else {"leaf_module": {"classes": []}}),
+    }
+    config = {
+        "train_batch_size": 2,
+        "gradient_clipping": 0.0,
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": zero,
+    }
+    moepatch.apply(backend="triton")
+    if variant == "loaded_partitioned_and_checkpointed":
+        model = load_partitioned(saved(model, "zero3"), config)
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": True})
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(trained.values(), RATE), config=config)
+    steps, looped = [], not STACKED and not leaves
+    with warns_if(looped, "ZeRO-3"):
+        for index in range(STEPS):
+            ids = batch(index, dist.get_rank())
+            engine.backward(engine(input_ids=ids, labels=ids).loss)
+            steps.append({name: whole(deepspeed.utils.safe_get_full_grad(p)) for name, p in trained.items()})
+            engine.step()
+    assert all(p.numel() == 0 for p in model.get_submodule(BLOCK).parameters())
+    assert_complete_and_same(steps, stock)
+    if looped:
+        assert_fused(GROUPS - {"experts"}, experts="ZeRO-3")
+    else:
+        assert_fused()
+        assert not unreached(model)
+
+
+def load_partitioned(folder, config):
+    """As the Trainer's users do: while this object lives, `from_pretrained` builds under `deepspeed.zero.Init`."""
+    alive = transformers.integrations.HfDeepSpeedConfig(config)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert alive.is_zero3() and all(p.numel() == 0 for p in model.parameters())
+    return model.train()

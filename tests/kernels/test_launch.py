@@ -1,0 +1,80 @@
+"""Launching through a Triton cache that misbehaves. Kernels are really compiled, for a GPU that need not be here."""
+
+import json
+
+import pytest
+
+from tests.machine import python, succeed
+
+pytestmark = pytest.mark.slow
+
+PRELUDE = """
+import errno, sys
+from triton.runtime.cache import FileCacheManager
+from moepatch import KernelError, cuda
+from tests.kernels import cross_build
+
+cross_build.pretend(90, cross_build.describe)
+
+def build():
+    cuda.swiglu("build", cross_build.empty(9, 64), cross_build.empty(9, 64))
+
+def lose_files(times):
+    put = FileCacheManager.put
+
+    def flaky(self, *args, **options):
+        if len(lost) < times:
+            lost.append(args)
+            raise FileNotFoundError(errno.ENOENT, "No such file or directory")
+        return put(self, *args, **options)
+
+    lost = []
+    FileCacheManager.put = flaky
+    return lost
+"""
+REPORT = """
+try:
+    build()
+except KernelError as error:
+    sys.exit(f"{error} <- {type(error.__cause__).__name__}")
+"""
+
+
+def kernels(output):
+    return [json.loads(line)["kernel"] for line in output.splitlines()]
+
+
+def test_one_missing_file_is_ridden_out(tmp_path):
+    code = PRELUDE + "lost = lose_files(1); build(); assert len(lost) == 1"
+    assert kernels(succeed("-c", code, TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path)) == ["_swiglu_kernel"]
+    assert list(tmp_path.rglob("_swiglu_kernel.cubin"))
+
+
+@pytest.mark.parametrize(
+    ("cache", "fault", "cause"),
+    [("file/cache", "", "NotADirectoryError"), ("cache", "lose_files(1000)", "FileNotFoundError")],
+    ids=["unwritable", "always missing"],
+)
+def test_a_lasting_fault_gives_the_remedy(cache, fault, cause, tmp_path):
+    (tmp_path / "file").touch()
+    result = python("-c", PRELUDE + fault + REPORT, TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path / cache)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert f"Triton cannot use its cache at {tmp_path / cache}" in result.stderr
+    assert f"Set TRITON_CACHE_DIR to a writable folder on a local disk. <- {cause}\n" in result.stderr
+
+
+def test_eight_processes_start_on_one_empty_cache(tmp_path):
+    code = """
+import multiprocessing
+
+context = multiprocessing.get_context("fork")
+barrier = context.Barrier(8)
+workers = [context.Process(target=lambda: (barrier.wait(), build())) for _ in range(8)]
+for worker in workers:
+    worker.start()
+for worker in workers:
+    worker.join()
+assert [worker.exitcode for worker in workers] == [0] * 8
+"""
+    output = succeed("-c", PRELUDE + code, TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path)
+    assert output.count('"_swiglu_kernel"') == 8

@@ -1,0 +1,229 @@
+"""verl jobs, each run in processes of its own by `tests.verl.launch`. What a job returns is saved for the test.
+
+usage: python -m tests.verl.jobs JOB [EXTERNAL_LIB]
+"""
+
+import functools
+import importlib
+import json
+import os
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from verl.trainer.config import CheckpointConfig
+from verl.utils import tensordict_utils
+from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig, TrainingWorkerConfig
+from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
+from verl.workers.utils.losses import sft_loss
+
+FOLDER, MODELS = Path(os.environ["JOB_FOLDER"]), Path(os.environ["JOB_MODELS"])
+RANK = int(os.environ["RANK"])
+ANSWER = 3
+jagged = functools.partial(torch.nested.as_nested_tensor, layout=torch.jagged)
+
+
+def sequences():
+    generator = torch.Generator().manual_seed(RANK)
+    return [torch.randint(4, 32, (length + RANK,), generator=generator) for length in (5, 8, 6, 7)]
+
+
+def batch(**settings):
+    rows = sequences()
+    columns = {"input_ids": rows, "position_ids": [torch.arange(len(row)) for row in rows]}
+    columns["loss_mask"] = [torch.ones_like(row) for row in rows]
+    return tensordict_utils.get_tensordict({k: jagged(v) for k, v in columns.items()}, {"temperature": 0.8, **settings})
+
+
+def worker_config(library, model="moe", **model_settings):
+    return TrainingWorkerConfig(
+        model_type="language_model",
+        model_config=HFModelConfig(
+            path=str(MODELS / model),
+            external_lib=library,
+            override_config={"attn_implementation": "sdpa"},
+            **{"use_remove_padding": True, "enable_gradient_checkpointing": True, **model_settings},
+        ),
+        engine_config=FSDPEngineConfig(
+            strategy="fsdp2",
+            use_torch_compile=False,
+            max_token_len_per_gpu=64,
+            infer_max_token_len_per_gpu=64,
+            mixed_precision={"param_dtype": "fp32"},  # the interpreter cannot do bf16
+        ),
+        optimizer_config=FSDPOptimizerConfig(optimizer="SGD", lr=0.05, total_training_steps=2),
+        checkpoint_config=CheckpointConfig(),
+    )
+
+
+def train(worker, steps=1, wait=lambda result: result):
+    """The eval pass's log-probs and entropy, and the log-probs of each training pass."""
+    seen = []
+
+    def loss(model_output, **rest):
+        seen.append(model_output["log_probs"].values().detach())
+        return sft_loss(None, model_output, **rest)
+
+    worker.set_loss_fn(loss)
+    worker.reset()
+    out = wait(worker.infer_batch(batch(compute_loss=False, calculate_entropy=True)))
+    for _ in range(steps):
+        wait(worker.train_batch(batch()))
+    return {"log_probs": out["log_probs"].values(), "entropy": out["entropy"].values(), "training_log_probs": seen}
+
+
+def model_status(worker):
+    return sys.modules["moepatch"].status(worker.engine.module).to_dict() if "moepatch.verl" in sys.modules else None
+
+
+def engine(library):
+    worker = TrainingWorker(worker_config(library))
+    worker.reset()
+    before = dict(worker.engine.get_per_tensor_param()[0])
+    result = train(worker, steps=2)
+    result["synced"] = before, dict(worker.engine.get_per_tensor_param()[0])
+    torch.distributed.barrier()
+    if library and RANK == 0:
+        doctor = subprocess.run([sys.executable, "-m", "moepatch", "doctor", "--json"], capture_output=True, text=True)
+        result["workers"] = json.loads(doctor.stdout)["processes"]
+    torch.distributed.barrier()
+    return result
+
+
+def shared(library):
+    """With verl's other kernels. Each of them patches transformers for good, so Liger, which takes most, is last."""
+    # verl's fused head cannot read an untied weight under FSDP2.
+    fused = {"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}}
+    results = []
+    for settings in (fused, {**fused, "use_liger": True}) if library else ({}, {}):
+        if "use_liger" in settings:
+            # Liger's norm takes rsqrt from libdevice, which Triton's interpreter lacks.
+            language = importlib.import_module("triton.language")
+            importlib.import_module("liger_kernel.ops.rms_norm").rsqrt = lambda x, tl=language: tl.rsqrt(x)
+        worker = TrainingWorker(worker_config(library, "tied", **settings))
+        results.append({**train(worker), "status": model_status(worker)})
+    return results
+
+
+def sft(library):
+    settings = {
+        "model.path": MODELS / "moe",
+        "model.external_lib": library or "null",
+        "+model.override_config.attn_implementation": "sdpa",
+        "engine.strategy": "fsdp2",
+        "engine.use_torch_compile": False,
+        "+engine.mixed_precision.param_dtype": "fp32",
+        "optim.optimizer": "SGD",
+        "optim.lr": 0.05,
+        "data.train_files": MODELS / "chats.parquet",
+        "data.train_batch_size": 2,
+        "data.num_workers": 0,
+        "trainer.device": "cpu",
+        "trainer.total_epochs": 1,
+        "trainer.logger": "[console]",
+        "trainer.default_local_dir": FOLDER / "checkpoints",
+    }
+    sys.argv[1:] = [f"{key}={value}" for key, value in settings.items()]
+    runpy.run_module("verl.trainer.sft_trainer", run_name="__main__", alter_sys=True)
+
+
+def on_ray(job):
+    """Gives `job` a function that starts one Ray worker of a class."""
+
+    def run(library):
+        import ray
+        from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
+
+        def start(kind, **arguments):
+            pool = RayResourcePool([1], use_gpu=False, max_colocate_count=1)
+            worker = RayClassWithInitArgs(ray.remote(kind), **arguments)
+            # The address goes unused, as the ranks meet in a file.
+            return RayWorkerGroup(pool, worker, device_name="cpu", master_addr="127.0.0.1", master_port="0")
+
+        assert [name for _, name in socket.if_nameindex()] == ["lo"], "start Ray in a loopback-only namespace"
+        assert (Path.home() / "ray_bootstrap_config.yaml").exists(), "Ray would query cloud metadata addresses"
+        options = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 200 * 2**20}
+        ray.init(address="local", include_dashboard=False, _temp_dir=str(FOLDER / "ray"), **options)
+        try:
+            return job(start, library)
+        finally:
+            ray.shutdown()
+
+    return run
+
+
+@on_ray
+def ppo(start, library):
+    import hydra
+    from verl.workers.utils.padding import no_padding_2_padding
+
+    settings = {
+        "actor_rollout_ref.model.path": MODELS / "moe",
+        "actor_rollout_ref.model.external_lib": library or "null",
+        "+actor_rollout_ref.model.override_config.attn_implementation": "sdpa",
+        "actor_rollout_ref.actor.strategy": "fsdp2",
+        "actor_rollout_ref.actor.use_dynamic_bsz": True,
+        "actor_rollout_ref.actor.entropy_coeff": 0.01,
+        "actor_rollout_ref.actor.optim.optimizer": "SGD",
+        "actor_rollout_ref.actor.optim.lr": 0.01,
+        "actor_rollout_ref.actor.fsdp_config.use_torch_compile": False,
+        "+actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype": "fp32",
+        "actor_rollout_ref.rollout.name": "vllm",
+    }
+    with hydra.initialize_config_module("verl.trainer.config", version_base=None):
+        config = hydra.compose("ppo_trainer", [f"{key}={value}" for key, value in settings.items()])
+    actor = start(ActorRolloutRefWorker, config=config.actor_rollout_ref, role="actor")
+    actor.init_model()
+    out = actor.compute_log_prob(batch(compute_loss=False, calculate_entropy=True))
+    rows = sequences()
+    data = batch(global_batch_size=len(rows), mini_batch_size=len(rows), epochs=2, calculate_entropy=True)
+    data["prompts"], data["responses"] = jagged([r[:-ANSWER] for r in rows]), jagged([r[-ANSWER:] for r in rows])
+    data["response_mask"] = torch.ones(len(rows), ANSWER)
+    data["advantages"] = torch.linspace(-1, 2, len(rows) * ANSWER).view(-1, ANSWER)
+    data["old_log_probs"] = no_padding_2_padding(out["log_probs"], data)
+    actor.update_actor(data)
+    return {"log_probs": out["log_probs"].values(), "entropy": out["entropy"].values()}
+
+
+@on_ray
+def config_from_the_driver(start, library):
+    return train(start(TrainingWorker, config=worker_config(library)), wait=lambda future: future.get())
+
+
+def after_npu_patches(library):
+    """Three engines on what verl takes for an NPU. The first is built before moepatch is on, as a critic may be."""
+    import transformers
+    from verl.workers.engine.fsdp import utils
+
+    if library:
+        sys.modules["torch_npu"] = type(sys)("torch_npu")  # empty, so that any of verl's kernels would fail
+        importlib.import_module("verl.models.transformers.npu_patch")
+        del sys.modules["torch_npu"]
+        utils.is_npu_available = True
+    moe, vl = transformers.models.qwen3_moe.modeling_qwen3_moe, transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe
+
+    def owners():
+        things = [moe.Qwen3MoeRMSNorm.forward, moe.Qwen3MoeSparseMoeBlock.forward, moe.apply_rotary_pos_emb]
+        return [*things, vl.Qwen3VLMoeTextSparseMoeBlock]
+
+    TrainingWorker(worker_config(None))
+    theirs = owners()
+    results = []
+    for _ in range(2):
+        worker = TrainingWorker(worker_config(library))
+        results.append({**train(worker), "status": model_status(worker), "vl_block": owners()[-1].__module__})
+    if library:
+        sys.modules["moepatch"].apply(disable="rope")
+        results[-1]["rope_is_verls"] = [a is b for a, b in zip(owners(), theirs, strict=True)]
+        sys.modules["moepatch"].revert()
+        results[-1]["all_are_verls"] = [
+            a is b and "verl" in a.__module__ for a, b in zip(owners(), theirs, strict=True)
+        ]
+    return results
+
+
+if __name__ == "__main__":
+    torch.save(globals()[sys.argv[1]](sys.argv[2] if len(sys.argv) > 2 else None), FOLDER / f"result-{RANK}.pt")

@@ -1,0 +1,125 @@
+"""Real verl on CPU, through the hook, against the same job without it. `.ci/verl` installs what these need."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from tests.tiny import GROUPS, MODULE
+from tests.verl.launch import stock_and_patched, write_models
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("verl"), reason="run by .ci/verl")]
+SUMMARY = "Qwen3MoeForCausalLM, backend triton, active: experts, router, rms_norm, rope, mlp"
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    write_models(folder)
+    return folder
+
+
+def assert_close(ours, theirs):
+    assert ours.shape == theirs.shape and ours.dtype == theirs.dtype
+    for got, want in zip(ours, theirs, strict=True) if ours.ndim == 3 else [(ours, theirs)]:  # expert by expert
+        assert (got - want).norm() <= 1e-4 * want.norm()
+
+
+def assert_same_outputs(ours, theirs):
+    assert_close(ours["log_probs"], theirs["log_probs"])
+    assert_close(ours["entropy"], theirs["entropy"])
+
+
+def assert_same_gradients(patched, stock, steps):
+    assert len(patched.steps) == len(stock.steps) == steps
+    for ours, theirs in zip(patched.steps, stock.steps, strict=True):
+        assert theirs["status"] is None
+        assert all(gradient.any() for gradient in theirs["gradients"])
+        for got, want in zip(ours["gradients"], theirs["gradients"], strict=True):
+            assert_close(got, want)
+
+
+def model_patches(status):
+    return [patch for patch in status["patches"] if patch["target"].startswith(f"{MODULE}.")]
+
+
+def assert_fused(rank):
+    status = rank.steps[-1]["status"]
+    assert {patch["group"] for patch in model_patches(status) if patch["calls"].get("triton")} == GROUPS
+    assert not any(patch["fallbacks"] for patch in status["patches"])
+    assert not status["problems"]
+
+
+def summaries(rank):
+    return [line for line in rank.log.splitlines() if "moepatch" in line and " in rank " in line]
+
+
+def test_the_fsdp2_engine_on_two_ranks(models):
+    stock_ranks, patched_ranks = stock_and_patched("engine", models, ranks=2)
+    for stock, patched in zip(stock_ranks, patched_ranks, strict=True):
+        assert_fused(patched)
+        assert_same_outputs(patched.result, stock.result)
+        assert_same_gradients(patched, stock, steps=2)
+        assert torch.equal(patched.result["training_log_probs"][0], patched.result["log_probs"])
+        (before, after), (stock_before, stock_after) = patched.result["synced"], stock.result["synced"]
+        assert list(before) == list(after) == list(stock_before)
+        assert "model.layers.1.mlp.experts.3.down_proj.weight" in before
+        for name in before:
+            assert torch.equal(before[name], stock_before[name])
+            assert_close(after[name], stock_after[name])
+        assert [line.endswith(SUMMARY) for line in summaries(patched)] == [True]
+        assert not summaries(stock)
+    workers = patched_ranks[0].result["workers"]
+    assert sorted(worker["rank"] for worker in workers) == ["0", "1"]
+    assert all(any(patch["calls"] for patch in worker["status"]["patches"]) for worker in workers)
+
+
+def test_the_sft_trainer(models):
+    (stock,), (patched,) = stock_and_patched("sft", models)
+    assert_fused(patched)
+    assert_same_gradients(patched, stock, steps=2)
+
+
+def test_a_ppo_actor_under_ray(models):
+    (stock,), (patched,) = stock_and_patched("ppo", models)
+    assert_fused(patched)
+    assert_same_outputs(patched.result, stock.result)
+    assert_same_gradients(patched, stock, steps=2)
+    assert [line.endswith(SUMMARY) for line in summaries(patched)] == [True]
+
+
+def test_a_ray_worker_whose_config_was_built_on_the_driver(models):
+    (stock,), (patched,) = stock_and_patched("config_from_the_driver", models)
+    assert_fused(patched)
+    assert_same_outputs(patched.result, stock.result)
+    assert_same_gradients(patched, stock, steps=1)
+
+
+def test_with_verls_fused_head_and_with_liger(models):
+    (stock,), (patched,) = stock_and_patched("shared", models)
+    for ours, theirs in zip(patched.result, stock.result, strict=True):
+        assert_same_outputs(ours, theirs)
+    assert_same_gradients(patched, stock, steps=2)
+    fused_head, liger = (result["status"] for result in patched.result)
+    assert {patch["group"] for patch in model_patches(fused_head) if patch["calls"]} == GROUPS
+    assert not fused_head["unreached"]
+    assert {module["type"] for module in liger["unreached"]} >= {"Qwen3MoeRMSNorm", "Qwen3MoeExperts"}
+    assert all("liger_kernel" in module["reason"] for module in liger["unreached"])
+    first, second = summaries(patched)
+    assert first.endswith(f"{SUMMARY}; the head is verl's (use_fused_kernels)")
+    assert "not fused by moepatch" in second and "liger_kernel" in second
+
+
+def test_our_patches_go_over_verls_npu_patches_and_give_them_back(models):
+    (stock,), (patched,) = stock_and_patched("after_npu_patches", models)
+    assert_fused(patched)
+    assert_same_gradients(patched, stock, steps=2)
+    for ours, theirs in zip(patched.result, stock.result, strict=True):
+        assert_same_outputs(ours, theirs)
+        assert ours["vl_block"] == theirs["vl_block"]
+        assert not ours["status"]["unreached"]
+        replaced = {p["group"] for p in model_patches(ours["status"]) if "verl.models" in (p["reason"] or "")}
+        assert replaced == {"experts", "rms_norm", "rope"}
+    assert len(summaries(patched)) == 1
+    assert patched.result[-1]["rope_is_verls"] == [False, False, True, False]
+    assert patched.result[-1]["all_are_verls"] == [True] * 4
