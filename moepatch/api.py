@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from moepatch.errors import MoepatchWarning, PatchError
 from moepatch.hf import patches
+from moepatch.integrations import compat
 from moepatch.patching import records
 from moepatch.patching.manifest import Manifest
 from moepatch.patching.options import Names, resolve
@@ -23,7 +24,7 @@ def _publish() -> None:
     records.publish(None if _manifest.options is None else status()._report())
 
 
-_manifest = Manifest(patches.built_in(), on_news=_publish)
+_manifest = Manifest([*patches.built_in(), compat.PATCHES], on_news=_publish)
 
 
 def apply(

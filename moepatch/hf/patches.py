@@ -52,8 +52,9 @@ def _patch(module: str, part: Part, prefix: str) -> Patch:
 
 def _make(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
     from moepatch.hf.replace import replace
+    from moepatch.hf.takeover import over_host
 
-    return replace(module, attribute, site)
+    return over_host(module, attribute, lambda: replace(module, attribute, site))
 
 
 def _defined_parts(module: ModuleType, family: Family, prefix: str) -> list[Part]:

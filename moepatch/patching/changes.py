@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import Any
-
-import wrapt
+from typing import Any, NamedTuple
 
 Factory = Callable[[Any], Any]
 """From the original to its replacement: a plain function whose `__wrapped__` is the original."""
@@ -21,30 +19,53 @@ def owner_of(thing: object) -> str:
     return (thing if isinstance(thing, type) else type(thing)).__module__
 
 
-class _ModuleGlobal:
+class Lifted(NamedTuple):
+    """A host's patch that was taken off `holder` to make room for ours, and the stock code put in its place."""
+
+    holder: Any
+    name: str
+    theirs: Any
+    stock: Any
+
+
+def put_back(lifted: list[Lifted]) -> None:
+    """Empties the list. What somebody has patched again in the meantime stays theirs."""
+    while lifted:
+        holder, name, theirs, stock = lifted.pop()
+        if vars(holder).get(name) is stock:
+            setattr(holder, name, theirs)
+
+
+class ModuleChange:
     """A change inside a module's global. It is displaced, too, when the name is bound to something else."""
 
     def __init__(self, module: ModuleType, name: str) -> None:
         self._module, self._name, self._value = module, name, getattr(module, name)
+        self.lifted: list[Lifted] = []
 
     def displacer(self) -> str | None:
         current = getattr(self._module, self._name, None)
         return None if current is self._value else owner_of(current)
 
 
-class MethodChange(_ModuleGlobal):
+class MethodChange(ModuleChange):
     """Replace a method of `owner`, which is the global `name` or that global's class."""
 
     def __init__(self, module: ModuleType, name: str, owner: type, method: str, factory: Factory) -> None:
+        import wrapt  # late: it takes longer to import than the whole of an early apply()
+
         super().__init__(module, name)
         self.owner, self.method = owner, method
         self.replacement = wrapt.wrap_object(owner, method, factory)  # type: ignore[arg-type]
 
     def undo(self) -> bool:
+        import wrapt
+
         try:
             wrapt.unwrap_object(self.owner, self.method, self.replacement)
         except (wrapt.WrapperNotFoundError, wrapt.WrapperNotOutermostError):
             return False
+        put_back(self.lifted)
         return True
 
     def displacer(self) -> str | None:
@@ -56,7 +77,7 @@ def _call_replacement(*args: Any, _replacement: Callable[..., Any], **kwargs: An
     return _replacement(*args, **kwargs)
 
 
-class BodyChange(_ModuleGlobal):
+class BodyChange(ModuleChange):
     """Replace what a module's function does, and keep the function object.
 
     Rebinding the name would break pickling: models hold on to the function, and pickle refuses a function that its
@@ -81,4 +102,5 @@ class BodyChange(_ModuleGlobal):
         function.__code__, function.__defaults__ = original.__code__, original.__defaults__
         function.__kwdefaults__ = original.__kwdefaults__
         del function.__wrapped__
+        put_back(self.lifted)
         return True

@@ -34,12 +34,22 @@ class Requires(NamedTuple):
         return Refusal(f"needs {self.package}{self.versions}, found {found}", self.remedy)
 
 
+class Installed(NamedTuple):
+    """For a patch that matters only on machines that have some package."""
+
+    package: str
+    reason: str
+
+    def refusal(self, options: Options) -> Refusal | None:
+        return None if _is_installed(self.package) else Refusal(self.reason)
+
+
 class BackendInstalled:
     """The device gate: a backend chosen by name needs its library. `auto` decides per call, from the tensor."""
 
     def refusal(self, options: Options) -> Refusal | None:
         package = {"triton": "triton", "npu": "torch_npu"}.get(options.backend)
-        if package is None or sys.modules.get(package) or importlib.util.find_spec(package):
+        if package is None or _is_installed(package):
             return None
         remedy = "Install triton, or use backend auto." if package == "triton" else "Use backend auto."
         return Refusal(f"backend {options.backend} needs {package}", remedy)
@@ -54,6 +64,10 @@ class NeedsGroup(NamedTuple):
         return (
             Refusal(f"on this release it runs inside the {self.group} patch") if options.why_off(self.group) else None
         )
+
+
+def _is_installed(package: str) -> bool:
+    return bool(sys.modules.get(package) or importlib.util.find_spec(package))
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable
 
 from moepatch.errors import MoepatchWarning, PatchError
+from moepatch.patching.changes import owner_of
 from moepatch.patching.gates import Gate, Refusal
 from moepatch.patching.imports import ImportWatcher
 from moepatch.patching.options import GROUPS, Options
@@ -44,7 +45,8 @@ class Entry:
         elif displacer := self.changes[0].displacer():
             state, refusal = "displaced", Refusal(f"{displacer} patched over it", _DISPLACED)
         else:
-            state, refusal = "active", None
+            lifted = getattr(self.changes[0], "lifted", None)
+            state, refusal = "active", Refusal(f"in place of {owner_of(lifted[0].theirs)}") if lifted else None
         reason, remedy = refusal or (None, None)
         calls, fallbacks = dict(self.site.calls), dict(self.site.fallbacks)
         return PatchStatus(self.patch.group, self.patch.target, state, reason, calls, fallbacks, remedy)

@@ -60,8 +60,13 @@ def resolve(
     if strict is not None:
         strict = _truth(strict, "strict")
     else:
-        strict = current.strict if current else _truth(_variable("STRICT") or "0", "MOEPATCH_STRICT")
+        strict = current.strict if current else switch("MOEPATCH_STRICT")
     return Options(on, off, backend, strict, killed="all" in off_by_variable)
+
+
+def switch(variable: str) -> bool:
+    """An on-or-off variable, which is off when unset or empty."""
+    return _truth(word_of(os.environ.get(variable, "")) or "0", variable)
 
 
 def _variable(name: str) -> str:
