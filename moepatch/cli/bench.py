@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import moepatch
 from moepatch.cli import arguments
 from moepatch.cli.arguments import progress, show
-from moepatch.measure import machine
+from moepatch.measure import devices, machine
 from moepatch.measure.presets import PRESETS, Preset
 from moepatch.patching.options import resolve, word_of
 from moepatch.patching.table import columns
@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", type=_preset, help=f"{', '.join(PRESETS)} (default: the first; tiny without a GPU)")
+    parser.add_argument("--model", type=_preset, help=f"{', '.join(PRESETS)} (default: the first; tiny on a CPU)")
     parser.add_argument("--only", type=word_of, choices=("layer", "step"), help="default: both")
     parser.add_argument(
         "--tokens", type=arguments.counts, nargs="+", help="default: 1024 4096 16384 32768; a step takes 4096"
@@ -45,13 +45,15 @@ def main(args: argparse.Namespace) -> int:
     args.tokens = args.tokens and [tokens for part in args.tokens for tokens in part]
     if args.only != "layer" and any(t > args.length and t % args.length for t in args.tokens or ()):
         raise moepatch.OptionError(f"a step's --tokens must be a multiple of --length ({args.length}), or below it")
+    device = devices.choose(backend)
     import torch
 
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if device.type == "cpu":
         backend = "reference" if backend == "auto" else backend
-        progress(f"There is no GPU: timing backend {backend} on the CPU, which says nothing about the kernels.")
-    name = args.model or ("qwen3-30b-a3b" if device.type == "cuda" else "tiny")
+        progress(
+            f"There is no GPU or NPU to use: timing backend {backend} on the CPU, which says nothing about the kernels."
+        )
+    name = args.model or ("tiny" if device.type == "cpu" else "qwen3-30b-a3b")
     results: list[dict[str, Any]] = []
     try:
         for what, tokens, workload in _workloads(args, PRESETS[name], device):
@@ -60,11 +62,11 @@ def main(args: argparse.Namespace) -> int:
             speedup = stock["ms"] / patched["ms"] if stock and patched else None
             results.append({"what": what, "tokens": tokens, **sides, "speedup": speedup})
     except torch.OutOfMemoryError:
-        progress("The next model does not fit on this GPU; try fewer --layers, or --only layer.")
+        progress("The next model does not fit on this device; try fewer --layers, or --only layer.")
     versions = moepatch.status().to_dict()["environment"]
     environment = {key: versions[key] for key in ("python", "moepatch", "torch", "triton", "transformers")}
     environment["backend"] = backend
-    environment["device"] = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
+    environment["device"] = devices.name_of(device)
     settings = {key: getattr(args, key) for key in ("dtype", "layers", "length", "skew", "forward", "repeats")}
     report = {"version": FORMAT_VERSION, "environment": environment, "model": name, **settings, "results": results}
     show(report if args.json else _as_text(report))
@@ -79,8 +81,8 @@ def _workloads(args: argparse.Namespace, preset: Preset, device: torch.device) -
 
     from moepatch.measure import models, speed
 
-    dtype, cuda = getattr(torch, args.dtype), device.type == "cuda"
-    if not cuda:  # a GPU raises when it is full, where the system would kill the process
+    dtype, cpu = getattr(torch, args.dtype), device.type == "cpu"
+    if cpu:  # an accelerator raises when it is full, where the system would kill the process
         parameters = 3 * preset.experts * preset.hidden * preset.width
         if args.only != "layer":
             parameters = models.count_parameters(models.preset_config(preset, args.layers))
@@ -88,14 +90,14 @@ def _workloads(args: argparse.Namespace, preset: Preset, device: torch.device) -
     torch.manual_seed(0)
     if args.only != "step":
         layer = speed.build_layer(preset, dtype, device)
-        for tokens in args.tokens or ((1024, 4096, 16384, 32768) if cuda else (256,)):
+        for tokens in args.tokens or ((256,) if cpu else (1024, 4096, 16384, 32768)):
             yield "layer", tokens, speed.layer_workload(layer, preset, tokens, args.skew, not args.forward)
         del layer
     if args.only != "layer":
         progress(f"building {args.layers} layers")
         model = models.build(models.preset_config(preset, args.layers), dtype, device)
         models.use_experts_backend(model, "grouped_mm")
-        for tokens in args.tokens or ((4096,) if cuda else (256,)):
+        for tokens in args.tokens or ((256,) if cpu else (4096,)):
             yield "step", tokens, speed.step_workload(model, tokens, args.length, not args.forward)
 
 
@@ -132,7 +134,9 @@ def _as_text(report: dict[str, Any]) -> str:
     environment = report["environment"]
     if environment["device"] == "cpu":  # where memory is not measured
         rows = [row[:-2] for row in rows]
-    versions = ", ".join(f"{name} {environment[name]}" for name in ("torch", "triton", "transformers"))
+    versions = ", ".join(
+        f"{name} {environment[name]}" for name in ("torch", "triton", "transformers") if environment[name]
+    )
     passes = "forward" if report["forward"] else "forward + backward"
     title = f"{report['model']}, {report['dtype']}, {passes}, {environment['backend']} on {environment['device']}"
     return "\n".join([title, versions, "", *columns(rows)])

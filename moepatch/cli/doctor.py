@@ -15,7 +15,7 @@ import moepatch
 from moepatch.cli import arguments
 from moepatch.cli.arguments import show
 from moepatch.hf.families import FAMILIES, OLDEST
-from moepatch.measure import machine
+from moepatch.measure import devices, machine
 from moepatch.patching import records
 from moepatch.patching.gates import satisfies
 from moepatch.patching.options import VARIABLES, resolve
@@ -57,11 +57,12 @@ def _examine() -> dict[str, Any]:
 
 
 def _misspelt_variables() -> list[machine.Problem]:
-    known = [name.removeprefix("MOEPATCH_") for name in VARIABLES]
+    variables = {*VARIABLES, "MOEPATCH_VERL"}
+    known = [name.removeprefix("MOEPATCH_") for name in variables]
     return [
         {"what": name, "reason": "moepatch does not read it", "remedy": f"Set MOEPATCH_{meant} instead."}
         for name in os.environ
-        if name.upper().startswith("MOEPATCH_") and name not in VARIABLES
+        if name.upper().startswith("MOEPATCH_") and name not in variables
         for meant in difflib.get_close_matches(name.upper().removeprefix("MOEPATCH_"), known, n=1, cutoff=0.75)
     ]
 
@@ -81,7 +82,10 @@ def _import_problems(name: str) -> list[machine.Problem]:
     except Exception as error:
         if not (isinstance(error, ModuleNotFoundError) and str(error.name).startswith("transformers.models.")):
             remedy = "Install or repair the package that the error names."
-            return [{"what": name, "reason": f"importing it fails with {error!r}", "remedy": remedy}]
+            if "torch_npu" in str(error):  # torch loads it by itself, and fails with it
+                remedy = "Source CANN's set_env.sh, and install the torch_npu for this torch; or uninstall torch_npu."
+            cause = devices.root_cause(error)
+            return [{"what": name, "reason": f"importing it fails with {cause!r}", "remedy": remedy}]
     return []
 
 

@@ -12,7 +12,7 @@ import moepatch
 from moepatch.cli import arguments
 from moepatch.cli.arguments import progress, show
 from moepatch.hf.families import FAMILIES
-from moepatch.measure import machine
+from moepatch.measure import devices, machine
 from moepatch.measure.presets import PRESETS
 from moepatch.measure.sources import locate
 from moepatch.patching.options import resolve
@@ -30,9 +30,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub name or folder (default: a small Qwen3-MoE)")
     parser.add_argument("--layers", type=arguments.count, help="build this many layers from MODEL's config, unloaded")
     parser.add_argument("--steps", type=arguments.count, help="default: 3, or 1 for MODEL in the interpreter")
-    parser.add_argument("--tokens", type=arguments.count, help="per step (default: 1024 on a GPU, else 37 or 128)")
-    parser.add_argument("--dtype", type=arguments.dtype, help="bf16, fp16 or fp32 (default: bf16 on a GPU, else fp32)")
-    parser.add_argument("--backend", help="triton or reference (default: triton if installed)")
+    parser.add_argument("--tokens", type=arguments.count, help="per step (default: 1024; on a CPU, 37 or 128)")
+    parser.add_argument("--dtype", type=arguments.dtype, help="bf16, fp16 or fp32 (default: bf16; on a CPU, fp32)")
+    parser.add_argument("--backend", help="triton, npu or reference (default: npu on an NPU, else triton)")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
@@ -41,18 +41,18 @@ def main(args: argparse.Namespace) -> int:
         raise moepatch.OptionError("--tokens must be at least 2, for there to be a next token to predict")
     backend = resolve(None, None, None, args.backend, None).backend
     has_triton = importlib.util.find_spec("triton") is not None
-    if backend == "npu" or (backend == "triton" and not has_triton):
-        why = "this release has no npu backend" if backend == "npu" else "Triton is not installed"
-        raise moepatch.OptionError(f"{why}; --backend reference checks the patches without any kernel")
+    if backend == "triton" and not has_triton:
+        raise moepatch.OptionError("Triton is not installed; --backend reference checks the patches without any kernel")
     if args.model is not None:
         args.model = locate(args.model)
+    device = devices.choose(backend)
     import torch
 
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    cpu = device.type == "cpu"
     if backend == "auto":
-        backend = "triton" if device.type == "cuda" or has_triton else "reference"
-    interpreted = backend == "triton" and device.type == "cpu"
-    dtype = args.dtype or ("bfloat16" if device.type == "cuda" else "float32")
+        backend = "npu" if device.type == "npu" else "triton" if has_triton or not cpu else "reference"
+    interpreted = backend == "triton" and cpu
+    dtype = args.dtype or ("float32" if cpu else "bfloat16")
     if interpreted:
         if dtype == "bfloat16":
             raise moepatch.OptionError("Triton's interpreter computes bf16 wrongly; use fp16 or fp32")
@@ -62,9 +62,9 @@ def main(args: argparse.Namespace) -> int:
         "model": args.model,
         "layers": args.layers,
         "dtype": dtype,
-        "tokens": args.tokens or (1024 if device.type == "cuda" else 37 if dtype == "float32" else 128),
+        "tokens": args.tokens or (1024 if not cpu else 37 if dtype == "float32" else 128),
         "backend": backend,
-        "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
+        "device": devices.name_of(device),
         "interpreted": interpreted,
     }
     progress(f"Verifying {_describe(setting)}")
@@ -75,7 +75,7 @@ def main(args: argparse.Namespace) -> int:
             progress("The interpreter takes minutes per billion parameters. --backend reference skips the kernels.")
         outcome = _train(model, args.steps or (1 if interpreted and args.model else 3), setting["tokens"], backend)
     except torch.OutOfMemoryError:
-        raise moepatch.OptionError("the GPU ran out of memory; try fewer --tokens or --layers") from None
+        raise moepatch.OptionError("the device ran out of memory; try fewer --tokens or --layers") from None
     report = {"version": FORMAT_VERSION, **setting, **outcome}
     show(report if args.json else _as_text(report))
     return 0 if report["passed"] else 1
@@ -86,6 +86,8 @@ def _describe(setting: dict[str, Any]) -> str:
     what += f" ({setting['layers']} layers, random weights)" if setting["layers"] else ""
     if setting["backend"] == "reference":
         how = f"the reference backend (plain PyTorch, no kernels) on {setting['device']}"
+    elif setting["backend"] == "npu":
+        how = f"torch_npu's operators on {setting['device']}"
     else:
         how = "the kernels " + ("in Triton's interpreter" if setting["interpreted"] else f"on {setting['device']}")
     return f"{what} in {setting['dtype']}, with {how}"
@@ -99,8 +101,8 @@ def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -
     if args.model is None:
         # The first layer is dense, so that the MLP kernel runs too. In a gradient that a few numbers make up (narrow
         # heads, two choices, few tokens), whether our rounding or stock's comes out smaller is a matter of luck.
-        preset = PRESETS["small" if device.type == "cuda" else "tiny"]
-        preset = preset._replace(choices=4, heads=(4, 2, 128) if device.type == "cuda" else (2, 1, 128))
+        name, heads = ("tiny", (2, 1, 128)) if device.type == "cpu" else ("small", (4, 2, 128))
+        preset = PRESETS[name]._replace(choices=4, heads=heads)
         config = models.preset_config(preset, args.layers or 3, mlp_only_layers=[0])
     else:
         config = models.read_config(args.model)

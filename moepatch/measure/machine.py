@@ -12,9 +12,12 @@ import tempfile
 from pathlib import Path
 
 from moepatch.errors import OptionError
+from moepatch.measure import devices
 
 _NETWORK = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "wekafs", "panfs", "fuse.")
 _CACHE_REMEDY = "Set TRITON_CACHE_DIR to a writable folder on a local disk."
+_NPU_REMEDY = "The npu backend needs an Atlas A2 or newer, CANN's environment, and the torch_npu for this torch."
+_NPU_NOTE = "the npu backend has not run on hardware; `moepatch verify` is the check to run on an NPU"
 
 Problem = dict[str, str]
 
@@ -23,16 +26,19 @@ def examine(backend: str) -> tuple[dict[str, str], list[Problem]]:
     """Facts for the report's `environment`, and problems. This touches the device."""
     import torch
 
-    cuda = torch.cuda.is_available()
+    cuda, no_npu = torch.cuda.is_available(), devices.why_no_npu()
     facts = {"device": "no GPU"}
-    if cuda:
+    if backend == "npu" or devices.has_torch_npu():
+        facts = {"device": f"no GPU, and {no_npu}" if no_npu else _describe_npus(), "note": _NPU_NOTE}
+    if cuda and (no_npu or backend != "npu"):
         major, minor = torch.cuda.get_device_capability()
         facts["device"] = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()} (sm{major}{minor})"
     if backend == "reference":
         return {**facts, "kernels": "none; the reference backend is plain PyTorch"}, []
-    if backend == "npu":
-        missing = _problem("backend", "this release of moepatch has no npu backend", "Use backend auto.")
-        return {**facts, "kernels": "none"}, [missing]
+    if backend == "npu" or (backend == "auto" and not cuda and not no_npu):
+        if reason := no_npu or importlib.import_module("moepatch.npu.limits").device_problem("npu", None):
+            return {**facts, "kernels": "none"}, [_problem("backend", reason, _NPU_REMEDY)]
+        return {**facts, "kernels": f"the operators of torch_npu {sys.modules['torch_npu'].__version__}"}, []
     if backend == "auto" and not cuda:
         # On a cluster's login node, a cache that was set by hand is the one that the GPU nodes will use.
         cache = os.environ.get("TRITON_CACHE_DIR")
@@ -53,6 +59,13 @@ def examine(backend: str) -> tuple[dict[str, str], list[Problem]]:
         "Triton, tuned for this GPU" if major == 9 else "Triton, with tiles that are not tuned for this GPU"
     )
     return facts, [*cache_problems(triton.knobs.cache.dir), *_compiler_problems()]
+
+
+def _describe_npus() -> str:
+    import torch
+
+    npu = torch.get_device_module("npu")
+    return f"{npu.device_count()} x {npu.get_device_name()} (NPU)"
 
 
 def triton_problem(device_type: str) -> str | None:
@@ -106,10 +119,10 @@ def require_memory(needed: int, device_type: str, advice: str) -> None:
 
 def free_memory(device_type: str) -> int | None:
     """In bytes, where it can be told."""
-    if device_type == "cuda":
+    if device_type != "cpu":
         import torch
 
-        return torch.cuda.mem_get_info()[0]
+        return torch.get_device_module(device_type).mem_get_info()[0]
     available = re.search(r"MemAvailable:\s*(\d+) kB", _read("/proc/meminfo"))
     if available is None:
         return None

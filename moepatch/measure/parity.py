@@ -116,9 +116,9 @@ class _Errors:
         stacked = re.search(r"experts\.\w+$", name) is not None and truth.ndim > 1
         got = torch.zeros_like(truth) if got is None else got
         pairs = zip(got, truth, strict=True) if stacked else [(got, truth)]
-        rows = [torch.stack([(g.float() - t).norm(), t.float().norm()]).double().square() for g, t in pairs]
+        norms = torch.stack([torch.stack([(g.float() - t).norm(), t.float().norm()]) for g, t in pairs])
         key = _LISTED_EXPERT.sub("*", name)
-        self.squares.setdefault(key, []).extend(rows)
+        self.squares.setdefault(key, []).extend(norms.cpu().double().square())  # an NPU has no fp64
 
     def overall(self, name: str) -> float:
         error, truth = torch.stack(self.squares[name]).sum(0)

@@ -27,7 +27,7 @@ class Workload(NamedTuple):
 class Measurement(NamedTuple):
     ms: float
     saved_mib: float | None
-    """Held between forward and backward, less the output. Memory is measured on CUDA only."""
+    """Held between forward and backward, less the output. Memory is not measured on a CPU."""
     peak_mib: float | None
     """Over the weights and inputs, gradients included."""
 
@@ -79,32 +79,32 @@ def measure(workload: Workload, device: torch.device, repeats: int) -> Measureme
 
     The runs follow each other without a wait, as a model's layers do, so the slower of host and device sets the time.
     """
-    saved = 0
+    saved, accelerator = 0, torch.get_device_module(device.type)
 
     def once(watch: bool = False) -> None:
         nonlocal saved
         with torch.set_grad_enabled(bool(workload.inputs)):
             out = workload.forward()
         if watch:
-            saved = torch.cuda.memory_allocated(device) - out.nbytes
+            saved = accelerator.memory_allocated(device) - out.nbytes
         if workload.inputs:
             torch.autograd.grad(out, workload.inputs, workload.upstream, allow_unused=True)
 
     for _ in range(3):
         once()
     ms = statistics.median(_times(once, device, repeats))
-    if device.type != "cuda":
+    if device.type == "cpu":
         return Measurement(ms, None, None)
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
+    accelerator.reset_peak_memory_stats(device)
+    before = accelerator.memory_allocated(device)
     once(watch=True)
-    return Measurement(ms, (saved - before) / _MIB, (torch.cuda.max_memory_allocated(device) - before) / _MIB)
+    return Measurement(ms, (saved - before) / _MIB, (accelerator.max_memory_allocated(device) - before) / _MIB)
 
 
 def _times(run: Callable[[], None], device: torch.device, repeats: int) -> list[float]:
-    if device.type != "cuda":
+    if device.type == "cpu":
         return [1e3 * seconds for seconds in timeit.repeat(run, repeat=repeats, number=1)]
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    marks = [torch.get_device_module(device.type).Event(enable_timing=True) for _ in range(repeats + 1)]
     marks[0].record()
     for mark in marks[1:]:
         run()

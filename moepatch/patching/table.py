@@ -18,7 +18,7 @@ def render(report: dict[str, Any], *, counts: bool = True) -> str:
         lines.append("Nothing is patched: moepatch.apply() has not been called.")
     else:
         lines.append(f"backend {environment['backend']}{', strict' if environment['strict'] else ''}")
-    lines += [f"{name}: {environment[name]}" for name in ("device", "kernels") if name in environment]
+    lines += [f"{name}: {environment[name]}" for name in ("device", "kernels", "note") if name in environment]
     sections = (
         _states(report["patches"]),
         _calls(report["patches"], counts),
@@ -61,7 +61,8 @@ def _states(patches: list[dict[str, Any]]) -> list[str]:
     present = {_split(p["target"])[0] for p in patches if not _for_another_release(p)}
     others, absent = 0, []
     for patch in patches:
-        family = _split(patch["target"])[0]
+        # The compat group patches libraries, not model families.
+        family = patch["target"].partition(".")[0] if patch["group"] == "compat" else _split(patch["target"])[0]
         if not _for_another_release(patch):
             key = (patch["state"], patch["reason"] or "")
             groups.setdefault(key, {}).setdefault(family, []).append(patch["group"])

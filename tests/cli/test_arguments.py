@@ -34,7 +34,7 @@ BAD_INPUT = [
     (["verify", "--tokens", "1.5k"], "not a positive whole number"),
     (["verify", "--dtype", "int8"], "not bf16, fp16 or fp32"),
     (["verify", "--backend", "cuda"], "unknown backend 'cuda'"),
-    (["verify", "--backend", "npu"], "no npu backend"),
+    (["verify", "--backend", "npu"], "backend npu needs an Ascend NPU"),
     (["verify", "./missing"], "there is no folder './missing'"),
     (["verify", "runs/today/checkpoint-5"], "there is no folder"),
     (["verify", "Qwen3 30B"], "not a hub name"),

@@ -44,7 +44,7 @@ def test_every_family_has_a_specimen():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", cases([*FIRST, "qwen3_moe", "mixtral"]))
 def test_16_bits(name, dtype):
-    """Errors and limits are pooled over batches: in one, a tensor of 16 numbers beats stock's rounding or not by luck."""
+    """Pooled over batches: in a single one, luck decides whether a tensor of 16 numbers beats stock's rounding."""
     model = SPECIMENS[name].build(dtype)
     squares = defaultdict(lambda: torch.zeros(2))
     for _ in range(8):
