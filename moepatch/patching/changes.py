@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 Factory = Callable[[Any], Any]
@@ -73,15 +73,11 @@ class MethodChange(ModuleChange):
         return super().displacer() if current is self.replacement else owner_of(current)
 
 
-def _call_replacement(*args: Any, _replacement: Callable[..., Any], **kwargs: Any) -> Any:
-    return _replacement(*args, **kwargs)
-
-
 class BodyChange(ModuleChange):
-    """Replace what a module's function does, and keep the function object.
+    """Replace what a module's function does, and keep the function object and its signature.
 
     Rebinding the name would break pickling: models hold on to the function, and pickle refuses a function that its
-    own name no longer leads to.
+    own name no longer leads to. The signature stays because `torch.compile` remembers it for each function object.
     """
 
     def __init__(self, module: ModuleType, name: str, factory: Factory) -> None:
@@ -89,18 +85,31 @@ class BodyChange(ModuleChange):
         function = self._value
         original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
         original.__kwdefaults__, original.__annotations__ = function.__kwdefaults__, function.__annotations__
-        self._original, replacement = original, factory(original)
-        # A code object of its own lets torch.compile tell the patched functions apart.
-        self._code = _call_replacement.__code__.replace(co_name=name)
-        function.__kwdefaults__, function.__defaults__ = {"_replacement": replacement}, None
+        replacement = factory(original)
+        self._original, self._global = original, f"_moepatch_{name}"
+        while self._global in function.__globals__:  # an earlier change that is buried under someone else's
+            self._global += "_"
+        self._code = _forwarder(original, self._global)
+        function.__globals__[self._global] = replacement
         function.__code__, function.__wrapped__ = self._code, original
 
     def undo(self) -> bool:
-        function, original = self._value, self._original
+        function = self._value
         if function.__code__ is not self._code:
             return False
-        function.__code__, function.__defaults__ = original.__code__, original.__defaults__
-        function.__kwdefaults__ = original.__kwdefaults__
-        del function.__wrapped__
+        function.__code__ = self._original.__code__
+        del function.__wrapped__, function.__globals__[self._global]
         put_back(self.lifted)
         return True
+
+
+def _forwarder(function: FunctionType, callee: str) -> CodeType:
+    """Code that takes the parameters of `function` and hands them all to the global `callee`."""
+    import inspect
+
+    signature = inspect.signature(function)
+    bare = [p.replace(default=p.empty, annotation=p.empty) for p in signature.parameters.values()]
+    arguments = ", ".join(f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else str(p) for p in bare)
+    source = f"lambda {str(inspect.Signature(bare))[1:-1]}: {callee}({arguments})"
+    code: CodeType = eval(compile(source, f"<moepatch {function.__name__}>", "eval")).__code__
+    return code.replace(co_name=function.__name__)
