@@ -7,8 +7,8 @@ A backend is a package with one function per op, taking the site's target and th
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -62,8 +62,7 @@ def run(op: Op, site: Site, floats: tuple[Tensor | None, ...], *args: Any) -> An
         return _counted(site, op.reference(*args))
     reason = reason or _why_unavailable(name)
     if reason is None:
-        from moepatch import cuda as backend
-
+        backend = _package(name)
         reason = backend.declines(op.name, tensors, args)
         if reason is None:
             return getattr(backend, op.name)(site.target, *args)
@@ -76,6 +75,17 @@ def product_dtype(x: Tensor) -> torch.dtype:
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return x.dtype
+
+
+def _package(backend: str) -> ModuleType:
+    """With import statements, because `torch.compile` cannot trace `importlib`."""
+    if backend == "npu":
+        from moepatch import npu
+
+        return npu
+    from moepatch import cuda
+
+    return cuda
 
 
 def _unreadable(tensors: list[Tensor]) -> str | None:
@@ -133,12 +143,10 @@ def _why_unavailable(backend: str) -> str | None:
 
 @functools.cache
 def _load(backend: str) -> str | None:
-    if backend != "triton":
-        return f"this release of moepatch has no {backend} backend"
     try:
-        importlib.import_module("moepatch.cuda")
+        _package(backend)
     except ImportError as error:
-        return f"the triton backend cannot be imported ({error})"
+        return f"the {backend} backend cannot be imported ({error})"
     return None
 
 
