@@ -130,7 +130,9 @@ def test_fsdp1():
 
 # Last in the file: DeepSpeed changes torch for the rest of the process.
 @on_two_ranks
-@pytest.mark.parametrize("variant", ["default", "no_leaves", "no_leaves_lora", "loaded_partitioned_and_checkpointed"])
+@pytest.mark.parametrize(
+    "variant", ["default", "lora", "no_leaves", "no_leaves_lora", "loaded_partitioned_and_checkpointed"]
+)
 def test_zero3(variant):
     """By default DeepSpeed gathers this family's MoE block as one leaf. Other families' modules go one by one."""
     deepspeed = need("deepspeed")
@@ -138,12 +140,15 @@ def test_zero3(variant):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     lora, leaves = variant.endswith("lora"), not variant.startswith("no_leaves")
     stock, model = one_process(lora), build(lora)
+    # PEFT moves a stacked weight into a parametrization for each call. Outside a leaf and without any prefetching,
+    # DeepSpeed then raises "tracing error", on unpatched code too.
+    prefetch = 4096 if STACKED and lora and not leaves else 0
     zero = {
         "stage": 3,
         # Release every parameter, however small, as soon as its module has run.
         "stage3_param_persistence_threshold": 0,
         "stage3_max_reuse_distance": 0,
-        "stage3_prefetch_bucket_size": 0,
+        "stage3_prefetch_bucket_size": prefetch,
         "reduce_bucket_size": 100_000,
         **({} if leaves else {"leaf_module": {"classes": []}}),
     }
@@ -159,8 +164,9 @@ def test_zero3(variant):
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": True})
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(trained.values(), RATE), config=config)
-    steps, looped = [], not STACKED and not leaves
-    with warns_if(looped, "ZeRO-3"):
+    steps, looped = [], not STACKED and (lora or not leaves)
+    reason = "an adapter" if leaves else "ZeRO-3"
+    with warns_if(looped, reason):
         for index in range(STEPS):
             ids = batch(index, dist.get_rank())
             engine.backward(engine(input_ids=ids, labels=ids).loss)
@@ -169,7 +175,7 @@ def test_zero3(variant):
     assert all(p.numel() == 0 for p in model.get_submodule(BLOCK).parameters())
     assert_complete_and_same(steps, stock)
     if looped:
-        assert_fused(GROUPS - {"experts"}, experts="ZeRO-3")
+        assert_fused(GROUPS - {"experts"}, experts=reason)
     else:
         assert_fused()
         assert not unreached(model)
