@@ -1,3 +1,6 @@
+import functools
+
+import numpy
 import pytest
 import torch
 from hypothesis import given, settings
@@ -195,7 +198,9 @@ def test_repeats_are_bitwise_equal():
 
 
 @pytest.mark.parametrize("layout", ["plain", "gpt_oss"])
-def test_a_token_does_not_depend_on_its_batch_or_on_grad_mode(layout):
+def test_a_token_does_not_depend_on_its_batch_or_on_grad_mode(layout, monkeypatch):
+    # The interpreter multiplies with BLAS, which on some CPUs sums a row in an order that depends on its position.
+    monkeypatch.setattr("numpy.matmul", functools.partial(numpy.einsum, "ik,kj"))
     layer = Layer(TOKENS, *REAL, HALF, layout) if GPU else Layer(150, *TINY, HALF, layout)
     whole = layer.run()[0][0]
     ids, (x, scores, *weights) = layer.ids, layer.inputs
