@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import logging
 import os
 from collections.abc import Callable
@@ -39,7 +40,7 @@ def turn_on() -> None:
     wrapt.register_post_import_hook(lambda module: _go_on_top(), _NPU_PATCHES)
 
 
-def _go_on_top(*_: Any, **__: Any) -> None:
+def _go_on_top(**_: Any) -> None:
     """Take every patch off and put it on again, over whatever verl has overwritten since."""
     with api._manifest.lock:
         if options := api._manifest.options:
@@ -48,13 +49,13 @@ def _go_on_top(*_: Any, **__: Any) -> None:
 
 
 def _followed_by(action: Callable[..., None]) -> Callable[[ModuleType, str, Site], Change | Refusal]:
-    """A patch that calls `action` after one of verl's functions, with the same arguments."""
+    """A patch that calls `action` after one of verl's functions, with the same arguments by name."""
 
     def make(module: ModuleType, name: str, site: Site) -> Change | Refusal:
         def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             def followed(*args: Any, **kwargs: Any) -> Any:
                 result = original(*args, **kwargs)
-                action(*args, **kwargs)
+                action(**inspect.signature(original).bind(*args, **kwargs).arguments)
                 return result
 
             return followed
@@ -64,7 +65,7 @@ def _followed_by(action: Callable[..., None]) -> Callable[[ModuleType, str, Site
     return make
 
 
-def _report(model: Any, *_: Any, **settings: Any) -> None:
+def _report(model: Any, **settings: Any) -> None:
     """The model is built and everyone has patched it. verl silences `warnings` all the while, so this logs."""
     status = api.attach(model).to_dict()
     environment, homes = status["environment"], {type(module).__module__ for module in model.modules()}

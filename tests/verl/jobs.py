@@ -98,12 +98,13 @@ def shared(library):
     # verl's fused head cannot read an untied weight under FSDP2.
     fused = {"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}}
     results = []
-    for settings in (fused, {**fused, "use_liger": True}) if library else ({}, {}):
-        if "use_liger" in settings:
+    # Liger cannot patch a model that has a dense layer.
+    for model, settings in (("tied", fused), ("sparse", {**fused, "use_liger": True})):
+        if library and "use_liger" in settings:
             # Liger's norm takes rsqrt from libdevice, which Triton's interpreter lacks.
             language = importlib.import_module("triton.language")
             importlib.import_module("liger_kernel.ops.rms_norm").rsqrt = lambda x, tl=language: tl.rsqrt(x)
-        worker = TrainingWorker(worker_config(library, "tied", **settings))
+        worker = TrainingWorker(worker_config(library, model, **(settings if library else {})))
         results.append({**train(worker), "status": model_status(worker)})
     return results
 

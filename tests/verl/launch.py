@@ -23,7 +23,7 @@ class Rank(NamedTuple):
 
 
 def write_models(folder):
-    """Two tiny Qwen3-MoEs, the first layer dense, with a tokenizer; and chats to train on."""
+    """Tiny Qwen3-MoEs with a tokenizer; and chats to train on."""
     import pandas
     import tokenizers
     import transformers
@@ -38,8 +38,9 @@ def write_models(folder):
         "{% for turn in messages %}{{ turn['role'] }} {{ turn['content'] }} [end] {% endfor %}"
         "{{ 'assistant ' if add_generation_prompt }}"
     )
-    for name in ("moe", "tied"):
-        model = tiny_model(vocab_size=32, num_experts=4, initializer_range=0.1, tie_word_embeddings=name == "tied")
+    tied = {"tie_word_embeddings": True}
+    for name, settings in {"moe": {}, "tied": tied, "sparse": {**tied, "mlp_only_layers": []}}.items():
+        model = tiny_model(vocab_size=32, num_experts=4, initializer_range=0.1, **settings)
         model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
     turns = [{"user": f"w{i} w{2 * i}", "assistant": f"w{3 * i} " * (i + 1)} for i in range(4)]
