@@ -6,6 +6,7 @@ The real launchers run on uninitialised CPU tensors, with each launch turned int
 """
 
 import json
+import re
 import sys
 
 import torch
@@ -73,7 +74,8 @@ def pretend(capability, report):
 def describe(kernel):
     ptx = kernel.asm["ptx"]
     facts = {"kernel": kernel.name, "shared": kernel.metadata.shared, "tma": "cp.async.bulk.tensor" in ptx}
-    print(json.dumps({**facts, "mma": "mma" in ptx, "atomic": "atom.global" in ptx or "red.global" in ptx}), flush=True)
+    atomic = re.search(r"\b(atom|red)\.\S*global|cp\.reduce", ptx)
+    print(json.dumps({**facts, "mma": "mma" in ptx, "atomic": bool(atomic)}), flush=True)
 
 
 if __name__ == "__main__":
