@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import moepatch
+from tests.hosts import harness
+from tests.hosts.harness import assert_fused, assert_same
 from tests.machine import DEVICE, GPU
-from tests.tiny import GROUPS, assert_close, groups_run_on, patches, tiny_model
+from tests.tiny import GROUPS, groups_run_on, patches, tiny_model
 
 COMPILER = "inductor" if GPU else "aot_eager"
 
@@ -35,8 +37,9 @@ class Layers(torch.nn.Module):
 
 def step(function, module, x):
     out = function(x)
-    grads = torch.autograd.grad(out.square().sum(), [x, *module.parameters()], materialize_grads=True)
-    return [out.detach(), *grads]
+    leaves = {"x": x, **dict(module.named_parameters())}
+    grads = torch.autograd.grad(out.square().sum(), list(leaves.values()), materialize_grads=True)
+    return {"out": out.detach(), **dict(zip(leaves, grads, strict=True))}
 
 
 def batch(tokens):
@@ -50,14 +53,28 @@ def test_one_graph_for_every_length():
     compiled = torch.compile(layers, fullgraph=True, dynamic=True, backend=COMPILER)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for x, expected in zip(batches, stock, strict=True):
-            assert_close(step(compiled, layers, x), expected)
+            assert_same(step(compiled, layers, x), expected)
     per_step = {"experts": 1, "router": 1, "rms_norm": 8, "rope": 2, "mlp": 1}
     assert {group: patch["calls"] for group, patch in patches().items()} == {
         g: {"triton": 3 * n} for g, n in per_step.items()
     }
     with torch.no_grad():
-        assert_close([compiled(batches[0])], stock[0][:1])
+        assert_same({"out": compiled(batches[0])}, {"out": stock[0]["out"]})
     assert patches()["experts"]["calls"] == {"triton": 4}
+    assert_fused()
+
+
+@pytest.mark.slow
+def test_a_whole_model_with_its_loss():
+    model = harness.tiny_model(num_hidden_layers=1, mlp_only_layers=[])
+    batches = [harness.tokens(length, (2, length)) for length in (5, 9)]
+    stock = [harness.step(model, ids, use_cache=False) for ids in batches]
+    moepatch.apply(backend="triton", strict=True)
+    model.compile(fullgraph=True, dynamic=True, backend=COMPILER)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_same([harness.step(model, ids, use_cache=False) for ids in batches], stock)
+    assert_fused(GROUPS - {"mlp"})
+    assert harness.calls()["experts"] == 2
 
 
 def test_a_checkpointed_block_compiles():
@@ -69,8 +86,8 @@ def test_a_checkpointed_block_compiles():
 
     stock = step(checkpointed, block, x)
     moepatch.apply(backend="triton", strict=True)
-    assert_close(step(torch.compile(checkpointed, fullgraph=True, dynamic=True, backend=COMPILER), block, x), stock)
-    assert groups_run_on("triton") == {"experts", "router"}
+    assert_same(step(torch.compile(checkpointed, fullgraph=True, dynamic=True, backend=COMPILER), block, x), stock)
+    assert_fused({"experts", "router"})
 
 
 def test_the_reference_backend_compiles_and_counts():
@@ -79,7 +96,7 @@ def test_the_reference_backend_compiles_and_counts():
     moepatch.apply(backend="reference", strict=True)
     compiled = torch.compile(layers, fullgraph=True, backend="aot_eager")
     for _ in range(2):
-        assert_close(step(compiled, layers, x), stock)
+        assert_same(step(compiled, layers, x), stock)
     assert groups_run_on("reference") == GROUPS
     assert patches()["experts"]["calls"] == {"reference": 2}
 
@@ -90,7 +107,7 @@ def test_compiled_code_follows_apply_and_revert():
     compiled = torch.compile(layers, fullgraph=True, backend="aot_eager")
     stock = compiled(x)
     moepatch.apply(backend="triton", strict=True)
-    assert_close([compiled(x)], [stock])
+    assert_same({"out": compiled(x)}, {"out": stock})
     assert groups_run_on("triton") == {"rms_norm", "rope", "mlp"}
     moepatch.revert()
     assert torch.equal(compiled(x), stock)
@@ -105,5 +122,5 @@ def test_a_fallback_compiles_and_warns():
     stock = mlp(x)
     moepatch.apply(backend="triton")
     with pytest.warns(moepatch.MoepatchWarning, match="not SiLU"):
-        assert_close([torch.compile(mlp, fullgraph=True, backend="aot_eager")(x)], [stock])
+        assert_same({"out": torch.compile(mlp, fullgraph=True, backend="aot_eager")(x)}, {"out": stock})
     assert patches()["mlp"]["fallbacks"]
