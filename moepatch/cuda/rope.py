@@ -110,6 +110,7 @@ def _rotate(
     if cos.stride() != sin.stride() or cos.stride(2) != 1:
         cos, sin = cos.contiguous(), sin.contiguous()
     q = _adjacent_channels(q)
+    keys: tuple[Any, ...]
     if k is None:
         keys, k_heads = (None, None, None, None), 0
     else:
@@ -153,7 +154,8 @@ class _Rope(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_q: Tensor, d_k: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order()
-        d_q, d_k = _rotate(d_q, d_k if ctx.has_k else None, *ctx.dtypes, True, *ctx.saved_tensors, *ctx.settings)
+        (q_dtype, k_dtype), (cos, sin) = ctx.dtypes, ctx.saved_tensors
+        d_q, d_k = _rotate(d_q, d_k if ctx.has_k else None, q_dtype, k_dtype, True, cos, sin, *ctx.settings)
         return d_q, d_k if ctx.has_k else None, None, None, None, None
 
 

@@ -39,7 +39,7 @@ class ExpertWeights(NamedTuple):
     """The activation. `None` is SwiGLU."""
 
     @property
-    def tensors(self) -> tuple[Tensor | None, ...]:
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         return self.gate_up, self.down, self.gate_up_bias, self.down_bias
 
 

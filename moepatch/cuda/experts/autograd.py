@@ -14,15 +14,16 @@ from moepatch.ops import ExpertWeights
 from moepatch.ops.dispatch import product_dtype
 from moepatch.ops.experts import stack
 
-_SWIGLU = (False, False, None, None)
-"""The passes' description of plain experts: not transposed, not interleaved, no alpha and no limit."""
+Form = tuple[bool, bool, float | None, float | None]
+"""The passes' description of the experts: transposed, interleaved, and the clamped activation's alpha and limit."""
+_SWIGLU: Form = (False, False, None, None)
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor, gate_up_bias: Tensor | None,
-        down_bias: Tensor | None, ids: Tensor, form: tuple[Any, ...], dtype: torch.dtype, target: str,
+        down_bias: Tensor | None, ids: Tensor, form: Form, dtype: torch.dtype, target: str,
     ) -> Tensor:  # fmt: skip
         parameters = (gate_up, down, gate_up_bias, down_bias)
         out, *kept = passes.forward(x, ids, scores, *parameters, *form, dtype, True, target)
@@ -35,16 +36,17 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order()
         x, scores, gate_up, down, gate_up_bias, down_bias, z, *order = ctx.saved_tensors
+        form: Form = ctx.form
         wanted = ctx.needs_input_grad[:6]
         want_x, _, want_gate_up, want_down, want_gate_up_bias, want_down_bias = wanted
         if not torch.compiler.is_compiling():
             ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `del z` below then frees it
         dz, d_scores, d_down, d_down_bias = passes.backward_down(
-            d_out, z, scores, down, down_bias, order, *ctx.form, want_down, want_down_bias
+            d_out, z, scores, down, down_bias, order, *form, want_down, want_down_bias
         )
         del z
         dx, d_gate_up, d_gate_up_bias = passes.backward_up(
-            dz, x, gate_up, gate_up_bias, order, scores.shape[1], ctx.form[0], want_x, want_gate_up, want_gate_up_bias
+            dz, x, gate_up, gate_up_bias, order, scores.shape[1], form[0], want_x, want_gate_up, want_gate_up_bias
         )
         grads = (dx, d_scores, d_gate_up, d_down, d_gate_up_bias, d_down_bias)
         return *[grad if want else None for grad, want in zip(grads, wanted, strict=True)], None, None, None, None
@@ -91,7 +93,8 @@ def _listed_forward(
 
 
 def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights) -> Tensor:
-    form = (weights.transposed, weights.interleaved, *(weights.clamp or (None, None)))
+    alpha, limit = weights.clamp or (None, None)
+    form = (weights.transposed, weights.interleaved, alpha, limit)
     dtype, x = x.dtype, x.to(product_dtype(x))
     if needs_backward(x, scores, *weights.tensors):
         return _Experts.apply(x, scores, *weights.tensors, ids, form, dtype, target)
