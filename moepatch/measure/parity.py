@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 import moepatch
 from moepatch.measure.tape import RoutingTape
@@ -93,7 +94,7 @@ def _run(
     trained = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
     handles = [parameter.register_post_accumulate_grad_hook(hook_for(name)) for name, parameter in trained]
     try:
-        with routing:
+        with routing, _SliceOnce():
             output = model(**batch)
         sink("loss", output.loss.detach())
         sink("logits", output.logits.detach())
@@ -102,6 +103,27 @@ def _run(
         for handle in handles:
             handle.remove()
     return float(output.loss.detach())
+
+
+class _SliceOnce(TorchFunctionMode):
+    """Serve stock's `weight[expert]` from one `unbind`, which gives the same views and the same gradient.
+
+    Indexing would build a gradient of all E experts for each of them: minutes per billion parameters on a CPU.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._slices: dict[int, tuple[Tensor, ...]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and type(args[0]) is nn.Parameter and torch.is_grad_enabled():
+            weight, index = args
+            scalar = type(index) is int or (type(index) is Tensor and index.ndim == 0 and index.dtype == torch.int64)
+            if scalar and weight.ndim == 3:
+                if id(weight) not in self._slices:
+                    self._slices[id(weight)] = weight.unbind()
+                return self._slices[id(weight)][index]
+        return func(*args, **(kwargs or {}))
 
 
 class _Errors:

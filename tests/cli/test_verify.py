@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from moepatch import cuda
-from moepatch.measure import machine, models
+from moepatch.measure import machine, models, parity
 from moepatch.measure.presets import PRESETS
 from moepatch.measure.sources import locate
 from tests.machine import GPU, python
@@ -62,6 +62,19 @@ def test_right_kernels_pass(dtype, cli):
     assert groups_run(report, "triton") == GROUPS
     assert report["steps"][0]["routed_tokens"] == report["tokens"]
     assert states() == {}
+
+
+@pytest.mark.parametrize("index", [int, torch.tensor])
+def test_slicing_experts_once_gives_the_bits_of_indexing(index):
+    weight, x = torch.nn.Parameter(torch.randn(4, 5, 5)), torch.randn(3, 5)
+
+    def loss():
+        return sum((x @ weight[index(expert)]).square().sum() for expert in (0, 3))
+
+    with parity._SliceOnce():
+        sliced = loss()
+        assert weight[index(0)].grad_fn is weight[index(3)].grad_fn
+    assert torch.equal(*(torch.autograd.grad(total, weight)[0] for total in (sliced, loss())))
 
 
 def spoil_gradient(tensor, change):
