@@ -56,7 +56,9 @@ def test_doctor_shows_a_running_trainer(cli, tmp_path):
     assert text.out.startswith(f"process {child.pid}, rank 3: {script}\n")
     assert "backend reference" in text.out
     assert "secret" not in text.out + data.out
-    assert {patch["state"] for patch in data.json["patches"]} == {"pending"}
+    # Without torch_npu, the compat group is skipped at once.
+    states = {(patch["group"] == "compat", patch["state"]) for patch in data.json["patches"]}
+    assert states == {(False, "pending"), (True, "skipped")}
     (record,) = data.json["processes"]
     assert (record["version"], record["pid"], record["rank"], record["script"]) == (1, child.pid, "3", str(script))
 
