@@ -68,7 +68,8 @@ def layer_workload(layer: nn.Module, preset: Preset, tokens: int, skew: float, b
 
 def step_workload(model: nn.Module, tokens: int, length: int, backward: bool) -> Workload:
     """Forward and backward of the loss over sequences of `length`; no optimizer, no checkpointing."""
-    parameters, length = list(model.parameters()), min(length, tokens)
+    parameters: list[Tensor] = list(model.parameters())
+    length = min(length, tokens)
     vocabulary = model.config.vocab_size  # type: ignore[union-attr]
     ids = torch.randint(vocabulary, (tokens // length, length), device=parameters[0].device)  # type: ignore[arg-type]
     return Workload(lambda: model(input_ids=ids, labels=ids).loss, parameters if backward else [], None)
