@@ -26,6 +26,8 @@ class Tile(NamedTuple):
     stages: int
     tma: bool = False
     persistent: bool = False
+    run: int = 1
+    pieces: int = 1
 
 
 class ExpertTiles(NamedTuple):
@@ -64,7 +66,7 @@ def expert_tiles(gpu: Gpu, hidden: int, width: int, itemsize: int, transposed: b
     elif tma:
         rows = Tile(ROW_TILE, 256, 64, 8, 4, tma, persistent=True)
         # Loading the row numbers takes half of the stages, which leaves three buffers for the rows themselves.
-        weight_grad = Tile(128, 256, 64, 8, 6, tma)
+        weight_grad = Tile(128, 256, 64, 8, 7, tma, True, 2, 2)
     else:
         # Fits the 99 KiB of shared memory on Ada and on consumer Ampere and Blackwell cards.
         rows = Tile(ROW_TILE, 128, 64, 8, 3)

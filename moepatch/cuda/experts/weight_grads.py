@@ -11,10 +11,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moepatch.cuda.experts.blocks import gather_tile, load_tile, multiply_add, operand, store_tile, token_rows
+from moepatch.cuda.experts.blocks import gather_tile, halves, load_tile, multiply_add, operand, store_tile, token_rows
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.launch import ceil_div, launch
 from moepatch.cuda.tiles import Tile
+
+
+@triton.jit
+def _store_in_pieces(
+    out, expert, m, n, tile, M: tl.constexpr, N: tl.constexpr, TMA: tl.constexpr, PIECES: tl.constexpr
+):
+    """Only one piece at a time needs shared memory."""
+    if PIECES == 1:
+        store_tile(out, expert, m, n, tile, M, N, TMA)
+    else:
+        left, right = halves(tile)
+        _store_in_pieces(out, expert, m, n, left, M, N, TMA, PIECES // 2)
+        _store_in_pieces(out, expert, m, n + left.shape[1], right, M, N, TMA, PIECES // 2)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -22,26 +35,31 @@ def _matrix_kernel(
     sorted_rows, tokens, out, slot_of_row, first_row, counts, height,
     K: tl.constexpr, SORTED_WIDTH: tl.constexpr, H: tl.constexpr, HIDDEN_FIRST: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr,
+    PROGRAMS: tl.constexpr, FLATTEN: tl.constexpr, PIECES: tl.constexpr,
 ):  # fmt: skip
     M: tl.constexpr = H if HIDDEN_FIRST else SORTED_WIDTH
     N: tl.constexpr = SORTED_WIDTH if HIDDEN_FIRST else H
     DOWN: tl.constexpr = (M + BM - 1) // BM
     ACROSS: tl.constexpr = (N + BN - 1) // BN
-    tile = tl.program_id(0)
-    expert, m, n = tile // (DOWN * ACROSS), tile // ACROSS % DOWN * BM, tile % ACROSS * BN
-    start = tl.multiple_of(tl.load(first_row + expert), BK)
-    acc = tl.zeros((BM, BN), tl.float32)
-    for step in range(tl.cdiv(tl.load(counts + expert), BK)):
-        row = start + step * BK
-        starts, real = token_rows(tokens, tl.load(slot_of_row + row + tl.arange(0, BK)), H, K)
-        if HIDDEN_FIRST:
-            left = gather_tile(starts, real, m, H, BM)
-            right = load_tile(sorted_rows, 0, row, n, height, SORTED_WIDTH, BK, BN, TMA)
-        else:
-            left = load_tile(sorted_rows, 0, row, m, height, SORTED_WIDTH, BK, BM, TMA)
-            right = gather_tile(starts, real, n, H, BN)
-        acc = multiply_add(left.T, right, acc)
-    store_tile(out, expert, m, n, acc, M, N, TMA)
+    expert, first = tl.program_id(0) // PROGRAMS, tl.program_id(0) % PROGRAMS
+    start, steps = tl.multiple_of(tl.load(first_row + expert), BK), tl.cdiv(tl.load(counts + expert), BK)
+    finished = first - PROGRAMS
+    for tile in tl.range(first, DOWN * ACROSS, PROGRAMS, flatten=FLATTEN):
+        m, n = tile // ACROSS * BM, tile % ACROSS * BN
+        acc = tl.zeros((BM, BN), tl.float32)
+        for step in range(steps):
+            row = start + step * BK
+            starts, real = token_rows(tokens, tl.load(slot_of_row + row + tl.arange(0, BK)), H, K)
+            if HIDDEN_FIRST:
+                left = gather_tile(starts, real, m, H, BM)
+                right = load_tile(sorted_rows, 0, row, n, height, SORTED_WIDTH, BK, BN, TMA)
+            else:
+                left = load_tile(sorted_rows, 0, row, m, height, SORTED_WIDTH, BK, BM, TMA)
+                right = gather_tile(starts, real, n, H, BN)
+            acc = multiply_add(left.T, right, acc)
+
+        finished += PROGRAMS
+        _store_in_pieces(out, expert, finished // ACROSS * BM, finished % ACROSS * BN, acc, M, N, TMA, PIECES)
 
 
 @triton.jit
@@ -76,12 +94,15 @@ def matrix_grad(
     (height, width), hidden, count = sorted_rows.shape, tokens.shape[1], order.counts.numel()
     m, n = (hidden, width) if hidden_first else (width, hidden)
     out = tokens.new_empty((count, m, n), dtype=dtype)
+    programs = ceil_div(ceil_div(m, tile.rows) * ceil_div(n, tile.cols), tile.run)
+    pieces = tile.pieces * dtype.itemsize // tokens.dtype.itemsize or 1
     launch(
-        _matrix_kernel, (count * ceil_div(m, tile.rows) * ceil_div(n, tile.cols),),
+        _matrix_kernel, (count * programs,),
         operand(sorted_rows, tile.tma, tile.depth, tile.cols if hidden_first else tile.rows), tokens,
-        operand(out, tile.tma, tile.rows, tile.cols), order.slot_of_row, order.first_row, order.counts, height,
-        k, width, hidden, hidden_first,
-        tile.rows, tile.cols, tile.depth, tile.tma, num_warps=tile.warps, num_stages=tile.stages,
+        operand(out, tile.tma, tile.rows, tile.cols // pieces), order.slot_of_row, order.first_row, order.counts,
+        height, k, width, hidden, hidden_first,
+        tile.rows, tile.cols, tile.depth, tile.tma, programs, tile.persistent, pieces,
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
 
