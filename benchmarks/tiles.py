@@ -27,8 +27,12 @@ from moepatch.measure.speed import random_routing
 
 ROW_TILES = [Tile(128, 256, 64, 8, stages, True, persistent) for stages in (3, 4) for persistent in (True, False)]
 ROW_TILES += [Tile(128, 128, 64, 4, 3, True, False), Tile(128, 256, 32, 8, 7, True, True)]
-GRAD_TILES = [Tile(m, n, 64, 8, stages, True) for m, n in ((128, 256), (256, 128)) for stages in (5, 6, 7, 8)]
-GRAD_TILES += [Tile(128, 128, 64, 4, 5, True), Tile(128, 128, 64, 8, 5, True), Tile(128, 256, 32, 8, 13, True)]
+GRAD_TILES = [
+    Tile(m, n, 64, 8, stages, True, run > 1, run, pieces)
+    for m, n in ((128, 256), (256, 128))
+    for stages, pieces in ((6, 1), (7, 2))
+    for run in (1, 2, 4)
+]
 
 
 def candidates(preset: Preset, tokens: int) -> Iterator[tuple[str, str, Callable[[], object]]]:
@@ -59,6 +63,7 @@ def candidates(preset: Preset, tokens: int) -> Iterator[tuple[str, str, Callable
             [chosen[name], *(GRAD_TILES if name in ("gate_up_grad", "down_grad") else ROW_TILES)]
         ):
             label = f"{tile.rows}x{tile.cols}x{tile.depth} w{tile.warps} s{tile.stages}{' p' * tile.persistent}"
+            label += f" run {tile.run}" * (tile.run > 1)
             yield name, label + " *" * (tile == chosen[name]), partial(product, tile)
 
 

@@ -2,9 +2,10 @@
 
 usage: python benchmarks/verl_engine.py [--layers N] [--strategy fsdp fsdp2]
 
-The model is Qwen3-30B-A3B cut to a few layers, with random weights. The engine runs with its defaults: fp32 master
-weights, bf16 compute, AdamW, remove-padding and gradient checkpointing. The learning rate is zero, so that both
-sides see the same weights. Exits with 1 if a patch fell back, or if our eval and training log-probs differ in a bit.
+The model is Qwen3-30B-A3B with random weights, cut to a few layers and to the same share of its vocabulary. The engine
+runs with its defaults: fp32 master weights, bf16 compute, AdamW, remove-padding and gradient checkpointing. The
+learning rate is zero, so that both sides see the same weights. Exits with 1 if a patch fell back, or if our eval and
+training log-probs differ in a bit.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from typing import Any
 
 import torch
 from verl.trainer.config import CheckpointConfig
-from verl.utils import tensordict_utils
+from verl.utils import tensordict_utils, torch_functional
 from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig, TrainingWorkerConfig
 from verl.workers.engine_workers import TrainingWorker
 from verl.workers.utils.losses import sft_loss
@@ -32,6 +33,7 @@ from moepatch.measure.presets import PRESETS
 
 LENGTHS = (1500, 2596, 700, 3396) * 4
 MICRO_BATCH = 8192
+ALL_LAYERS = 48
 
 
 def new_worker(folder: str, strategy: str) -> Any:
@@ -59,7 +61,7 @@ def new_worker(folder: str, strategy: str) -> Any:
 
 def batch(**settings: Any) -> Any:
     generator = torch.Generator().manual_seed(0)
-    rows = [torch.randint(150000, (length,), generator=generator) for length in LENGTHS]
+    rows = [torch.randint(3000, (length,), generator=generator) for length in LENGTHS]
     columns = {"input_ids": rows, "position_ids": [torch.arange(n) for n in LENGTHS]}
     columns["loss_mask"] = [torch.ones_like(row) for row in rows]
     nested = {name: torch.nested.as_nested_tensor(column, layout=torch.jagged) for name, column in columns.items()}
@@ -121,6 +123,8 @@ def main() -> int:
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--strategy", nargs="+", choices=("fsdp", "fsdp2"), default=["fsdp", "fsdp2"])
     args = parser.parse_args()
+    # Without flash-attn verl takes log-probs one token at a time, which would hide all else. This one is verl's too.
+    torch_functional.logprobs_from_logits_v2 = torch_functional.logprobs_from_logits_naive
     print(
         f"{torch.cuda.get_device_name()}, {args.layers} layers, {sum(LENGTHS)} tokens in micro-batches of {MICRO_BATCH}"
     )
@@ -130,7 +134,9 @@ def main() -> int:
             DIST_INIT_METHOD=f"file://{folder}/rendezvous", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"
         )
         torch.manual_seed(0)
-        config = models.preset_config(PRESETS["qwen3-30b-a3b"], args.layers)
+        preset = PRESETS["qwen3-30b-a3b"]
+        vocabulary = preset.vocabulary * args.layers // ALL_LAYERS // 128 * 128
+        config = models.preset_config(preset._replace(vocabulary=vocabulary), args.layers)
         models.build(config, torch.bfloat16, torch.device("cuda")).save_pretrained(folder)
         passed = []
         for strategy in args.strategy:

@@ -17,6 +17,7 @@ class Gpu(NamedTuple):
     capability: int
     """80 for an A100, 90 for an H100."""
     processors: int
+    interpreted: bool = False
 
 
 def gpu_of(tensor: torch.Tensor) -> Gpu:
@@ -27,6 +28,6 @@ def gpu_of(tensor: torch.Tensor) -> Gpu:
 def _describe(device: torch.device) -> Gpu:
     if device.type != "cuda":
         # The interpreter takes Hopper's path, on so few processors that persistent loops go round.
-        return Gpu(90, 3)
+        return Gpu(90, 3, interpreted=True)
     properties = torch.cuda.get_device_properties(device)
     return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)

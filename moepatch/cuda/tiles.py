@@ -26,8 +26,11 @@ class Tile(NamedTuple):
     stages: int
     tma: bool = False
     persistent: bool = False
+    """A program does several tiles, and loads for the next while it stores the last."""
     run: int = 1
+    """Weight gradients only: how many tiles of one expert a program does."""
     pieces: int = 1
+    """Weight gradients only: in how many pieces a tile is stored, if its elements are as wide as the inputs'."""
 
 
 class ExpertTiles(NamedTuple):
@@ -55,39 +58,66 @@ class RopeTile(NamedTuple):
     k_heads: int
 
 
+_HOPPER_ROWS = Tile(ROW_TILE, 256, 64, 8, 4, tma=True, persistent=True)
+# Measured on Qwen3-235B's experts. Their reductions are long enough that overlapping the stores gains little.
+_HOPPER_LARGE = ExpertTiles(
+    up=_HOPPER_ROWS,
+    down=_HOPPER_ROWS,
+    activation_grad=_HOPPER_ROWS._replace(persistent=False),
+    input_grad=_HOPPER_ROWS._replace(persistent=False),
+    gate_up_grad=Tile(128, 256, 64, 8, 6, tma=True),
+    down_grad=Tile(128, 256, 64, 8, 6, tma=True),
+)
+
+
 @cache
 def expert_tiles(gpu: Gpu, hidden: int, width: int, itemsize: int, transposed: bool) -> ExpertTiles:
     """Tiles for experts of H = `hidden` and I = `width`, multiplied in elements of `itemsize` bytes."""
+    tiles = _largest_tiles(gpu, hidden, width, itemsize)
+
+    def product(tile: Tile, cols: int) -> Tile:
+        return tile._replace(cols=_shrink(tile.cols, cols))
+
+    def gradient(tile: Tile, sorted_width: int, hidden_first: bool) -> Tile:
+        """Tokens are gathered along H, which costs more than loading sorted rows, so that gets the short side."""
+        short, long = _shrink(tile.rows, hidden), _shrink(tile.cols, sorted_width)
+        return tile._replace(rows=short if hidden_first else long, cols=long if hidden_first else short)
+
+    return ExpertTiles(
+        up=product(tiles.up, 2 * width),
+        down=product(tiles.down, hidden),
+        activation_grad=product(tiles.activation_grad, width),
+        input_grad=product(tiles.input_grad, hidden),
+        gate_up_grad=gradient(tiles.gate_up_grad, 2 * width, transposed),
+        down_grad=gradient(tiles.down_grad, width, not transposed),
+    )
+
+
+def _largest_tiles(gpu: Gpu, hidden: int, width: int, itemsize: int) -> ExpertTiles:
     # The copy engine needs every row to start on a 16-byte boundary.
     tma = gpu.capability == 90 and hidden * itemsize % 16 == 0 and width * itemsize % 16 == 0
-    if itemsize == 4:
+    if coarse(gpu, hidden, width):
+        rows = Tile(ROW_TILE, 512, min(512, next_power_of_2(min(hidden, width))), 8, 2, tma)
+        weight_grad = Tile(512, 512, 32, 4, 2, tma)
+    elif itemsize == 4:
         rows = Tile(ROW_TILE, 64, 32, 8, 2, tma)
         weight_grad = Tile(64, 64, 32, 4, 2, tma)
-    elif tma:
-        rows = Tile(ROW_TILE, 256, 64, 8, 4, tma, persistent=True)
-        # Loading the row numbers takes half of the stages, which leaves three buffers for the rows themselves.
-        weight_grad = Tile(128, 256, 64, 8, 7, tma, True, 2, 2)
-    else:
+    elif not tma:
         # Fits the 99 KiB of shared memory on Ada and on consumer Ampere and Blackwell cards.
         rows = Tile(ROW_TILE, 128, 64, 8, 3)
         weight_grad = Tile(128, 128, 32, 8, 5)
+    elif hidden * width > 2**21:
+        return _HOPPER_LARGE
+    else:
+        rows = _HOPPER_ROWS
+        # Loading the row numbers takes about half of the stages, which leaves four buffers for the rows themselves.
+        weight_grad = Tile(128, 256, 64, 8, 7, tma, persistent=True, run=2, pieces=2)
+    return ExpertTiles(rows, rows, rows, rows, weight_grad, weight_grad)
 
-    def product(cols: int) -> Tile:
-        return rows._replace(cols=_shrink(rows.cols, cols))
 
-    def gradient(sorted_width: int, hidden_first: bool) -> Tile:
-        """Tokens are gathered along H, which costs more than loading sorted rows, so that gets the short side."""
-        short, long = _shrink(weight_grad.rows, hidden), _shrink(weight_grad.cols, sorted_width)
-        return weight_grad._replace(rows=short if hidden_first else long, cols=long if hidden_first else short)
-
-    return ExpertTiles(
-        up=product(2 * width),
-        down=product(hidden),
-        activation_grad=product(width),
-        input_grad=product(hidden),
-        gate_up_grad=gradient(2 * width, transposed),
-        down_grad=gradient(width, not transposed),
-    )
+def coarse(gpu: Gpu, hidden: int, width: int) -> bool:
+    """The interpreter's cost is per tile, so a real model's experts need far larger tiles there than fit a GPU."""
+    return gpu.interpreted and hidden * width >= 2**19
 
 
 def _shrink(size: int, extent: int) -> int:

@@ -72,7 +72,7 @@ def step_workload(model: nn.Module, tokens: int, length: int, backward: bool) ->
     length = min(length, tokens)
     vocabulary = model.config.vocab_size  # type: ignore[union-attr]
     ids = torch.randint(vocabulary, (tokens // length, length), device=parameters[0].device)  # type: ignore[arg-type]
-    return Workload(lambda: model(input_ids=ids, labels=ids).loss, parameters if backward else [], None)
+    return Workload(lambda: model(input_ids=ids, labels=ids).loss, [*parameters] if backward else [], None)
 
 
 def measure(workload: Workload, device: torch.device, repeats: int) -> Measurement:

@@ -10,6 +10,7 @@ import moepatch
 from moepatch import ops
 from moepatch.cuda import device
 from moepatch.cuda.experts import passes
+from moepatch.cuda.tiles import coarse
 from moepatch.ops.experts import listed_reference
 from tests.kernels.harness import Layer, assert_matches, new_site, randn
 from tests.machine import DEVICE, DTYPES, GPU, HALF
@@ -53,6 +54,26 @@ def test_real_shape(dtype, poisoned_memory):
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
 def test_layouts(layout, dtype, poisoned_memory):
     Layer(*((2048, 2880, 1440, 8, 4) if GPU else (150, 272, 144, 2, 2)), dtype, layout).check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["transposed", "gpt_oss"])
+def test_layouts_on_the_tiles_of_small_experts(layout, poisoned_memory):
+    Layer(2048, 1440, 720, 8, 4, HALF, layout).check()
+
+
+@pytest.mark.gpu
+def test_autocast_on_the_tiles_of_large_experts(poisoned_memory):
+    layer = Layer(2048, 2880, 1440, 8, 4, torch.float32)
+    layer.ids[layer.ids == 3] = 8  # an idle expert
+    layer.check(autocast=HALF)
+
+
+@pytest.mark.skipif(GPU, reason="the interpreter alone has these tiles")
+def test_the_coarse_tiles_of_the_interpreter(poisoned_memory):
+    layer = Layer(9, 1040, 528, 2, 1, torch.float32)
+    assert coarse(device.gpu_of(layer.ids), 1040, 528)
+    layer.check()
 
 
 @pytest.mark.parametrize("layout", ["plain", "transposed", "gpt_oss"])

@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts.blocks import gather_tile, token_rows
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.launch import launch
-from moepatch.cuda.tiles import ROW_TILE, row_pieces
+from moepatch.cuda.tiles import ROW_TILE, coarse, row_pieces
 from moepatch.ops import Clamp
 
 
@@ -82,7 +83,7 @@ def activation_backward(
     """
     height, width = g.shape
     dz = g.new_empty((height, 2 * width))
-    tile = row_pieces(width, elements=1024, widest=256)
+    tile = row_pieces(width, elements=2**15 if coarse(gpu_of(g), d_out.shape[1], width) else 1024, widest=256)
     rows = min(tile.rows, ROW_TILE)
     launch(
         _backward_kernel, (height // rows,),

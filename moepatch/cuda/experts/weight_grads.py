@@ -1,6 +1,6 @@
 """Gradients of the expert matrices and biases.
 
-One program owns one tile of one expert's gradient, sums that expert's rows in order, and stores once. So there are
+One program owns a tile of one expert's gradient, sums that expert's rows in order, and stores once. So there are
 no atomics, and an idle expert gets zeros.
 """
 
@@ -58,6 +58,7 @@ def _matrix_kernel(
                 right = gather_tile(starts, real, n, H, BN)
             acc = multiply_add(left.T, right, acc)
 
+        # A counter of its own keeps the store from tying down the loads, as in the row products.
         finished += PROGRAMS
         _store_in_pieces(out, expert, finished // ACROSS * BM, finished % ACROSS * BN, acc, M, N, TMA, PIECES)
 
