@@ -58,13 +58,12 @@ class RopeTile(NamedTuple):
     k_heads: int
 
 
-_HOPPER_ROWS = Tile(ROW_TILE, 256, 64, 8, 4, tma=True, persistent=True)
-# Measured on Qwen3-235B's experts. Their reductions are long enough that overlapping the stores gains little.
+# Measured on Qwen3-235B's experts, whose reductions are so long that one tile per program is faster.
 _HOPPER_LARGE = ExpertTiles(
-    up=_HOPPER_ROWS,
-    down=_HOPPER_ROWS,
-    activation_grad=_HOPPER_ROWS._replace(persistent=False),
-    input_grad=_HOPPER_ROWS._replace(persistent=False),
+    up=Tile(ROW_TILE, 256, 64, 8, 3, tma=True),
+    down=Tile(ROW_TILE, 256, 64, 8, 4, tma=True),
+    activation_grad=Tile(ROW_TILE, 256, 64, 8, 3, tma=True),
+    input_grad=Tile(ROW_TILE, 256, 64, 8, 4, tma=True),
     gate_up_grad=Tile(128, 256, 64, 8, 6, tma=True),
     down_grad=Tile(128, 256, 64, 8, 6, tma=True),
 )
@@ -109,7 +108,7 @@ def _largest_tiles(gpu: Gpu, hidden: int, width: int, itemsize: int) -> ExpertTi
     elif hidden * width > 2**21:
         return _HOPPER_LARGE
     else:
-        rows = _HOPPER_ROWS
+        rows = Tile(ROW_TILE, 256, 64, 8, 4, tma, persistent=True)
         # Loading the row numbers takes about half of the stages, which leaves four buffers for the rows themselves.
         weight_grad = Tile(128, 256, 64, 8, 7, tma, persistent=True, run=2, pieces=2)
     return ExpertTiles(rows, rows, rows, rows, weight_grad, weight_grad)
