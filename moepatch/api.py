@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -13,17 +14,38 @@ from moepatch.hf import patches
 from moepatch.integrations import compat
 from moepatch.patching import records
 from moepatch.patching.manifest import Manifest
-from moepatch.patching.options import Names, resolve
-from moepatch.patching.status import Status
+from moepatch.patching.options import Names, Options, resolve
+from moepatch.patching.status import PatchStatus, Status, Unreached
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
 
 def _publish() -> None:
-    records.publish(None if _manifest.options is None else status()._report())
+    records.publish(None if _manifest.options is None else Status(*_snapshot(), _unreached or None)._report())
 
 
+def _snapshot() -> tuple[Options | None, list[PatchStatus]]:
+    return _manifest.options, _manifest.statuses()
+
+
+def _configure(options: Options | None, *, quiet: bool = False) -> None:
+    """A patch that comes back on reaches the attached models again."""
+    with _manifest.lock:
+        if options is None:
+            _attached.clear()
+            _unreached.clear()
+        _manifest.configure(options, quiet=quiet)
+        if _attached:
+            from moepatch.hf import reach
+
+            for model in _attached:
+                reach.attach(model, _manifest)
+
+
+_attached: weakref.WeakSet[Module] = weakref.WeakSet()
+_unreached: list[Unreached] = []
+"""Of the last model that `status` was asked about, for `moepatch doctor --pid`."""
 _manifest = Manifest([*patches.built_in(), compat.PATCHES], on_news=_publish)
 
 
@@ -45,26 +67,26 @@ def apply(
         PatchError: If `strict` and a supported target cannot be patched. Nothing has changed then.
     """
     with _manifest.lock:
-        _manifest.configure(resolve(_manifest.options, enable, disable, backend, strict))
+        _configure(resolve(_manifest.options, enable, disable, backend, strict))
         return status()
 
 
 def revert() -> None:
     """Undo every patch and forget the options. Do not call it between a checkpointed forward and its backward."""
-    _manifest.configure(None)
+    _configure(None)
 
 
 @contextmanager
 def patched(
     *, enable: Names | None = None, disable: Names | None = None, backend: str | None = None, strict: bool | None = None
 ) -> Iterator[Status]:
-    """`apply()` for the length of a `with` block, and then back to the state before it."""
+    """`apply()` for the length of a `with` block, and then back to the state before it. Blocks must nest."""
     before = _manifest.options
     applied = apply(enable=enable, disable=disable, backend=backend, strict=strict)
     try:
         yield applied
     finally:
-        _manifest.configure(before, quiet=True)
+        _configure(before, quiet=True)
 
 
 def attach(model: Module) -> Status:
@@ -86,16 +108,21 @@ def attach(model: Module) -> Status:
                 raise PatchError(message)
             warnings.warn(f"moepatch: {message}", MoepatchWarning, stacklevel=2)
         reach.attach(model, _manifest)
+        _attached.add(model)
         return status(model)
 
 
 def status(model: Module | None = None) -> Status:
     """Each patch with its state and its calls; and, given a model, the modules that the patches do not reach."""
     if model is None:
-        return Status(_manifest.options, _manifest.statuses())
+        return Status(*_snapshot())
     from moepatch.hf import reach
 
-    return Status(_manifest.options, _manifest.statuses(), reach.unreached(model, _manifest))
+    unreached = reach.unreached(model, _manifest)
+    if _manifest.options is not None and unreached != _unreached:
+        _unreached[:] = unreached
+        _publish()
+    return Status(*_snapshot(), unreached)
 
 
 def register_family(module: str | ModuleType, *, like: str, prefix: str | None = None) -> None:

@@ -48,6 +48,8 @@ def main(args: argparse.Namespace) -> int:
     device = devices.choose(backend)
     import torch
 
+    if backend == "triton" and (reason := machine.triton_problem(device.type)):
+        raise moepatch.OptionError(reason)
     if device.type == "cpu":
         backend = "reference" if backend == "auto" else backend
         progress(

@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "moepatch run [options] (SCRIPT | -m MODULE) [ARGS ...]"
     parser.add_argument("--enable", metavar="GROUPS", help="groups to turn on besides the default ones")
     parser.add_argument("--disable", metavar="GROUPS", help="groups to turn off")
-    parser.add_argument("--backend", help="auto (default), triton or reference")
+    parser.add_argument("--backend", help="auto (default), triton, npu or reference")
     parser.add_argument("--strict", action="store_true", default=None, help="raise rather than run the original code")
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its own arguments")

@@ -103,7 +103,7 @@ def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -
         # heads, two choices, few tokens), whether our rounding or stock's comes out smaller is a matter of luck.
         name, heads = ("tiny", (2, 1, 128)) if device.type == "cpu" else ("small", (4, 2, 128))
         preset = PRESETS[name]._replace(choices=4, heads=heads)
-        config = models.preset_config(preset, args.layers or 3, mlp_only_layers=[0])
+        config = models.preset_config(preset, args.layers or 3, mlp_only_layers=[] if args.layers == 1 else [0])
     else:
         config = models.read_config(args.model)
         if args.layers:

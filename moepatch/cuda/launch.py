@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import json
 import time
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -65,6 +66,7 @@ def _register(kernel: Any) -> tuple[int, dict[tuple[Any, ...], Any]]:
     count = max(i + 1 for i, parameter in enumerate(kernel.params) if not parameter.is_constexpr)
     if any(parameter.is_constexpr for parameter in kernel.params[:count]):
         raise TypeError(f"{kernel.fn.__name__} must take its constexpr arguments last")
+    _patiently(lambda: driver.active)  # its first use builds a module, which is the first file that ranks race for
     return _variants.setdefault(kernel.fn, (count, {}))
 
 
@@ -83,6 +85,10 @@ def _kind(value: Any) -> Any:
 
 
 def _through_triton(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], warps: int, stages: int) -> Any:
+    return _patiently(lambda: kernel.run(*args, grid=grid, warmup=False, num_warps=warps, num_stages=stages))
+
+
+def _patiently(use_cache: Callable[[], Any]) -> Any:
     """Processes that compile into one cache on network storage see each other's files vanish or half written.
 
     Those errors come before the kernel starts, so another try is safe.
@@ -90,7 +96,7 @@ def _through_triton(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], w
     pauses = iter(_PAUSES)
     while True:
         try:
-            return kernel.run(*args, grid=grid, warmup=False, num_warps=warps, num_stages=stages)
+            return use_cache()
         except (OSError, json.JSONDecodeError) as error:
             pause = next(pauses, None)
             if pause is None or getattr(error, "errno", None) in _LASTING:

@@ -1,4 +1,4 @@
-"""How launchers meet PyTorch: hidden from `torch.compile`, on the right device, under autograd."""
+"""How launchers meet PyTorch: hidden from `torch.compile`, and on the right device."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from moepatch.errors import KernelError
 from moepatch.patching.site import site_of
 
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
@@ -44,19 +43,6 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher
 def count(target: str) -> None:
     """Forward launchers count themselves, so that compiled calls and recomputations are counted too."""
     site_of(target).count_call("triton")
-
-
-def needs_backward(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def refuse_second_order() -> None:
-    """Call first in a backward. `once_differentiable` would let some second derivatives pass silently as zero."""
-    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-        raise KernelError(
-            "moepatch's Triton kernels have no second derivative, which create_graph=True asks for. "
-            "Use backend='reference', or moepatch.revert(), for this step."
-        )
 
 
 def as_rows(tensor: Tensor) -> Tensor:

@@ -10,8 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from moepatch.cuda.device import gpu_of
+from moepatch.cuda.guards import incoming, needs_backward, refuse_overwritten, watch
 from moepatch.cuda.launch import ceil_div, launch
-from moepatch.cuda.opaque import as_rows, count, needs_backward, opaque, refuse_second_order
+from moepatch.cuda.opaque import as_rows, count, opaque
 from moepatch.cuda.tiles import norm_backward_tile, whole_rows
 from moepatch.ops.rms_norm import NormStyle, result_dtype
 
@@ -146,12 +147,14 @@ class _RmsNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, gate: Tensor | None, eps: float, style: NormStyle, target: str
     ) -> Tensor:
         ctx.save_for_backward(x, weight, gate)
+        watch(ctx, x, gate)
         ctx.settings = (eps, style.zero_centered, style.group_size, style.gate)
         return _forward(x, weight, gate, result_dtype(x, weight, style), eps, *style, target)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        d_out = incoming(d_out)
+        refuse_overwritten(ctx)
         x, weight, gate = ctx.saved_tensors
         want_weight = ctx.needs_input_grad[1]
         d_x, d_weight, d_gate = _backward(d_out, x, weight, gate, want_weight, *ctx.settings)

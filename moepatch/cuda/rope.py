@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moepatch.cuda.guards import incoming, needs_backward
 from moepatch.cuda.launch import ceil_div, launch, next_power_of_2
-from moepatch.cuda.opaque import count, needs_backward, opaque, refuse_second_order
+from moepatch.cuda.opaque import count, opaque
 from moepatch.cuda.tiles import rope_tile
 from moepatch.ops.rope import RopeStyle, result_dtype
 
@@ -153,7 +154,7 @@ class _Rope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_q: Tensor, d_k: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        d_q, d_k = incoming(d_q), incoming(d_k)
         (q_dtype, k_dtype), (cos, sin) = ctx.dtypes, ctx.saved_tensors
         d_q, d_k = _rotate(d_q, d_k if ctx.has_k else None, q_dtype, k_dtype, True, cos, sin, *ctx.settings)
         return d_q, d_k if ctx.has_k else None, None, None, None, None

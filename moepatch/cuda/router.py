@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moepatch.cuda.guards import incoming, needs_backward
 from moepatch.cuda.launch import ceil_div, launch, next_power_of_2
-from moepatch.cuda.opaque import count, needs_backward, opaque, refuse_second_order
+from moepatch.cuda.opaque import count, opaque
 from moepatch.cuda.tiles import whole_rows
 
 
@@ -110,14 +111,14 @@ class _Route(torch.autograd.Function):
         ctx: Any, logits: Tensor, k: int, renormalize: bool, dtype: torch.dtype, target: str
     ) -> tuple[Tensor, Tensor]:
         scores, ids = _forward(logits, k, renormalize, dtype, target)
-        ctx.save_for_backward(logits, ids)
+        ctx.save_for_backward(logits.clone(), ids)  # the logits go on to hooks, which may write to them
         ctx.mark_non_differentiable(ids)
         ctx.renormalize = renormalize
         return scores, ids
 
     @staticmethod
     def backward(ctx: Any, d_scores: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        d_scores = incoming(d_scores)
         logits, ids = ctx.saved_tensors
         return _backward(logits, ids, d_scores, ctx.renormalize), None, None, None, None
 

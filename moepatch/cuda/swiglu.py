@@ -10,8 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from moepatch.cuda.experts.activation import activate
+from moepatch.cuda.guards import incoming, needs_backward
 from moepatch.cuda.launch import ceil_div, launch
-from moepatch.cuda.opaque import as_rows, count, needs_backward, opaque, refuse_second_order
+from moepatch.cuda.opaque import as_rows, count, opaque
 from moepatch.cuda.tiles import row_pieces
 
 
@@ -80,7 +81,7 @@ class _Swiglu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        d_out = incoming(d_out)
         gate, up = ctx.saved_tensors
         return *_backward(gate, up, d_out), None
 

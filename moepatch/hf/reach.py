@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -14,9 +15,13 @@ from moepatch.hf.adapters.obstacles import mlp_obstacle, stacked_obstacle
 from moepatch.hf.replace import is_replacement
 from moepatch.patching.changes import MethodChange, owner_of
 from moepatch.patching.manifest import Entry, Manifest
+from moepatch.patching.options import Options
 from moepatch.patching.status import Unreached
 
-_LOOKS_PATCHABLE = re.compile(r"(Experts?|NaiveMoe|RMSNorm|RMSNormGated|Top[Kk]Router|Gating|SwiGLUMLP)$")
+_LOOKS_PATCHABLE = re.compile(
+    r"((?P<experts>Experts?|NaiveMoe)|(?P<rms_norm>RMSNorm(Gated)?)"
+    r"|(?P<router>Top[Kk]Router|Gating)|(?P<mlp>SwiGLUMLP))$"
+)
 _FRAMEWORKS = ("transformers.", "kernels.", "moepatch.")
 _MODULE_WRAPPERS = ("peft.", "torch.")
 
@@ -32,7 +37,7 @@ def unreached(model: nn.Module, manifest: Manifest, *, attached: bool = False) -
     for name, module, entry in _modules(model, manifest):
         any_target = any_target or entry is not None
         if entry is None:
-            why = _why_no_target(module, homes)
+            why = _why_no_target(module, homes, manifest.options) or _who_runs_the_head(module, homes)
         elif (status := entry.status(manifest.options)).state != "active" and not _still_patched(entry):
             why = f"its patch is {status.state}: {status.reason}", status.remedy is None
         else:
@@ -46,6 +51,18 @@ def unreached(model: nn.Module, manifest: Manifest, *, attached: bool = False) -
         reason = f"{kind} is not a supported family; moepatch.register_family can add it"
         found.insert(0, Unreached("", type(model).__name__, reason))
     return found
+
+
+def groups(model: nn.Module, manifest: Manifest) -> set[str]:
+    """The groups that reach at least one of this model's modules, or a function that they call."""
+    missed = {module.module for module in unreached(model, manifest)}
+    entries = [entry for name, _, entry in _modules(model, manifest) if entry and name not in missed]
+    homes = {type(module).__module__ for module in model.modules()}
+    for entry in manifest.entries:
+        if entry.patch.module in homes and entry.changes and not entry.changes[0].displacer():
+            if not entry.patch.attribute.endswith(".forward"):
+                entries.append(entry)
+    return {entry.patch.group for entry in entries}
 
 
 def attach(model: nn.Module, manifest: Manifest) -> None:
@@ -75,16 +92,30 @@ def _still_patched(entry: Entry) -> bool:
     return isinstance(change, MethodChange) and vars(change.owner).get(change.method) is change.replacement
 
 
-def _why_no_target(module: nn.Module, homes: set[str]) -> tuple[str, bool] | None:
+def _why_no_target(module: nn.Module, homes: set[str], options: Options) -> tuple[str, bool] | None:
     kind = type(module)
-    if not _LOOKS_PATCHABLE.search(kind.__name__):
+    match = _LOOKS_PATCHABLE.search(kind.__name__)
+    if not match:
         return None
+    if kind.__module__.startswith("fla."):
+        return "flash-linear-attention fuses this norm itself", True
     if kind.__name__.endswith("TopkRouter") and kind.__module__ in homes:
         return "sigmoid routers stay stock", True
     dtypes = ", ".join(sorted({str(p.dtype) for p in module.parameters()}))
     quantised = re.search(r"quantiz|integrations|bitsandbytes|torchao", kind.__module__)
     what = "quantised, and is left alone" if quantised else "not a class that moepatch patches"
-    return f"{kind.__module__}.{kind.__name__} is {what}" + (f" (weights in {dtypes})" if dtypes else ""), False
+    reason = f"{kind.__module__}.{kind.__name__} is {what}" + (f" (weights in {dtypes})" if dtypes else "")
+    return reason, any(options.why_off(group) for group, suffix in match.groupdict().items() if suffix)
+
+
+def _who_runs_the_head(module: nn.Module, homes: set[str]) -> tuple[str, bool] | None:
+    if "lm_head" not in module._modules:
+        return None
+    kind: Any = next((kind for kind in type(module).__mro__ if kind.__module__ in homes), None)
+    owner = kind and owner_of(vars(module).get("forward", kind.forward))
+    if not owner or owner in homes or owner.startswith((*_FRAMEWORKS, *_MODULE_WRAPPERS, "accelerate.")):
+        return None
+    return f"{owner} has replaced its forward, and runs the head", True
 
 
 def _why_bypassed(module: nn.Module, entry: Entry, attached: bool) -> tuple[str, bool] | None:

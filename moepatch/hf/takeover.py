@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -47,13 +48,22 @@ def _in_the_way(attribute: str) -> list[str]:
 
 def _lift(module: ModuleType, path: str) -> list[Lifted]:
     name, _, method = path.partition(".")
-    holder = getattr(module, name, None) if method else module
+    holder: Any = getattr(module, name, None) if method else module
     theirs = getattr(holder, "__dict__", {}).get(method or name)
     if theirs is None or owner_of(theirs) not in OUTRANKED:
         return []
-    stock = vars(_as_written(module, name))[method] if method else _as_written(module, name)
+    if method:  # the class may be another family's
+        stock = vars(_as_written(sys.modules[holder.__module__], holder.__name__))[method]
+    else:
+        stock = _still_alive(module, name) or _as_written(module, name)
     setattr(holder, method or name, stock)
     return [Lifted(holder, method or name, theirs, stock)]
+
+
+def _still_alive(module: ModuleType, name: str) -> type | None:
+    """The very class that the module defined, by which transformers finds the modules whose output it records."""
+    kinds = sys.modules["torch"].nn.Module.__subclasses__()
+    return next((kind for kind in kinds if (kind.__module__, kind.__name__) == (module.__name__, name)), None)
 
 
 @functools.cache

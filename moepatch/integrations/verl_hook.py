@@ -44,8 +44,8 @@ def _go_on_top(**_: Any) -> None:
     """Take every patch off and put it on again, over whatever verl has overwritten since."""
     with api._manifest.lock:
         if options := api._manifest.options:
-            api._manifest.configure(options._replace(enable=frozenset(), disable=frozenset({"all"})), quiet=True)
-            api._manifest.configure(options)
+            api._configure(options._replace(enable=frozenset(), disable=frozenset({"all"})), quiet=True)
+            api._configure(options)
 
 
 def _followed_by(action: Callable[..., None]) -> Callable[[ModuleType, str, Site], Change | Refusal]:
@@ -67,16 +67,17 @@ def _followed_by(action: Callable[..., None]) -> Callable[[ModuleType, str, Site
 
 def _report(model: Any, **settings: Any) -> None:
     """The model is built and everyone has patched it. verl silences `warnings` all the while, so this logs."""
+    from moepatch.hf import reach
+
     status = api.attach(model).to_dict()
-    environment, homes = status["environment"], {type(module).__module__ for module in model.modules()}
-    patches = [p for p in status["patches"] if any(p["target"].startswith(f"{home}.") for home in homes)]
-    active = [g for g in environment["groups"] if any(p["group"] == g and p["state"] == "active" for p in patches)]
-    targets = {patch["target"] for patch in patches}
-    missed = {f"{module['type']} ({module['reason']})" for module in status["unreached"]}
+    environment, homes = status["environment"], tuple({f"{type(module).__module__}." for module in model.modules()})
+    reached = reach.groups(model, api._manifest)
+    active = [group for group in environment["groups"] if group in reached]
+    missed = {f"{m.type} ({m.reason})" for m in reach.unreached(model, api._manifest) if not m.expected}
     missed |= {
         f"{problem['what'].rpartition('.')[2]} ({problem['reason']})"
         for problem in status["problems"]
-        if problem["what"] in targets and not problem["what"].endswith(".forward")  # those are among the modules
+        if problem["what"].startswith(homes) and not problem["what"].endswith(".forward")  # those are among the modules
     }
     line = f"{type(model).__name__}, backend {environment['backend']}, active: {', '.join(active) or 'nothing'}"
     if missed:
@@ -112,11 +113,9 @@ def _on_arrival(create: Callable[..., Any], *arguments: Any) -> Any:
     return create(*arguments)
 
 
-_PATCHES = PatchSet(
-    (),
-    (
-        Patch("compat", _NPU_PATCHES, "apply_npu_patches", _followed_by(_go_on_top)),
-        Patch("compat", "verl.models.transformers.monkey_patch", "apply_monkey_patch", _followed_by(_report)),
-        Patch("compat", "verl.workers.config.model", "HFModelConfig.__reduce_ex__", _travel_with_config),
-    ),
+_TARGETS = (
+    (_NPU_PATCHES, "apply_npu_patches", _followed_by(_go_on_top)),
+    ("verl.models.transformers.monkey_patch", "apply_monkey_patch", _followed_by(_report)),
+    ("verl.workers.config.model", "HFModelConfig.__reduce_ex__", _travel_with_config),
 )
+_PATCHES = PatchSet((), tuple(Patch("compat", *target, serves_all=True) for target in _TARGETS))

@@ -42,6 +42,10 @@ def keep_layers(config: Any, layers: int) -> None:
     text.num_hidden_layers = min(layers, before)
     if getattr(text, "first_k_dense_replace", 0) >= text.num_hidden_layers:
         text.first_k_dense_replace = text.num_hidden_layers - 1
+    if getattr(text, "mlp_only_layers", None) and text.num_hidden_layers < before:  # keep a layer of experts
+        text.mlp_only_layers = [layer for layer in text.mlp_only_layers if layer < text.num_hidden_layers - 1]
+    if getattr(text, "decoder_sparse_step", 1) > text.num_hidden_layers:
+        text.decoder_sparse_step = text.num_hidden_layers
     if "quantization_config" in vars(config):
         del config.quantization_config
 

@@ -34,7 +34,7 @@ def backend_for(site: Site, tensor: Tensor) -> str | None:
         return site.backend
     device = tensor.device.type
     if device not in _BACKEND_OF_DEVICE:
-        _count_fallback(site.target, f"backend auto has no kernels for {device} tensors", True)
+        _count_fallback(site.target, f"backend auto has no kernels for {device} tensors", True, False)
         return None
     return _BACKEND_OF_DEVICE[device]
 
@@ -44,7 +44,7 @@ def decline(site: Site, reason: str, *, expected: bool = False) -> Any:
 
     Keep sizes out of `reason`: each new text warns once, unless it is `expected`.
     """
-    _count_fallback(site.target, reason, expected)
+    _count_fallback(site.target, reason, expected, site.strict)
     return None
 
 
@@ -55,7 +55,7 @@ def run(op: Op, site: Site, floats: tuple[Tensor | None, ...], *args: Any) -> An
     if name is None:
         return None
     reason = _unreadable(tensors) or op.breach(*args)
-    if reason is not None and any(_is_pending(arg) for arg in args):
+    if reason is not None and any(is_pending(arg) for arg in args):
         args, tensors = _wait_for_collectives(args, tensors)
         reason = _unreadable(tensors) or op.breach(*args)
     if reason is None and name == "reference":
@@ -102,7 +102,7 @@ def _unreadable(tensors: list[Tensor]) -> str | None:
     return "the tensors are on the meta device" if device.type == "meta" else None
 
 
-def _is_pending(value: object) -> bool:
+def is_pending(value: object) -> bool:
     """By name, because builds without `torch.distributed` lack the class."""
     return isinstance(value, Tensor) and type(value).__name__ == "AsyncCollectiveTensor"
 
@@ -111,7 +111,7 @@ def _wait_for_collectives(args: tuple[Any, ...], tensors: list[Tensor]) -> tuple
     """Swap the results of functional collectives, which have no memory of their own, for the tensors inside."""
     ready = []
     for arg in args:
-        if _is_pending(arg):
+        if is_pending(arg):
             pending, arg = arg, arg.clone() if torch.compiler.is_compiling() else _Wait.apply(arg)
             tensors = [arg if tensor is pending else tensor for tensor in tensors]
         ready.append(arg)
@@ -132,7 +132,8 @@ class _Wait(torch.autograd.Function):
 
 # Compiled code runs these two once, while it is traced: a warning, a Python counter or an import would not compile.
 @torch.compiler.assume_constant_result
-def _count_fallback(target: str, reason: str, expected: bool) -> None:
+def _count_fallback(target: str, reason: str, expected: bool, strict: bool) -> None:
+    """`strict` is passed only so that compiled code guards on it."""
     site_of(target).count_fallback(reason, expected=expected)
 
 

@@ -31,6 +31,8 @@ class Entry:
 
     def gate(self, options: Options) -> Refusal | None:
         off = options.why_off(self.patch.group)
+        if self.patch.serves_all and not all(map(options.why_off, GROUPS)):
+            off = None
         refusals = (gate.refusal(options) for gate in self.gates)
         return Refusal(off) if off else next((refusal for refusal in refusals if refusal), None)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from moepatch.errors import OptionError
@@ -47,12 +47,14 @@ def resolve(
     if on and off and on & off:
         raise OptionError(f"{', '.join(sorted(on & off))} cannot be both enabled and disabled")
     off_by_variable = _groups(_variable("DISABLE"), "MOEPATCH_DISABLE")
-    if on is None:
+    if on is None and off and "all" in off:
+        on = frozenset()
+    elif on is None:
         on = current.enable if current else _groups(_variable("ENABLE"), "MOEPATCH_ENABLE")
     if off is None:
-        # Enabling a group by name takes back an earlier call's `disable`, but not the variable's.
-        taken_back = frozenset() if enable is None else on - off_by_variable
-        off = current.disable - taken_back if current else off_by_variable
+        # Enabling a group takes back an earlier call's `disable`, but not the variable's.
+        named = frozenset() if enable is None else frozenset({*GROUPS, "all"}) if "all" in on else on
+        off = current.disable - (named - off_by_variable) if current else off_by_variable
     if backend is not None:
         backend = _backend(backend, "backend")
     else:
@@ -80,7 +82,7 @@ def word_of(text: str) -> str:
 
 def _groups(names: Names, source: str) -> frozenset[str]:
     items = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
-    if not all(isinstance(item, str) for item in items):
+    if isinstance(names, Mapping) or not all(isinstance(item, str) for item in items):
         raise OptionError(f"{source} takes group names, as a list or a comma-separated string, not {names!r}")
     spellings = {group.replace("_", ""): group for group in (*GROUPS, "all")}
     found = set()

@@ -27,6 +27,8 @@ class Patch(NamedTuple):
     make: Callable[[ModuleType, str, Site], Change | Refusal]
     """Given the imported module and `attribute`, makes the change, or refuses and leaves everything as it is."""
     gates: tuple[Gate, ...] = ()
+    serves_all: bool = False
+    """It keeps the other patches in effect, so it stays on for as long as any group is."""
 
     @property
     def target(self) -> str:

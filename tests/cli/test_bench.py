@@ -5,7 +5,7 @@ import transformers
 from moepatch.cli import bench
 from moepatch.measure import machine, models, speed
 from moepatch.measure.presets import PRESETS
-from tests.machine import GPU
+from tests.machine import GPU, python
 from tests.tiny import states
 
 QUICK = ("bench", "--model", "tiny", "--layers", 1, "--repeats", 1)
@@ -84,3 +84,11 @@ def test_presets_build_with_their_shapes(name):
     assert sum(matrix.numel() for matrix in matrices) == 3 * preset.experts * preset.hidden * preset.width
     model = models.build(models.preset_config(preset, 4), torch.bfloat16, meta)
     assert (len(model.model.layers), model.lm_head.weight.shape) == (4, (preset.vocabulary, preset.hidden))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(GPU, reason="needs a machine without a GPU")
+def test_a_backend_that_cannot_run_is_refused_before_anything_is_timed():
+    result = python("-m", "moepatch", *QUICK, MOEPATCH_BACKEND="triton", TRITON_INTERPRET=None)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "needs CUDA tensors" in result.stderr and "stock" not in result.stderr

@@ -240,3 +240,9 @@ def test_bf16_is_refused_in_the_interpreter(cli):
     result = cli("verify", "--dtype", "bf16")
     assert result.code == 2
     assert "use fp16 or fp32" in result.err
+
+
+@pytest.mark.parametrize("folder", [False, True])
+def test_one_layer_is_a_layer_of_experts(folder, cli, saved):
+    report = cli("verify", *[saved] * folder, "--layers", 1, *REFERENCE, "--json").json
+    assert report["passed"] and groups_run(report, "reference") == GROUPS - {"mlp"}

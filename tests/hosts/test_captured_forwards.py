@@ -66,6 +66,8 @@ def test_attach_reaches_a_model_offloaded_before_apply(tmp_path, place):
     for name in (EXPERTS, "model.layers.1.input_layernorm"):
         assert "moepatch.attach(model)" in missed[name]
     moepatch.attach(model)
+    with moepatch.patched(disable="all"):  # which takes the attachments off, but only for the block
+        assert inner_forwards(model) == inner
     assert set(unreached(model)) == (set() if STACKED else {BLOCK})
     assert_same(step(model), stock)
     assert_fused_with_offloaded_experts()

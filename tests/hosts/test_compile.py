@@ -124,3 +124,13 @@ def test_a_fallback_compiles_and_warns():
     with pytest.warns(moepatch.MoepatchWarning, match="not SiLU"):
         assert_same({"out": torch.compile(mlp, fullgraph=True, backend="aot_eager")(x)}, {"out": stock})
     assert patches()["mlp"]["fallbacks"]
+
+
+def test_compiled_code_follows_strict():
+    compiled, x = torch.compile(Layers(hidden_act="gelu").layers[0].mlp, backend="aot_eager"), batch(17)
+    moepatch.apply(backend="triton")
+    with pytest.warns(moepatch.MoepatchWarning, match="not SiLU"):
+        compiled(x)
+    moepatch.apply(strict=True)
+    with pytest.raises(Exception, match=r"FallbackError.*not SiLU"):
+        compiled(x)

@@ -78,3 +78,16 @@ assert [worker.exitcode for worker in workers] == [0] * 8
 """
     output = succeed("-c", PRELUDE + code, TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path)
     assert output.count('"_swiglu_kernel"') == 8
+
+
+def test_a_fault_while_the_driver_starts_gives_the_remedy(tmp_path):
+    code = """
+from triton.runtime import driver
+
+def start(self):
+    raise NotADirectoryError(errno.ENOTDIR, "Not a directory")
+
+type(driver).active = property(start)
+"""
+    result = python("-c", PRELUDE + code + REPORT, TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path)
+    assert "Set TRITON_CACHE_DIR to a writable folder on a local disk. <- NotADirectoryError" in result.stderr

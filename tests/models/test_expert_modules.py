@@ -3,6 +3,7 @@
 import copy
 import importlib
 import io
+import os
 import pickle
 
 import pytest
@@ -11,7 +12,7 @@ import transformers
 from torch import nn
 
 import moepatch
-from tests.machine import DEVICE
+from tests.machine import DEVICE, succeed
 from tests.models.checks import assert_same, calls, train_step
 from tests.models.zoo import CHOICES, EXPERTS, HIDDEN, SPECIMENS, cases, having, moe_block, only, release, text_batch
 
@@ -106,6 +107,18 @@ def test_mxfp4_experts_are_left_alone_and_reported_with_their_dtype():
     assert "Mxfp4GptOssExperts is quantised" in reason and "torch.uint8" in reason
     with pytest.raises(moepatch.PatchError, match="quantised"):
         moepatch.attach(model)
+    assert "torch.uint8" in succeed("-m", "moepatch", "doctor", "--pid", os.getpid())
+    moepatch.apply(disable="experts")
+    moepatch.attach(model)  # nobody asked for the experts, so strict has no complaint
+
+
+def test_a_norm_of_flash_linear_attention_is_no_problem():
+    """The package needs a GPU, so this is a class of its name."""
+    model = SPECIMENS["qwen3_moe"].build()
+    model.model.norm = type("FusedRMSNormGated", (nn.Module,), {"__module__": "fla.modules.fused_norm_gate"})()
+    moepatch.apply(backend="triton", strict=True)
+    (module,) = moepatch.attach(model).to_dict()["unreached"]
+    assert module["reason"] == "flash-linear-attention fuses this norm itself"
 
 
 def test_fp8_experts_are_left_alone_and_reported_with_their_dtype():

@@ -47,6 +47,7 @@ def test_group_names_as_people_type_them(names, monkeypatch):
     [
         ({"enable": "rope,swiglu"}, "'swiglu'.*experts, router, rms_norm"),
         ({"disable": True}, "takes group names"),
+        ({"disable": {"rope": False}}, "takes group names"),
         ({"disable": [1]}, "takes group names"),
         ({"enable": "rope", "disable": "mlp, rope"}, "rope cannot be both"),
         ({"backend": "cuda"}, "'cuda'.*auto, triton, npu, reference"),
@@ -94,6 +95,17 @@ def test_one_group_alone_and_taking_back_a_disable():
     moepatch.apply(disable="rope,mlp", enable=[])
     moepatch.apply(enable="rope")
     assert in_force()[0] == set(DEFAULT_GROUPS) - {"mlp"}
+
+
+def test_a_later_all_covers_groups_that_were_named_before(monkeypatch):
+    monkeypatch.setenv("MOEPATCH_ENABLE", "experts")
+    with moepatch.patched(disable="all"):
+        assert in_force()[0] == set()
+    moepatch.apply(enable="router", disable="rope")
+    with moepatch.patched(disable="all"):
+        assert in_force()[0] == set()
+    moepatch.apply(enable="all")
+    assert in_force()[0] >= set(DEFAULT_GROUPS)
 
 
 def test_a_group_that_would_do_nothing_is_reported():

@@ -199,6 +199,10 @@ def after_npu_patches(library):
     import transformers
     from verl.workers.engine.fsdp import utils
 
+    from tests.models.checks import train_step
+    from tests.models.zoo import SPECIMENS
+
+    os.environ.update(MOEPATCH_STRICT="1", MOEPATCH_DISABLE="compat")  # the hook must work without the two repairs
     if library:
         sys.modules["torch_npu"] = type(sys)("torch_npu")  # empty, so that any of verl's kernels would fail
         importlib.import_module("verl.models.transformers.npu_patch")
@@ -216,7 +220,11 @@ def after_npu_patches(library):
     for _ in range(2):
         worker = TrainingWorker(worker_config(library))
         results.append({**train(worker), "status": model_status(worker), "vl_block": owners()[-1].__module__})
+    visual = SPECIMENS["qwen3_vl_moe"]
+    model = visual.build()
+    results[-1]["vl_step"] = train_step(model, visual.batch(model))
     if library:
+        results[-1]["vl_status"] = sys.modules["moepatch"].status(model).to_dict()
         sys.modules["moepatch"].apply(disable="rope")
         results[-1]["rope_is_verls"] = [a is b for a, b in zip(owners(), theirs, strict=True)]
         sys.modules["moepatch"].revert()

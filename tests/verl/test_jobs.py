@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 import torch
 
+from tests.models.checks import assert_same
 from tests.tiny import GROUPS, MODULE
 from tests.verl.launch import stock_and_patched, write_models
 
@@ -102,9 +103,10 @@ def test_with_verls_fused_head_and_with_liger(models):
     assert_same_gradients(patched, stock, steps=2)
     fused_head, liger = (result["status"] for result in patched.result)
     assert {patch["group"] for patch in model_patches(fused_head) if patch["calls"]} == GROUPS
-    assert not fused_head["unreached"]
+    (head,) = fused_head["unreached"]
+    assert head["reason"].startswith("verl.") and head["reason"].endswith("runs the head")
     assert {module["type"] for module in liger["unreached"]} >= {"Qwen3MoeRMSNorm", "Qwen3MoeExperts"}
-    assert all("liger_kernel" in module["reason"] for module in liger["unreached"])
+    assert all("liger_kernel" in module["reason"] for module in liger["unreached"] if module["module"])
     first, second = summaries(patched)
     assert first.endswith(f"{SUMMARY}; the head is verl's (use_fused_kernels)")
     assert "not fused by moepatch" in second and "liger_kernel" in second
@@ -121,5 +123,9 @@ def test_our_patches_go_over_verls_npu_patches_and_give_them_back(models):
         replaced = {p["group"] for p in model_patches(ours["status"]) if "verl.models" in (p["reason"] or "")}
         assert replaced == {"experts", "rms_norm", "rope"}
     assert len(summaries(patched)) == 1
+    assert_same(patched.result[-1]["vl_step"], stock.result[-1]["vl_step"])  # in transformers' layout, not verl's
+    visual = patched.result[-1]["vl_status"]
+    assert {p["group"] for p in visual["patches"] if "qwen3_vl_moe" in p["target"] and p["calls"]} == GROUPS
+    assert not visual["unreached"] and not any(patch["fallbacks"] for patch in visual["patches"])
     assert patched.result[-1]["rope_is_verls"] == [False, False, True, False]
     assert patched.result[-1]["all_are_verls"] == [True] * 4

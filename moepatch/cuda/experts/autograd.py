@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moepatch.cuda.experts import passes
 from moepatch.cuda.experts.sort import Order
-from moepatch.cuda.opaque import needs_backward, refuse_second_order
+from moepatch.cuda.guards import incoming, needs_backward, refuse_overwritten, watch
 from moepatch.ops import ExpertWeights
 from moepatch.ops.dispatch import product_dtype
 from moepatch.ops.experts import stack
@@ -29,12 +29,14 @@ class _Experts(torch.autograd.Function):
         out, *kept = passes.forward(x, ids, scores, *parameters, *form, dtype, True, target)
         # The parameters themselves are saved, never a cast or a view: ZeRO-3 and FSDP refill them before backward.
         ctx.save_for_backward(x, scores, *parameters, *kept)
+        watch(ctx, x, scores)
         ctx.form = form
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        d_out = incoming(d_out)
+        refuse_overwritten(ctx)
         x, scores, gate_up, down, gate_up_bias, down_bias, z, *order = ctx.saved_tensors
         form: Form = ctx.form
         wanted = ctx.needs_input_grad[:6]
@@ -61,11 +63,13 @@ class _ListedExperts(torch.autograd.Function):
     ) -> Tensor:
         out, *kept = _listed_forward(x, ids, scores, list(matrices), dtype, True, target)
         ctx.save_for_backward(x, scores, *kept, *matrices)
+        watch(ctx, x, scores)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        d_out = incoming(d_out)
+        refuse_overwritten(ctx)
         x, scores, z, *rest = ctx.saved_tensors
         order, matrices = rest[: len(Order._fields)], rest[len(Order._fields) :]
         want_x, wanted = ctx.needs_input_grad[0], ctx.needs_input_grad[5:]
