@@ -59,11 +59,12 @@ def _make(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
 
 def _defined_parts(module: ModuleType, family: Family, prefix: str) -> list[Part]:
     """The parts that the module writes itself. What it imports or inherits is patched where that is written."""
+    from moepatch.hf.recognise import function_inside
 
     def defines(part: Part) -> bool:
         name, _, method = part.attribute.format(prefix).partition(".")
         thing = getattr(module, name, None)
-        if getattr(thing, "__module__", None) != module.__name__:
+        if getattr(function_inside(thing) or thing, "__module__", None) != module.__name__:
             return False
         return not method or ("forward" if method == "gate" else method) in vars(thing)
 

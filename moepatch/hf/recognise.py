@@ -60,6 +60,14 @@ def recognise(module: ModuleType, attribute: str) -> Recognised | Refusal:
     return Recognised(ADAPTERS[found.digest], function, {helper: getattr(thing, helper) for helper in methods})
 
 
+def function_inside(thing: Any) -> Any:
+    """The `kernels` package turns a function into a Module whose class closes over it. `None` for anything else."""
+    if not hasattr(thing, "kernel_layer_name") or isinstance(thing, FunctionType | type):
+        return None
+    forward = inspect.unwrap(type(thing).forward, stop=lambda function: owner_of(function).startswith("kernels."))
+    return inspect.getclosurevars(forward).nonlocals.get("func", forward)
+
+
 def _may_define(home: ModuleType, module: ModuleType) -> bool:
     """One family may import another's class."""
     return home is module or home.__name__.startswith("transformers.models.")
@@ -68,12 +76,11 @@ def _may_define(home: ModuleType, module: ModuleType) -> bool:
 def _as_written(home: ModuleType, attribute: str) -> FunctionType | Refusal:
     """The live function, under transformers' own decorators, provided that it is the one in `home`'s source."""
     live: Any = wrapt.resolve_path(home, attribute)[2]
-    if hasattr(live, "kernel_layer_name") and not isinstance(live, FunctionType):
-        # The `kernels` package turns a function into a Module whose class closes over it.
+    if inner := function_inside(live):
         forward = type(live).forward
         if not owner_of(forward).startswith("kernels."):
             return Refusal(f"{owner_of(forward)} has already replaced it", _TAKEN)
-        live = inspect.getclosurevars(forward).nonlocals.get("func")
+        live = inner
     *wrappers, function = wrapt.wrapper_chain(live)
     for wrapper in wrappers:
         if not owner_of(wrapper).startswith(_DECORATORS):

@@ -12,13 +12,15 @@ from tests.models.zoo import EXPERTS, HIDDEN, SPECIMENS, cases, having, moe_bloc
 
 BALANCED = [name for name in having("router") if name != "qwen3_omni_moe-speech"]
 # Where stock itself cannot train with `output_router_logits`.
-BROKEN_IN_STOCK = {"qwen3_omni_moe": "<5"}
+BROKEN_IN_STOCK = {"qwen3_omni_moe": "<5.1", "qwen3_next": "==5.0.*", "granitemoe": "==5.17.*"}
+# 4.51's aux loss fails on a dense layer.
+SPARSE = {"mlp_only_layers": []} if release("<4.52") else {}
 
 
 def balanced_step(name, reentrant):
     """On a new model: some releases leave the recorded modules bound to the `forward` that they had at the time."""
     specimen = SPECIMENS[name]
-    model = specimen.build(output_router_logits=True)
+    model = specimen.build(output_router_logits=True, **(SPARSE if name == "qwen3_moe" else {}))
     if reentrant is not None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # the newest releases rename it
@@ -36,12 +38,15 @@ def balanced_step(name, reentrant):
 @pytest.mark.parametrize("name", cases(BALANCED))
 def test_with_padding(name, reentrant):
     if name in BROKEN_IN_STOCK and release(BROKEN_IN_STOCK[name]):
+        with pytest.raises((AttributeError, RuntimeError, TypeError, AssertionError)):
+            balanced_step(name, reentrant)
         pytest.skip("on this release the stock model fails with output_router_logits")
     stock = balanced_step(name, reentrant)
     backend = "triton" if reentrant is None or name in ("qwen3_moe", "gpt_oss") else "reference"
     moepatch.apply(disable="all", enable="experts,router", backend=backend, strict=True)
     assert_same(balanced_step(name, reentrant), stock)
-    expected = SPECIMENS[name].calls["router"] * (1 if reentrant is None else 2)
+    expected = SPECIMENS[name].calls["router"] + (name == "qwen3_moe" and bool(SPARSE))
+    expected *= 1 if reentrant is None else 2
     assert calls("router") == expected
 
 
@@ -69,7 +74,7 @@ def test_accumulation_scales_it_as_stock_does(steps):
     labelled = steps * (batch["labels"][:, 1:] != -100).sum()
 
     def accumulate():
-        model = SPECIMENS["qwen3_moe"].build(output_router_logits=True)
+        model = SPECIMENS["qwen3_moe"].build(output_router_logits=True, **SPARSE)
         for _ in range(steps):
             model(**batch, num_items_in_batch=labelled).loss.backward()
         return take_gradients(model)
@@ -77,4 +82,4 @@ def test_accumulation_scales_it_as_stock_does(steps):
     stock = accumulate()
     moepatch.apply(backend="reference", strict=True)
     assert_same(accumulate(), stock)
-    assert calls("router") == steps
+    assert calls("router") == steps * (2 if SPARSE else 1)

@@ -125,6 +125,7 @@ def test_fp8_experts_are_left_alone_and_reported_with_their_dtype():
     from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
     model = SPECIMENS["qwen3_moe"].build(moe_intermediate_size=32)
+    model.config.num_local_experts = EXPERTS  # the only name that 5.0's FP8 experts look for
     config = transformers.FineGrainedFP8Config(weight_block_size=(16, 16))
     already = {"pre_quantized": True} if release(">=5") else {}
     replace_with_fp8_linear(model, ["lm_head", "gate"], config, **already)
