@@ -4,7 +4,7 @@ Importing this package patches nothing, and imports neither torch nor transforme
 command line are the whole public interface.
 """
 
-from moepatch.api import apply, attach, patched, register_family, revert, status
+from moepatch.api import apply, attach, linear_log_probs, patched, register_family, revert, status
 from moepatch.errors import FallbackError, KernelError, MoepatchError, MoepatchWarning, OptionError, PatchError
 
 __version__ = "0.1.0"
@@ -18,6 +18,7 @@ __all__ = [
     "PatchError",
     "apply",
     "attach",
+    "linear_log_probs",
     "patched",
     "register_family",
     "revert",

@@ -18,7 +18,10 @@ from moepatch.patching.options import Names, Options, resolve
 from moepatch.patching.status import PatchStatus, Status, Unreached
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from torch.nn import Module
+
+    from moepatch.ops.log_probs import LogProbs
 
 
 def _publish() -> None:
@@ -137,3 +140,28 @@ def register_family(module: str | ModuleType, *, like: str, prefix: str | None =
         prefix: What your class names start with where the family's say `Qwen3Moe`. By default it is looked up.
     """
     _manifest.add(patches.for_user_module(module, like, prefix))
+
+
+def linear_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    entropy: bool = False,
+) -> LogProbs:
+    """Each label's log-prob under `softmax(hidden @ weight.T / temperature)`, without holding all the logits.
+
+    Args:
+        hidden: [..., H].
+        weight: The head's weight, [V, H].
+        labels: [...], already shifted. Where a label is `ignore_index`, both results are 0 and have no gradient.
+        entropy: Also compute each position's entropy.
+
+    Returns:
+        `log_probs`, and `entropy` or `None`: fp32, shaped like `labels`, and differentiable.
+    """
+    from moepatch.ops import log_probs
+
+    return log_probs.linear_log_probs(hidden, weight, labels, temperature, ignore_index, entropy)

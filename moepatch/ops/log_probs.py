@@ -1,0 +1,122 @@
+"""Log-probs and entropy under a linear head, a slice of the vocabulary at a time. Plain PyTorch, on any device.
+
+Slicing the vocabulary, and not the tokens, gives each row of the head's gradient from one product, so that gradient
+needs no accumulator.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moepatch.errors import KernelError, OptionError
+from moepatch.ops.dispatch import product_dtype
+
+SLICE = 4096
+
+
+class LogProbs(NamedTuple):
+    log_probs: Tensor
+    entropy: Tensor | None
+
+
+def linear_log_probs(
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, entropy: bool
+) -> LogProbs:
+    if reason := _breach(hidden, weight, labels, temperature, ignore_index):
+        raise OptionError(f"linear_log_probs: {reason}")
+    ids = labels.reshape(-1).long()
+    ignored = ids == ignore_index
+    invalid = ((ids < 0) | (ids >= len(weight))) & ~ignored
+    if ids.is_cpu and not torch.compiler.is_compiling() and invalid.any():
+        raise OptionError(
+            f"linear_log_probs: the label {int(ids[invalid][0])} is neither in the vocabulary of {len(weight)} "
+            f"nor ignore_index ({ignore_index})"
+        )
+    # Padding may hold anything, and even with a zero gradient its NaN would reach the head's.
+    x = hidden.reshape(-1, hidden.shape[-1]).to(product_dtype(hidden)).masked_fill(ignored[:, None], 0)
+    with torch.autocast(x.device.type, enabled=False):
+        log_probs, entropies = _LogProbs.apply(x, weight, ids, float(temperature), bool(entropy))
+    log_probs = log_probs.masked_fill(invalid, math.nan).masked_fill(ignored, 0).view(labels.shape)
+    return LogProbs(log_probs, entropies.masked_fill(ignored, 0).view(labels.shape) if entropy else None)
+
+
+class _LogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, ids: Tensor, temperature: float, want_entropy: bool
+    ) -> tuple[Tensor, Tensor]:
+        # Over the slices so far: the top logit, and with z the logits less that, the sums of e^z and of z e^z.
+        top, total, moment, picked = x.new_zeros((4, len(x)), dtype=torch.float32).unbind()
+        for start, _, z in _slices(x, weight, temperature):
+            column, here = _columns(ids, start, z.shape[1])
+            picked = torch.where(here, z.gather(1, column)[:, 0], picked)
+            higher = torch.maximum(top, z.amax(1)) if start else z.amax(1)
+            drop = top - higher if start else top
+            powers, rescale = z.sub_(higher[:, None]).exp(), drop.exp()
+            if want_entropy:
+                moment = (moment + total * drop) * rescale + z.mul_(powers).sum(1)
+            top, total = higher, total * rescale + powers.sum(1)
+        # The top logit and the log of the sum stay apart: added up, a large logit would round the other away.
+        log_total = total.log()
+        entropy = log_total - moment / total
+        ctx.save_for_backward(x, weight, ids, top, log_total, entropy)
+        ctx.temperature, ctx.want_entropy = temperature, want_entropy
+        return picked - top - log_total, entropy
+
+    @staticmethod
+    def backward(ctx: Any, d_log_probs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            raise KernelError("linear_log_probs has no second derivative, which create_graph=True asks for")
+        x, weight, ids, top, log_total, entropy = ctx.saved_tensors
+        dx = torch.zeros_like(x, dtype=torch.float32) if ctx.needs_input_grad[0] else None
+        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        by_label, by_entropy = d_log_probs[:, None] / ctx.temperature, d_entropy[:, None] / ctx.temperature
+        with torch.autocast(x.device.type, enabled=False):
+            for start, rows, z in _slices(x, weight, ctx.temperature):
+                dz = z.sub_(top[:, None]).sub_(log_total[:, None]).exp()
+                dz *= -z.add_(entropy[:, None]).mul_(by_entropy).add_(by_label) if ctx.want_entropy else -by_label
+                column, here = _columns(ids, start, z.shape[1])
+                dz = dz.scatter_(1, column, dz.gather(1, column) + by_label * here[:, None]).to(x.dtype)
+                if dx is not None:
+                    dx += dz @ rows
+                if d_weight is not None:
+                    d_weight[start : start + SLICE] = dz.T @ x
+        return None if dx is None else dx.to(x.dtype), d_weight, None, None, None
+
+
+def _slices(x: Tensor, weight: Tensor, temperature: float) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each slice's first id, its rows of the head, and its logits in fp32, which the caller may overwrite."""
+    for start in range(0, len(weight), SLICE):
+        rows = weight[start : start + SLICE].to(x.dtype)
+        yield start, rows, F.linear(x, rows).float().div_(temperature)
+
+
+def _columns(ids: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
+    """Each label's column in a slice, as [T, 1]; and whether it lies in that slice at all."""
+    return (ids - start).clamp(0, width - 1)[:, None], (ids >= start) & (ids < start + width)
+
+
+def _breach(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: object, ignore_index: object) -> str | None:
+    for name, tensor in (("hidden", hidden), ("weight", weight), ("labels", labels)):
+        if type(tensor) not in (Tensor, torch.nn.Parameter):
+            return f"{name} is a {type(tensor).__name__}, not a plain tensor; pass lm_head.weight, unsharded"
+        if tensor.device != hidden.device:
+            return f"{name} is on {tensor.device} while hidden is on {hidden.device}"
+    if weight.ndim != 2 or 0 in weight.shape or hidden.shape != (*labels.shape, weight.shape[1]):
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in (hidden, weight, labels))
+        return f"hidden, weight and labels must be [..., H], [V, H] and [...], not {shapes}"
+    floats = (torch.bfloat16, torch.float16, torch.float32)
+    if hidden.dtype not in floats or weight.dtype not in floats or product_dtype(hidden) != product_dtype(weight):
+        return f"hidden and weight must both be bfloat16, float16 or float32, not {hidden.dtype} and {weight.dtype}"
+    if labels.is_floating_point() or labels.dtype == torch.bool:
+        return f"labels must be integers, not {labels.dtype}"
+    if not isinstance(temperature, Real) or not 0 < float(temperature) < math.inf:
+        return f"temperature must be a number above 0, not {temperature!r}"
+    return None if isinstance(ignore_index, Integral) else f"ignore_index must be an integer, not {ignore_index!r}"
