@@ -32,6 +32,7 @@ pytestmark = pytest.mark.skipif(not STACKED, reason="Liger and separate experts 
 
 NAMES = {"rope": "apply_rotary_pos_emb", "rms_norm": "Qwen3MoeRMSNorm", "experts": "Qwen3MoeExperts"}
 """The global that Liger rebinds for each of our groups."""
+LIGERS_HEAD = "liger_kernel.transformers.model.qwen3_moe has replaced its forward, and runs the head"
 one_layer = functools.partial(tiny_model, num_hidden_layers=1, mlp_only_layers=[])
 
 
@@ -97,6 +98,7 @@ def test_liger_shares_a_model(liger, first, level, theirs):
     assert_fused(GROUPS - {"mlp"} - theirs)
     assert owned_by_liger("skipped" if first == "liger" else "displaced") == theirs
     missed = unreached(model)
+    assert missed.pop("") == LIGERS_HEAD
     ending = "experts" if "experts" in theirs else "norm"
     assert missed.keys() == {name for name, _ in model.named_modules() if name.endswith(ending)}
     assert all("liger_kernel" in reason for reason in missed.values()), missed
@@ -156,7 +158,7 @@ def test_a_model_built_before_ligers_classes_stays_fused(liger):
     moepatch.apply(backend="triton")
     liger.apply({"experts", "rms_norm"})
     assert owned_by_liger("displaced") == {"experts", "rms_norm"}
-    assert not unreached(model)
+    assert unreached(model) == {"": LIGERS_HEAD}
     assert_same(step(model), stock)
     assert_fused(GROUPS - {"mlp"})
 
