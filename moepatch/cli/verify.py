@@ -108,7 +108,7 @@ def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -
         config = models.read_config(args.model)
         if args.layers:
             models.keep_layers(config, args.layers)
-        skeleton = models.build(config, dtype, torch.device("meta"))
+        skeleton = models.skeleton(config, dtype)
         if not {type(module).__module__ for module in skeleton.modules()} & {family.module for family in FAMILIES}:
             raise moepatch.OptionError(f"{config.model_type} is not a supported family; `moepatch doctor` lists them")
         # The weights and one set of gradients; in 16 bits, also both of them in fp32.

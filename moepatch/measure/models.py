@@ -57,6 +57,16 @@ def build(config: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
     return model.train()
 
 
+def skeleton(config: Any, dtype: torch.dtype) -> nn.Module:
+    """On the meta device, which shows quickly whether a user's config can be built at all."""
+    try:
+        return build(config, dtype, torch.device("meta"))
+    except (KeyError, ValueError, TypeError, ZeroDivisionError) as error:
+        if isinstance(error, OptionError):
+            raise
+        raise OptionError(f"transformers cannot build a model from this config: {error!r}") from error
+
+
 def load(name: str, config: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
     auto, source = _auto_class(config), locate(name)
     try:

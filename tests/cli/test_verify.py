@@ -246,3 +246,10 @@ def test_bf16_is_refused_in_the_interpreter(cli):
 def test_one_layer_is_a_layer_of_experts(folder, cli, saved):
     report = cli("verify", *[saved] * folder, "--layers", 1, *REFERENCE, "--json").json
     assert report["passed"] and groups_run(report, "reference") == GROUPS - {"mlp"}
+
+
+def test_a_config_that_transformers_cannot_build(cli, tmp_path):
+    models.preset_config(PRESETS["tiny"], 1, hidden_act="SILU").save_pretrained(tmp_path)
+    result = cli("verify", tmp_path, "--layers", 1, *REFERENCE)
+    assert result.code == 2
+    assert "cannot build a model from this config: KeyError('SILU')" in result.err
