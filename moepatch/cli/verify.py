@@ -94,7 +94,6 @@ def _describe(setting: dict[str, Any]) -> str:
 
 
 def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -> torch.nn.Module:
-    import torch
 
     from moepatch.measure import models
 
