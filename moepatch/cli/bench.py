@@ -112,7 +112,7 @@ def _measure(
     from moepatch.measure import speed
 
     progress(f"{what}, {tokens} tokens, {side}")
-    options: dict[str, Any] = {"enable": [], "disable": "all"} if side == "stock" else {"backend": backend}
+    options: dict[str, Any] = {"disable": "all"} if side == "stock" else {"backend": backend}
     try:
         with moepatch.patched(strict=True, **options):
             result = speed.measure(workload, device, repeats)._asdict()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moepatch.errors import KernelError
-from moepatch.ops.dispatch import is_pending
+from moepatch.ops.dispatch import is_pending, refuse_second_order
 
 
 def needs_backward(*tensors: Tensor | None) -> bool:
@@ -16,17 +16,10 @@ def needs_backward(*tensors: Tensor | None) -> bool:
 
 
 def incoming(grad: Any) -> Tensor:
-    """A backward's gradient as plain memory. Call it first; it also refuses a backward that is itself differentiated.
-
-    `once_differentiable` would let some second derivatives pass silently as zero.
-    """
+    """A backward's gradient as plain memory. Call it first; it also refuses a second derivative."""
+    refuse_second_order("the triton backend")
     if torch.compiler.is_compiling():
         return grad
-    if torch.is_grad_enabled():
-        raise KernelError(
-            "moepatch's Triton kernels have no second derivative, which create_graph=True asks for. "
-            "Use backend='reference', or moepatch.revert(), for this step."
-        )
     if is_pending(grad):  # as sequence parallelism sends them
         return grad.trigger_wait()
     if grad._python_dispatch:
@@ -35,7 +28,7 @@ def incoming(grad: Any) -> Tensor:
 
 
 def watch(ctx: Any, *inputs: Tensor | None) -> None:
-    """For saved inputs of which eager code would save a copy, so that a caller may feel free to write to them.
+    """Watch saved inputs of which eager code saves a copy: a caller may think it safe to overwrite them.
 
     Autograd notices such a write, except under saved-tensor hooks, on which non-reentrant checkpointing is built.
     """

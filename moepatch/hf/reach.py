@@ -53,9 +53,12 @@ def unreached(model: nn.Module, manifest: Manifest, *, attached: bool = False) -
     return found
 
 
-def groups(model: nn.Module, manifest: Manifest) -> set[str]:
-    """The groups that reach at least one of this model's modules, or a function that they call."""
-    missed = {module.module for module in unreached(model, manifest)}
+def groups(model: nn.Module, manifest: Manifest, left_out: list[Unreached]) -> set[str]:
+    """The groups that reach at least one of this model's modules, or a function that they call.
+
+    `left_out` is what `unreached` gave for the model.
+    """
+    missed = {module.module for module in left_out}
     entries = [entry for name, _, entry in _modules(model, manifest) if entry and name not in missed]
     homes = {type(module).__module__ for module in model.modules()}
     for entry in manifest.entries:

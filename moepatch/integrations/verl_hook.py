@@ -69,11 +69,12 @@ def _report(model: Any, **settings: Any) -> None:
     """The model is built and everyone has patched it. verl silences `warnings` all the while, so this logs."""
     from moepatch.hf import reach
 
-    status = api.attach(model).to_dict()
+    attached = api.attach(model)
+    status, unreached = attached.to_dict(), attached._unreached or []
     environment, homes = status["environment"], tuple({f"{type(module).__module__}." for module in model.modules()})
-    reached = reach.groups(model, api._manifest)
+    reached = reach.groups(model, api._manifest, unreached)
     active = [group for group in environment["groups"] if group in reached]
-    missed = {f"{m.type} ({m.reason})" for m in reach.unreached(model, api._manifest) if not m.expected}
+    missed = {f"{m.type} ({m.reason})" for m in unreached if not m.expected}
     missed |= {
         f"{problem['what'].rpartition('.')[2]} ({problem['reason']})"
         for problem in status["problems"]

@@ -57,7 +57,7 @@ def compare_step(model: nn.Module, batch: dict[str, Any], *, backend: str, loss_
     dtype = next(model.parameters()).dtype
     our_errors, stock_errors = _Errors(), _Errors()
     exact: dict[str, Tensor] = {}
-    with moepatch.patched(enable=[], disable="all"):
+    with moepatch.patched(disable="all"):
         if dtype == torch.float32:
             # Each gradient is compared and dropped as it appears, so memory holds two copies of the model, not three.
             stock_loss = _run(model, batch, tape.replay(), lambda n, t: our_errors.add(n, ours.get(n), t), loss_scale)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from moepatch.errors import KernelError
+from moepatch.ops import dispatch
 from moepatch.patching.site import site_of
 
 
@@ -29,8 +28,4 @@ def _before_backward(grads: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def refuse_second_order() -> None:
     """Call first in a backward. torch_npu's backward operators have no derivatives, and torch would only warn."""
-    if torch.is_grad_enabled():
-        raise KernelError(
-            "the npu backend has no second derivative, which create_graph=True asks for. "
-            "Use backend='reference', or moepatch.revert(), for this step."
-        )
+    dispatch.refuse_second_order("the npu backend")

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moepatch.errors import KernelError
 from moepatch.patching.site import Site, site_of
 
 _BACKEND_OF_DEVICE = {"cuda": "triton", "npu": "npu"}
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Op(NamedTuple):
@@ -77,6 +78,14 @@ def product_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
+def refuse_second_order(
+    what: str, advice: str = "Use backend='reference', or moepatch.revert(), for this step."
+) -> None:
+    """Call first in a backward. `once_differentiable` would let some second derivatives pass silently as zero."""
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        raise KernelError(f"{what} has no second derivative, which create_graph=True asks for. {advice}")
+
+
 def _package(backend: str) -> ModuleType:
     """With import statements, because `torch.compile` cannot trace `importlib`."""
     if backend == "npu":
@@ -95,7 +104,7 @@ def _unreadable(tensors: list[Tensor]) -> str | None:
         kind = type(tensor)
         if kind is not Tensor and kind is not torch.nn.Parameter:
             return f"a tensor is a {kind.__name__} (sharded, quantised or traced), not a plain tensor"
-        if tensor.dtype not in _FLOATS:
+        if tensor.dtype not in FLOATS:
             return f"a tensor has dtype {tensor.dtype}, not bfloat16, float16 or float32"
         if tensor.device != device:
             return f"a tensor is on {tensor.device} (offloaded?) while the input is on {device}"

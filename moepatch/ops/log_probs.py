@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moepatch.errors import KernelError, OptionError
-from moepatch.ops.dispatch import product_dtype
+from moepatch.errors import OptionError
+from moepatch.ops.dispatch import FLOATS, product_dtype, refuse_second_order
 
 SLICE = 4096
 
@@ -72,8 +72,7 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_log_probs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-            raise KernelError("linear_log_probs has no second derivative, which create_graph=True asks for")
+        refuse_second_order("linear_log_probs", "Compute the logits yourself for this step.")
         x, weight, ids, top, log_total, entropy = ctx.saved_tensors
         dx = torch.zeros_like(x, dtype=torch.float32) if ctx.needs_input_grad[0] else None
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
@@ -112,8 +111,7 @@ def _breach(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: object,
     if weight.ndim != 2 or 0 in weight.shape or hidden.shape != (*labels.shape, weight.shape[1]):
         shapes = ", ".join(str(list(tensor.shape)) for tensor in (hidden, weight, labels))
         return f"hidden, weight and labels must be [..., H], [V, H] and [...], not {shapes}"
-    floats = (torch.bfloat16, torch.float16, torch.float32)
-    if hidden.dtype not in floats or weight.dtype not in floats or product_dtype(hidden) != product_dtype(weight):
+    if hidden.dtype not in FLOATS or weight.dtype not in FLOATS or product_dtype(hidden) != product_dtype(weight):
         return f"hidden and weight must both be bfloat16, float16 or float32, not {hidden.dtype} and {weight.dtype}"
     if labels.is_floating_point() or labels.dtype == torch.bool:
         return f"labels must be integers, not {labels.dtype}"

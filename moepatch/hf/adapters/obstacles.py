@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import activations
 
+from moepatch.ops.dispatch import FLOATS
+
 SILU = (nn.SiLU, getattr(activations, "SiLUActivation", nn.SiLU))
 _REPLACED_BACKENDS = (None, "eager", "grouped_mm", "batched_mm", "auto")
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def mlp_obstacle(module: Any) -> str | None:
@@ -39,7 +39,7 @@ def stacked_obstacle(module: Any) -> tuple[str, bool] | None:
     weight = getattr(module, "gate_up_proj", None)
     if isinstance(weight, Tensor):
         plain = type(weight) in (Tensor, nn.Parameter) or type(weight).__name__ == "DTensor"
-        if weight.dtype not in _FLOATS or not plain:
+        if weight.dtype not in FLOATS or not plain:
             reason = f"its weights are a {type(weight).__name__} of {weight.dtype} (quantised?), and are left alone"
     return (reason, False) if reason else None
 
