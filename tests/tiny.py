@@ -27,7 +27,8 @@ def gradients(model, tokens=9):
 
 def assert_close(results, expected):
     for got, want in zip(results, expected, strict=True):
-        assert (got - want).norm() <= 1e-4 * want.norm()
+        for part, truth in zip(got, want, strict=True) if want.ndim == 3 else [(got, want)]:  # expert by expert
+            assert (part - truth).norm() <= 1e-4 * truth.norm()
 
 
 def patches(module=MODULE):
