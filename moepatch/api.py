@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from moepatch.errors import MoepatchWarning, PatchError
 from moepatch.hf import patches
-from moepatch.integrations import compat
+from moepatch.integrations import compat, peft
 from moepatch.patching import records
 from moepatch.patching.manifest import Manifest
 from moepatch.patching.options import Names, Options, resolve
@@ -49,7 +49,7 @@ def _configure(options: Options | None, *, quiet: bool = False) -> None:
 _attached: weakref.WeakSet[Module] = weakref.WeakSet()
 _unreached: list[Unreached] = []
 """Of the last model that `status` was asked about, for `moepatch doctor --pid`."""
-_manifest = Manifest([*patches.built_in(), compat.PATCHES], on_news=_publish)
+_manifest = Manifest([*patches.built_in(), peft.PATCHES, compat.PATCHES], on_news=_publish)
 
 
 def apply(
@@ -164,4 +164,6 @@ def linear_log_probs(
     """
     from moepatch.ops import log_probs
 
-    return log_probs.linear_log_probs(hidden, weight, labels, temperature, ignore_index, entropy)
+    options = _manifest.options
+    backend = "auto" if options is None else "reference" if options.killed else options.backend
+    return log_probs.linear_log_probs(hidden, weight, labels, temperature, ignore_index, entropy, backend)

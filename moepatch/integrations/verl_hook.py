@@ -18,6 +18,7 @@ import wrapt
 
 from moepatch import api
 from moepatch.hf import takeover
+from moepatch.integrations import verl_head, verl_parallel, verl_routing
 from moepatch.patching.changes import BodyChange, MethodChange
 from moepatch.patching.gates import Refusal
 from moepatch.patching.patch import Change, Patch, PatchSet
@@ -33,7 +34,8 @@ _logged: set[tuple[int, str]] = set()
 def turn_on() -> None:
     _log.setLevel(logging.INFO)  # verl leaves the root logger at WARNING
     takeover.OUTRANKED.add(_NPU_PATCHES)
-    api._manifest.add(_PATCHES)
+    for patches in (_PATCHES, verl_head.PATCHES, verl_routing.PATCHES, verl_parallel.PATCHES):
+        api._manifest.add(patches)
     _go_on_top()  # for a program that has called apply() already
     api.apply()
     # Before 0.9, verl's NPU patches are a side effect of that import.

@@ -9,12 +9,13 @@ from moepatch.npu.calls import count
 from moepatch.npu.products import grouped_linear
 from moepatch.npu.slots import combine, scatter
 from moepatch.npu.swiglu import swiglu_of_halves
-from moepatch.ops import ExpertWeights
+from moepatch.ops import Adapters, ExpertWeights
 from moepatch.ops.dispatch import product_dtype
 from moepatch.ops.experts import _activate
 
 
-def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights) -> Tensor:
+def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights, adapters: Adapters) -> Tensor:
+    assert not adapters.tensors
     count(target)
     rows, slots = scatter(x.to(product_dtype(x)), ids, scores, len(weights.down))
     rows = grouped_linear(rows, slots.ends, [weights.gate_up], weights.gate_up_bias, transposed=weights.transposed)
@@ -23,7 +24,10 @@ def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, weights: Expert
     return combine(rows, slots).to(x.dtype)
 
 
-def listed_experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor]) -> Tensor:
+def listed_experts(
+    target: str, x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor], adapters: Adapters
+) -> Tensor:
+    assert not adapters.tensors
     count(target)
     rows, slots = scatter(x.to(product_dtype(x)), ids, scores, len(matrices) // 3)
     rows = grouped_linear(rows, slots.ends, [matrix for i, matrix in enumerate(matrices) if i % 3 != 2])

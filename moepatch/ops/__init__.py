@@ -1,24 +1,30 @@
 """The ops: for each its contract, its definition in plain PyTorch, and the choice of a backend.
 
-Shape letters, here and in every backend: T tokens, K choices per token, E experts, H hidden size, I expert width.
+Shape letters, here and in every backend: T tokens, K choices per token, E experts, H hidden size, I expert width,
+V vocabulary.
 
 Every op takes the `Site` of the calling patch. It returns `None` when no backend takes the call, having recorded
 the reason on the site; the caller then runs the original code.
 """
 
+from moepatch.ops.cross_entropy import cross_entropy
 from moepatch.ops.dispatch import backend_for, decline
-from moepatch.ops.experts import Clamp, ExpertWeights, experts, listed_experts
+from moepatch.ops.experts import Adapters, Clamp, ExpertWeights, LowRank, experts, listed_experts
+from moepatch.ops.log_probs import token_log_probs
 from moepatch.ops.rms_norm import NormStyle, rms_norm
 from moepatch.ops.rope import RopeStyle, rope
 from moepatch.ops.router import route
 from moepatch.ops.swiglu import swiglu
 
 __all__ = [
+    "Adapters",
     "Clamp",
     "ExpertWeights",
+    "LowRank",
     "NormStyle",
     "RopeStyle",
     "backend_for",
+    "cross_entropy",
     "decline",
     "experts",
     "listed_experts",
@@ -26,4 +32,5 @@ __all__ = [
     "rope",
     "route",
     "swiglu",
+    "token_log_probs",
 ]

@@ -43,18 +43,47 @@ class ExpertWeights(NamedTuple):
         return self.gate_up, self.down, self.gate_up_bias, self.down_bias
 
 
-def experts(site: Site, x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights) -> Tensor | None:
+class LowRank(NamedTuple):
+    """A LoRA adapter of one projection: expert e adds `scale * (x @ a[e].T) @ b[e]` to it, for any layout.
+
+    The factors may have any strides, and any float dtype: they are cast to that of the products.
+    """
+
+    a: Tensor
+    """[E, rank, inputs]"""
+    b: Tensor
+    """[E, rank, outputs], with the outputs in the order of the weight's."""
+    scale: float
+
+
+class Adapters(NamedTuple):
+    gate_up: LowRank | None = None
+    down: LowRank | None = None
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple([factor for adapter in self if adapter is not None for factor in (adapter.a, adapter.b)])
+
+
+NO_ADAPTERS = Adapters()
+
+
+def experts(
+    site: Site, x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights, adapters: Adapters = NO_ADAPTERS
+) -> Tensor | None:
     """x [T, H], ids [T, K], scores [T, K] -> [T, H] in the dtype of x.
 
     A slot whose id lies outside [0, E), as expert parallelism marks remote ones, adds nothing and has no gradient.
     An expert without tokens gets a zero gradient. Under autocast the products run in the autocast dtype.
     """
-    return run(_OP, site, (x, scores, *weights.tensors), x, ids, scores, weights)
+    return run(_OP, site, (x, scores, *weights.tensors, *adapters.tensors), x, ids, scores, weights, adapters)
 
 
-def listed_experts(site: Site, x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor]) -> Tensor | None:
+def listed_experts(
+    site: Site, x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor], adapters: Adapters = NO_ADAPTERS
+) -> Tensor | None:
     """`experts` for SwiGLU experts kept apart: `matrices` runs gate [I, H], up [I, H], down [H, I] for each in turn."""
-    return run(_LISTED, site, (x, scores, *matrices), x, ids, scores, matrices)
+    return run(_LISTED, site, (x, scores, *matrices, *adapters.tensors), x, ids, scores, matrices, adapters)
 
 
 def stack(matrices: list[Tensor], *, down: bool) -> Tensor:
@@ -63,21 +92,31 @@ def stack(matrices: list[Tensor], *, down: bool) -> Tensor:
     return torch.cat(chosen).view(len(matrices) // 3, -1, chosen[0].shape[1])
 
 
-def listed_reference(x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor]) -> Tensor:
-    return reference(x, ids, scores, ExpertWeights(stack(matrices, down=False), stack(matrices, down=True)))
+def listed_reference(
+    x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor], adapters: Adapters = NO_ADAPTERS
+) -> Tensor:
+    return reference(x, ids, scores, ExpertWeights(stack(matrices, down=False), stack(matrices, down=True)), adapters)
 
 
-def reference(x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights) -> Tensor:
+def reference(
+    x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights, adapters: Adapters = NO_ADAPTERS
+) -> Tensor:
     gate_up, down = (w.mT if weights.transposed else w for w in (weights.gate_up, weights.down))
-    up_bias, down_bias = weights.gate_up_bias, weights.down_bias
     out = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
     for e, (w1, w2) in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
         token, slot = torch.where(ids == e)
-        z = F.linear(x[token], w1, None if up_bias is None else up_bias[e])
+        z = _project(x[token], e, w1, weights.gate_up_bias, adapters.gate_up)
         gate, up = (z[:, 0::2], z[:, 1::2]) if weights.interleaved else z.chunk(2, dim=1)
-        y = F.linear(_activate(gate, up, weights.clamp), w2, None if down_bias is None else down_bias[e])
+        y = _project(_activate(gate, up, weights.clamp), e, w2, weights.down_bias, adapters.down)
         out.index_add_(0, token, y.to(out.dtype) * scores[token, slot, None])
     return out.to(x.dtype)
+
+
+def _project(x: Tensor, e: int, matrix: Tensor, bias: Tensor | None, adapter: LowRank | None) -> Tensor:
+    y = F.linear(x, matrix, None if bias is None else bias[e])
+    if adapter is None:
+        return y
+    return y + (F.linear(x, adapter.a[e].to(x.dtype)) * adapter.scale) @ adapter.b[e].to(y.dtype)
 
 
 def _activate(gate: Tensor, up: Tensor, clamp: Clamp | None) -> Tensor:
@@ -87,17 +126,32 @@ def _activate(gate: Tensor, up: Tensor, clamp: Clamp | None) -> Tensor:
     return (up + 1) * (gate * torch.sigmoid(gate * clamp.alpha))
 
 
-def _breach(x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights) -> str | None:
-    reason = _call_breach(x, ids, scores, [weights.gate_up, weights.down])
-    return reason or (None if _fits(weights, x.shape[1]) else _MISSHAPEN)
+def _breach(x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights, adapters: Adapters) -> str | None:
+    if reason := _call_breach(x, ids, scores, [weights.gate_up, weights.down]):
+        return reason
+    if not _fits(weights, x.shape[1]):
+        return _MISSHAPEN
+    width = weights.down.shape[1 if weights.transposed else 2]
+    return _adapters_breach(adapters, weights.down.shape[0], x.shape[1], width)
 
 
-def _listed_breach(x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor]) -> str | None:
+def _listed_breach(x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor], adapters: Adapters) -> str | None:
     if reason := _call_breach(x, ids, scores, matrices):
         return reason
     width, hidden = matrices[0].shape[0], x.shape[1]
     shapes = [(width, hidden), (width, hidden), (hidden, width)] * (len(matrices) // 3)
-    return None if width and [matrix.shape for matrix in matrices] == shapes else _MISSHAPEN
+    if not width or [matrix.shape for matrix in matrices] != shapes:
+        return _MISSHAPEN
+    return _adapters_breach(adapters, len(matrices) // 3, hidden, width)
+
+
+def _adapters_breach(adapters: Adapters, count: int, hidden: int, width: int) -> str | None:
+    for adapter, inputs, outputs in ((adapters.gate_up, hidden, 2 * width), (adapters.down, width, hidden)):
+        if adapter is not None:
+            rank = adapter.a.shape[1] if adapter.a.ndim == 3 else 0
+            if not rank or adapter.a.shape != (count, rank, inputs) or adapter.b.shape != (count, rank, outputs):
+                return "an adapter's factors do not have the shapes of its experts (partitioned?)"
+    return None
 
 
 def _call_breach(x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor]) -> str | None:

@@ -1,13 +1,13 @@
-"""Log-probs and entropy under a linear head, a slice of the vocabulary at a time. Plain PyTorch, on any device.
+"""Log-probs and entropy under a linear head, without all the logits at once.
 
-Slicing the vocabulary, and not the tokens, gives each row of the head's gradient from one product, so that gradient
-needs no accumulator.
+The definition slices the vocabulary, and not the tokens. That gives each row of the head's gradient from one product,
+so that gradient needs no accumulator.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moepatch.errors import OptionError
-from moepatch.ops.dispatch import FLOATS, product_dtype, refuse_second_order
+from moepatch.ops.dispatch import FLOATS, Op, product_dtype, refuse_second_order, run
+from moepatch.patching.site import Site, site_of
 
 SLICE = 4096
 
@@ -26,25 +27,63 @@ class LogProbs(NamedTuple):
     entropy: Tensor | None
 
 
+def token_log_probs(
+    site: Site, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, entropy: bool
+) -> tuple[Tensor, Tensor | None] | None:
+    """hidden [..., H], weight [V, H], labels [...] -> fp32 log-probs and, if asked for, entropies, shaped like labels.
+
+    Where a label is `ignore_index` both are 0 and have no gradient. Any other label outside [0, V) gives NaN.
+    """
+    return run(_OP, site, (hidden, weight), hidden, weight, labels, temperature, ignore_index, entropy)
+
+
 def linear_log_probs(
-    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, entropy: bool
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, entropy: bool, backend: str
 ) -> LogProbs:
-    if reason := _breach(hidden, weight, labels, temperature, ignore_index):
+    """The public function. There is no original code behind it, so the definition serves what the kernels do not."""
+    args = (hidden, weight, labels, temperature, ignore_index, entropy)
+    if reason := head_breach(*args):
         raise OptionError(f"linear_log_probs: {reason}")
+    if labels.is_cpu and not torch.compiler.is_compiling():
+        refuse_unknown_labels(labels, len(weight), ignore_index)
+    kernels = backend == "triton" or (backend == "auto" and hidden.is_cuda)
+    result = token_log_probs(_KERNELS, *args) if kernels else None
+    return LogProbs(*(reference(*args) if result is None else result))
+
+
+def refuse_unknown_labels(labels: Tensor, vocabulary: int, ignore_index: int) -> None:
+    """Waits for the device."""
+    unknown = labels[unknown_labels(labels.long(), vocabulary, ignore_index)]
+    if len(unknown):
+        label = int(unknown[0])
+        raise OptionError(
+            f"the label {label} is neither in the vocabulary of {vocabulary} nor ignore_index ({ignore_index})"
+        )
+
+
+def unknown_labels(ids: Tensor, vocabulary: int, ignore_index: int) -> Tensor:
+    return ((ids < 0) | (ids >= vocabulary)) & (ids != ignore_index)
+
+
+def reference(
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, entropy: bool
+) -> tuple[Tensor, Tensor | None]:
+    return per_token(_LogProbs.apply, hidden, weight, labels, temperature, ignore_index, entropy)
+
+
+def per_token(
+    compute: Callable[[Tensor, Tensor, Tensor, float, bool], tuple[Tensor, Tensor]],
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, entropy: bool,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """The contract's shapes and masks, around a `compute` that takes x [T, H] in the products' dtype and any ids."""
     ids = labels.reshape(-1).long()
     ignored = ids == ignore_index
-    invalid = ((ids < 0) | (ids >= len(weight))) & ~ignored
-    if ids.is_cpu and not torch.compiler.is_compiling() and invalid.any():
-        raise OptionError(
-            f"linear_log_probs: the label {int(ids[invalid][0])} is neither in the vocabulary of {len(weight)} "
-            f"nor ignore_index ({ignore_index})"
-        )
     # Padding may hold anything, and even with a zero gradient its NaN would reach the head's.
     x = hidden.reshape(-1, hidden.shape[-1]).to(product_dtype(hidden)).masked_fill(ignored[:, None], 0)
     with torch.autocast(x.device.type, enabled=False):
-        log_probs, entropies = _LogProbs.apply(x, weight, ids, float(temperature), bool(entropy))
-    log_probs = log_probs.masked_fill(invalid, math.nan).masked_fill(ignored, 0).view(labels.shape)
-    return LogProbs(log_probs, entropies.masked_fill(ignored, 0).view(labels.shape) if entropy else None)
+        log_probs, entropies = compute(x, weight, ids, float(temperature), bool(entropy))
+    log_probs = log_probs.masked_fill(unknown_labels(ids, len(weight), ignore_index), math.nan).masked_fill(ignored, 0)
+    return log_probs.view(labels.shape), entropies.masked_fill(ignored, 0).view(labels.shape) if entropy else None
 
 
 class _LogProbs(torch.autograd.Function):
@@ -102,7 +141,9 @@ def _columns(ids: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
     return (ids - start).clamp(0, width - 1)[:, None], (ids >= start) & (ids < start + width)
 
 
-def _breach(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: object, ignore_index: object) -> str | None:
+def head_breach(
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: object, ignore_index: object, *_: object
+) -> str | None:
     for name, tensor in (("hidden", hidden), ("weight", weight), ("labels", labels)):
         if type(tensor) not in (Tensor, torch.nn.Parameter):
             return f"{name} is a {type(tensor).__name__}, not a plain tensor; pass lm_head.weight, unsharded"
@@ -118,3 +159,8 @@ def _breach(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: object,
     if not isinstance(temperature, Real) or not 0 < float(temperature) < math.inf:
         return f"temperature must be a number above 0, not {temperature!r}"
     return None if isinstance(ignore_index, Integral) else f"ignore_index must be an integer, not {ignore_index!r}"
+
+
+_OP = Op("token_log_probs", reference, head_breach)
+_KERNELS = site_of("moepatch.linear_log_probs")
+_KERNELS.backend = "triton"

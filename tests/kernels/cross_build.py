@@ -33,7 +33,9 @@ def experts(hidden, width, dtype, *, transposed=False, gpt_oss=False, weight_dty
         *tensors, transposed=transposed, interleaved=gpt_oss, clamp=ops.Clamp(1.702, 7.0) if gpt_oss else None
     )
     ids = torch.empty(128, 8, dtype=torch.int64)
-    return cuda.experts("build", empty(128, hidden, dtype=dtype), ids, empty(128, 8, dtype=dtype), weights)
+    return cuda.experts(
+        "build", empty(128, hidden, dtype=dtype), ids, empty(128, 8, dtype=dtype), weights, ops.Adapters()
+    )
 
 
 def small_ops():

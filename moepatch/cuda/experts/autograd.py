@@ -10,7 +10,7 @@ from torch import Tensor
 from moepatch.cuda.experts import passes
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.guards import incoming, needs_backward, refuse_overwritten, watch
-from moepatch.ops import ExpertWeights
+from moepatch.ops import Adapters, ExpertWeights
 from moepatch.ops.dispatch import product_dtype
 from moepatch.ops.experts import stack
 
@@ -96,7 +96,8 @@ def _listed_forward(
     return passes.forward(x, ids, scores, gate_up, down, None, None, *_SWIGLU, dtype, save, target)
 
 
-def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights) -> Tensor:
+def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights, adapters: Adapters) -> Tensor:
+    assert not adapters.tensors
     alpha, limit = weights.clamp or (None, None)
     form = (weights.transposed, weights.interleaved, alpha, limit)
     dtype, x = x.dtype, x.to(product_dtype(x))
@@ -105,7 +106,10 @@ def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, weights: Expert
     return passes.forward(x, ids, scores, *weights.tensors, *form, dtype, False, target)[0]
 
 
-def listed_experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor]) -> Tensor:
+def listed_experts(
+    target: str, x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor], adapters: Adapters
+) -> Tensor:
+    assert not adapters.tensors
     dtype, x = x.dtype, x.to(product_dtype(x))
     if needs_backward(x, scores, *matrices):
         return _ListedExperts.apply(x, scores, ids, dtype, target, *matrices)
