@@ -1,6 +1,6 @@
 """Tile sizes, as pure functions of weight shape and GPU.
 
-Nothing here depends on the token count. A new batch size therefore compiles nothing, and a token's numbers are
+No tile depends on the token count. A new batch size therefore compiles nothing, and a token's numbers are
 summed in the same order whatever batch it is in.
 """
 
@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from moepatch.cuda.device import Gpu
-from moepatch.cuda.launch import next_power_of_2
+from moepatch.cuda.launch import ceil_div, next_power_of_2
 
 ROW_TILE = 128
 """Each expert's rows are padded to a multiple of this, so that no tile holds two experts."""
@@ -154,3 +154,18 @@ def rope_tile(q_heads: int, k_heads: int, width: int, half: int) -> RopeTile:
     head_rows = max(1, 4096 // max(2 * next_power_of_2(half), next_power_of_2(width)))
     q_block, k_block = (min(head_rows, next_power_of_2(heads)) for heads in (q_heads, k_heads))
     return RopeTile(head_rows // max(q_block, k_block), q_block, k_block)
+
+
+@cache
+def vocabulary_tile(gpu: Gpu, vocabulary: int) -> RowTile:
+    cols = min(next_power_of_2(vocabulary), 2**16 if gpu.interpreted else 2**14)
+    return RowTile(1, cols, min(32, max(1, cols // 512)))
+
+
+def head_chunk(tokens: int, row_bytes: int) -> int:
+    """How many tokens' logits the head holds at a time: about half of them at most, and at most 1.25 GiB.
+
+    Each chunk reads and writes the whole of the head's fp32 gradient, so smaller ones are slower.
+    """
+    most = max(128, next_power_of_2(5 * 2**28 // row_bytes + 1) // 2)
+    return ceil_div(max(1, tokens), max(2, ceil_div(tokens, most)) * 128) * 128

@@ -22,21 +22,22 @@ def cross_entropy(
 
 
 def reference(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int) -> Tensor:
-    x, ids = hidden.reshape(-1, hidden.shape[-1]), labels.reshape(-1).long()
-    if not torch.compiler.is_compiling():
-        kept = labelled(ids, len(weight), ignore_index)
-        x, ids = x[kept], ids[kept]
+    x, ids = labelled(hidden, labels, len(weight), ignore_index)
     return -log_probs.reference(x, weight, ids, temperature, ignore_index, False)[0].sum()
 
 
-def labelled(ids: Tensor, vocabulary: int, ignore_index: int) -> Tensor:
-    """The positions of the labels that count, in order. This is the one wait for the device."""
+def labelled(hidden: Tensor, labels: Tensor, vocabulary: int, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """As [T, H] and [T], less the ignored tokens; or with them in a graph, whose shapes cannot depend on data."""
+    x, ids = hidden.reshape(-1, hidden.shape[-1]), labels.reshape(-1).long()
+    if torch.compiler.is_compiling() or (ids.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return x, ids
     ignored = ids == ignore_index
-    order = ignored.to(torch.uint8).argsort(stable=True)
+    order = ignored.float().argsort(stable=True)
     skipped, unknown = torch.stack([ignored, log_probs.unknown_labels(ids, vocabulary, ignore_index)]).sum(1).tolist()
     if unknown:
         log_probs.refuse_unknown_labels(ids, vocabulary, ignore_index)
-    return order[: len(ids) - skipped]
+    kept = order[: len(ids) - skipped]
+    return x.index_select(0, kept), ids.index_select(0, kept)
 
 
 _OP = Op("cross_entropy", reference, log_probs.head_breach)

@@ -78,12 +78,16 @@ def per_token(
     """The contract's shapes and masks, around a `compute` that takes x [T, H] in the products' dtype and any ids."""
     ids = labels.reshape(-1).long()
     ignored = ids == ignore_index
-    # Padding may hold anything, and even with a zero gradient its NaN would reach the head's.
-    x = hidden.reshape(-1, hidden.shape[-1]).to(product_dtype(hidden)).masked_fill(ignored[:, None], 0)
+    x = head_input(hidden, ignored)
     with torch.autocast(x.device.type, enabled=False):
         log_probs, entropies = compute(x, weight, ids, float(temperature), bool(entropy))
     log_probs = log_probs.masked_fill(unknown_labels(ids, len(weight), ignore_index), math.nan).masked_fill(ignored, 0)
     return log_probs.view(labels.shape), entropies.masked_fill(ignored, 0).view(labels.shape) if entropy else None
+
+
+def head_input(hidden: Tensor, ignored: Tensor) -> Tensor:
+    """Padding may hold anything, and even with a zero gradient its NaN would reach the head's."""
+    return hidden.reshape(-1, hidden.shape[-1]).to(product_dtype(hidden)).masked_fill(ignored[:, None], 0)
 
 
 class _LogProbs(torch.autograd.Function):

@@ -3,14 +3,25 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import moepatch
 from moepatch.ops.log_probs import SLICE
+from moepatch.patching.site import site_of
 from tests.kernels.harness import differentiate, randn, relative_error
 from tests.machine import DEVICE, GPU
+from tests.ops.shapes import Shapes
 
 VOCABULARY = 2 * SLICE + 1003
+KERNELS = site_of("moepatch.linear_log_probs")
+
+
+@pytest.fixture(params=["reference", "triton"])
+def backend(request):
+    """Proves that the kernels ran, or that they did not."""
+    moepatch.apply(backend=request.param, disable="all")
+    KERNELS.forget()
+    yield request.param
+    assert (bool(KERNELS.calls), KERNELS.fallbacks) == (request.param == "triton", {})
 
 
 def inputs(shape=(37,), vocabulary=VOCABULARY, dtype=torch.float32):
@@ -49,20 +60,26 @@ def errors(function, hidden, weight, labels, **options):
 @pytest.mark.parametrize("entropy", [False, True])
 @pytest.mark.parametrize("vocabulary", [1003, SLICE, VOCABULARY])
 @pytest.mark.parametrize("shape", [(37,), (3, 5), (1,), (0,)], ids=str)
-def test_results_and_gradients(shape, vocabulary, entropy):
+def test_results_and_gradients(backend, shape, vocabulary, entropy):
     assert errors(ours, *inputs(shape, vocabulary), entropy=entropy).max() < 1e-4
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_16_bits_are_as_good_as_stock(dtype, autocast):
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("reference", torch.bfloat16), *[(backend, torch.float16) for backend in ("reference", "triton")]]
+    + [("triton", torch.bfloat16)] * GPU,
+    indirect=["backend"],
+    ids=str,
+)
+def test_16_bits_are_as_good_as_stock(backend, dtype, autocast):
     tensors = inputs((100,), dtype=torch.float32 if autocast else dtype)
     with torch.autocast(DEVICE.type, dtype, enabled=autocast):
         assert (errors(ours, *tensors) <= 1.5 * errors(plain, *tensors)).all()
 
 
 @pytest.mark.parametrize("shift", [-150, 0, 150])
-def test_a_shift_of_all_logits_changes_nothing(shift):
+def test_a_shift_of_all_logits_changes_nothing(backend, shift):
     hidden, weight, labels = inputs((16,), 151936)
     hidden[:, 0], weight[:, 0] = 0, 1
     truth = plain(labels)(hidden.double(), weight.double())
@@ -72,7 +89,13 @@ def test_a_shift_of_all_logits_changes_nothing(shift):
     assert relative_error(result.log_probs, truth[0]) < 1e-4 and relative_error(result.entropy, truth[1]) < 1e-4
 
 
-def test_an_ignored_token_may_hold_anything():
+def test_without_apply_it_picks_by_device():
+    KERNELS.forget()
+    assert errors(ours, *inputs((5,), 1003)).max() < 1e-4
+    assert KERNELS.calls == ({"triton": 1} if GPU else {})
+
+
+def test_an_ignored_token_may_hold_anything(backend):
     hidden, weight, labels = inputs()
     clean, upstream = differentiate(ours(labels), [hidden, weight])
     hidden[0] = float("nan")
@@ -81,48 +104,37 @@ def test_an_ignored_token_may_hold_anything():
     assert not any(result[0].any() for result in results[:3])
 
 
-def test_an_ignore_index_inside_the_vocabulary():
+def test_an_ignore_index_inside_the_vocabulary(backend):
     hidden, weight, labels = inputs()
     result = moepatch.linear_log_probs(hidden, weight, labels.clamp(min=0).short(), ignore_index=0)
     assert result.entropy is None
     assert torch.equal(result.log_probs, ours(labels.masked_fill(labels == 0, -100), 1.0)(hidden, weight).log_probs)
 
 
-class Shapes(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        self.seen.add(getattr(result, "shape", ()))
-        return result
-
-
-def test_all_logits_are_never_held_and_a_frozen_head_gets_no_buffer():
-    hidden, weight, labels = inputs()
+def test_all_logits_are_never_held_and_a_frozen_head_gets_no_buffer(backend):
+    hidden, weight, labels = inputs((140,), SLICE + 1003)
     with Shapes() as shapes:
         sum(ours(labels)(hidden.requires_grad_(), weight)).sum().backward()
-    assert (37, SLICE) in shapes.seen
-    assert not [shape for shape in shapes.seen if VOCABULARY in shape]
+    assert 140 * 32 < max(shape.numel() for shape in shapes.made) < 140 * len(weight)
+    assert weight.shape not in shapes.made
     assert hidden.grad.any()
 
 
-def test_the_same_bits_with_and_without_gradients_and_entropy():
+def test_the_same_bits_with_and_without_gradients_and_entropy(backend):
     hidden, weight, labels = inputs()
     trained = ours(labels)(hidden, weight.requires_grad_())
     with torch.no_grad():
         assert torch.equal(ours(labels, entropy=False)(hidden, weight).log_probs, trained.log_probs)
 
 
-def test_it_compiles_in_one_graph():
+def test_it_compiles_in_one_graph(backend):
     def compiled(labels):
         return torch.compile(ours(labels), fullgraph=True, backend="aot_eager")
 
     assert errors(compiled, *inputs()).max() < 1e-4
 
 
-def test_second_derivatives_are_refused():
+def test_second_derivatives_are_refused(backend):
     hidden, weight, labels = inputs()
     total = ours(labels)(hidden.requires_grad_(), weight).log_probs.sum()
     with pytest.raises(moepatch.KernelError, match="second derivative"):

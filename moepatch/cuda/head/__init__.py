@@ -1,0 +1,5 @@
+"""The vocabulary head: log-probs, entropy and cross-entropy, from the logits of a few thousand tokens at a time."""
+
+from moepatch.cuda.head.autograd import cross_entropy, token_log_probs
+
+__all__ = ["cross_entropy", "token_log_probs"]

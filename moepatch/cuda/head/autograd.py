@@ -1,0 +1,86 @@
+"""Tie the head's sweep into autograd."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moepatch.cuda.guards import incoming, needs_backward
+from moepatch.cuda.head.sweep import sweep
+from moepatch.ops.cross_entropy import labelled
+from moepatch.ops.dispatch import product_dtype
+from moepatch.ops.log_probs import head_input, per_token
+
+
+class _LogProbs(torch.autograd.Function):
+    """Each token's gradient may be anything, so the backward has to make the logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, ids: Tensor, temperature: float, want_entropy: bool, target: str
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, weight, ids)
+        ctx.temperature, ctx.want_entropy = temperature, want_entropy
+        log_probs, entropies, _, _ = sweep(x, weight, ids, None, None, temperature, want_entropy, False, False, target)
+        return log_probs, entropies
+
+    @staticmethod
+    def backward(ctx: Any, d_log_probs: Tensor, d_entropies: Tensor) -> tuple[Tensor | None, ...]:
+        upstream = incoming(d_log_probs), incoming(d_entropies) if ctx.want_entropy else None
+        x, weight, ids = ctx.saved_tensors
+        want_x, want_weight = ctx.needs_input_grad[:2]
+        _, _, dx, d_weight = sweep(
+            x, weight, ids, *upstream, ctx.temperature, ctx.want_entropy, want_x, want_weight, ""
+        )
+        grads = dx.to(x.dtype) if want_x else None, d_weight.to(weight.dtype) if want_weight else None
+        return *grads, None, None, None, None
+
+
+class _SummedLoss(torch.autograd.Function):
+    """A sum's gradient is known but for one factor, so the forward computes it: three products in place of four."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, ids: Tensor, ignored: Tensor, temperature: float, target: str
+    ) -> Tensor:
+        want_x, want_weight = ctx.needs_input_grad[:2]
+        upstream = ignored.float() - 1
+        log_probs, _, *grads = sweep(x, weight, ids, upstream, None, temperature, False, want_x, want_weight, target)
+        ctx.save_for_backward(*grads)
+        ctx.dtypes = x.dtype, weight.dtype
+        return -log_probs.masked_fill(ignored, 0).sum()
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        d_loss = incoming(d_loss)
+        parts = zip(ctx.saved_tensors, ctx.dtypes, ctx.needs_input_grad[:2], strict=True)
+        grads = [_scaled(grad, d_loss, dtype) if want else None for grad, dtype, want in parts]
+        return *grads, None, None, None, None
+
+
+def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    if torch.compiler.is_compiling():
+        return (grad * factor).to(dtype)
+    return torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))  # without an fp32 copy between
+
+
+def token_log_probs(
+    target: str, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, entropy: bool
+) -> tuple[Tensor, Tensor | None]:
+    def compute(*args: Any) -> tuple[Tensor, Tensor]:
+        return _LogProbs.apply(*args, target)
+
+    return per_token(compute, hidden, weight, labels, temperature, ignore_index, entropy)
+
+
+def cross_entropy(
+    target: str, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int
+) -> Tensor:
+    x, ids = labelled(hidden, labels, len(weight), ignore_index)
+    # In fp16 the logits' gradient would underflow if it were made before the loss scale is known.
+    if product_dtype(x) == torch.float16 or not needs_backward(x, weight):
+        return -token_log_probs(target, x, weight, ids, temperature, ignore_index, False)[0].sum()
+    ignored = ids == ignore_index
+    return _SummedLoss.apply(head_input(x, ignored), weight, ids, ignored, float(temperature), target)

@@ -1,0 +1,125 @@
+"""One sweep over the tokens in chunks: cuBLAS makes a chunk's logits, and a kernel turns them into their gradient."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moepatch.cuda.device import gpu_of
+from moepatch.cuda.launch import ceil_div, launch
+from moepatch.cuda.opaque import count, opaque
+from moepatch.cuda.tiles import head_chunk, vocabulary_tile
+
+
+@triton.jit
+def _load_logits(row, cols, V: tl.constexpr, STRIDE: tl.constexpr):
+    """Masking by the padded width keeps the loads wide whatever V is."""
+    return tl.where(cols < V, tl.load(row + cols, mask=cols < STRIDE).to(tl.float32), -float("inf"))
+
+
+@triton.jit(do_not_specialize=["first"])
+def _softmax_kernel(
+    logits, ids, log_probs, entropies, d_log_probs, d_entropies, first, scale,
+    V: tl.constexpr, STRIDE: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    row, token = logits + tl.program_id(0).to(tl.int64) * STRIDE, first + tl.program_id(0)
+    label = tl.load(ids + token)
+    known = (label >= 0) & (label < V)
+    label = tl.where(known, label, -1).to(tl.int32)
+
+    # So far: the top logit, and with z the scaled logits less that, the sums of e^z and of z e^z.
+    top, total, moment = tl.load(row).to(tl.float32), 0.0, 0.0
+    for col in range(0, V, COLS):
+        cols = col + tl.arange(0, COLS)
+        z = _load_logits(row, cols, V, STRIDE)
+        higher = tl.maximum(top, tl.max(z))
+        z, drop = (z - higher) * scale, (top - higher) * scale
+        powers, rescale = tl.exp(z), tl.exp(drop)
+        if entropies is not None:
+            moment = (moment + total * drop) * rescale + tl.sum(tl.where(cols < V, z, 0.0) * powers)
+        top, total = higher, total * rescale + tl.sum(powers)
+    # The top logit and the log of the sum stay apart: added up, a large logit would round the other away.
+    log_total = tl.log(total)
+    picked = tl.load(row + label, mask=known, other=float("nan")).to(tl.float32)
+    tl.store(log_probs + token, (picked - top) * scale - log_total)
+    entropy = log_total - moment / total
+    if entropies is not None:
+        tl.store(entropies + token, entropy)
+
+    if d_log_probs is not None:
+        tl.debug_barrier()  # every thread has read the label's logit
+        by_label = tl.load(d_log_probs + token) * scale
+        for step in range(tl.cdiv(V, COLS)):
+            # Backwards, since the end of the row is the likeliest to be in the cache still.
+            cols = (tl.cdiv(V, COLS) - 1 - step) * COLS + tl.arange(0, COLS)
+            log_p = (_load_logits(row, cols, V, STRIDE) - top) * scale - log_total
+            p = tl.exp(log_p)
+            grad = by_label * (tl.where(cols == label, 1.0, 0.0) - p)
+            if d_entropies is not None:
+                grad -= tl.load(d_entropies + token) * scale * p * (log_p + entropy)
+            tl.store(row + cols, grad, mask=cols < STRIDE)
+
+
+def _empty_results(
+    x: Tensor, weight: Tensor, ids: Tensor, d_log_probs: Tensor | None, d_entropies: Tensor | None,
+    temperature: float, want_entropy: bool, want_input: bool, want_weight: bool, target: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    def empty(shape: torch.Size, wanted: bool) -> Tensor:
+        return x.new_empty(shape if wanted else 0, dtype=torch.float32)
+
+    tokens = ids.shape
+    return (
+        empty(tokens, True),
+        empty(tokens, want_entropy),
+        empty(x.shape, want_input),
+        empty(weight.shape, want_weight),
+    )
+
+
+@opaque("head_sweep", _empty_results)
+def sweep(
+    x: Tensor, weight: Tensor, ids: Tensor, d_log_probs: Tensor | None, d_entropies: Tensor | None,
+    temperature: float, want_entropy: bool, want_input: bool, want_weight: bool, target: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """Log-probs and entropies; and, under the given upstream gradients, those of x [T, H] and of the weight [V, H].
+
+    All four are fp32, and empty unless wanted. The call counts for `target`, if there is one.
+    """
+    if target:
+        count(target)
+    results = _empty_results(x, weight, ids, None, None, temperature, want_entropy, want_input, want_weight, target)
+    log_probs, entropies, dx, d_weight = results
+    (tokens, vocabulary), weight = (len(x), len(weight)), weight.to(x.dtype)
+    stride, tile = ceil_div(vocabulary, 64) * 64, vocabulary_tile(gpu_of(x), vocabulary)
+    chunk = head_chunk(tokens, stride * x.dtype.itemsize)
+    buffer = x.new_empty((min(chunk, tokens), stride))
+    ids, upstream = (
+        ids.contiguous(),
+        [grad if grad is None else grad.contiguous() for grad in (d_log_probs, d_entropies)],
+    )
+    for first in range(0, tokens, chunk):
+        rows = x[first : first + chunk]
+        logits = torch.mm(rows, weight.T, out=buffer[: len(rows), :vocabulary])
+        launch(
+            _softmax_kernel, (len(rows),), buffer, ids, log_probs, entropies if want_entropy else None, *upstream,
+            first, 1 / temperature, vocabulary, stride, tile.cols, num_warps=tile.warps,
+        )  # fmt: skip
+        if want_input:
+            _multiply_into(dx[first : first + chunk], logits, weight, add=False)
+        if want_weight:
+            _multiply_into(d_weight, logits.T, rows, add=first > 0)
+    if not tokens:
+        d_weight.zero_()
+    return results
+
+
+def _multiply_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool) -> None:
+    """`out` is fp32, and the product reaches it without being rounded to the operands' dtype."""
+    if left.dtype == torch.float32 or not left.is_cuda:
+        torch.addmm(out, left.float(), right.float(), beta=add, out=out)
+    elif add:
+        torch.addmm(out, left, right, out_dtype=torch.float32, out=out)
+    else:
+        torch.mm(left, right, out_dtype=torch.float32, out=out)
