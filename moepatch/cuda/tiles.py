@@ -42,6 +42,12 @@ class ExpertTiles(NamedTuple):
     down_grad: Tile
 
 
+class LowRankTiles(NamedTuple):
+    narrow: Tile
+    sorted_grad: Tile
+    gathered_grad: Tile
+
+
 class RowTile(NamedTuple):
     """One program's share of a memory-bound pass."""
 
@@ -70,12 +76,17 @@ _HOPPER_LARGE = ExpertTiles(
 
 
 @cache
-def expert_tiles(gpu: Gpu, hidden: int, width: int, itemsize: int, transposed: bool) -> ExpertTiles:
-    """Tiles for experts of H = `hidden` and I = `width`, multiplied in elements of `itemsize` bytes."""
+def expert_tiles(
+    gpu: Gpu, hidden: int, width: int, itemsize: int, transposed: bool, adapted: bool = False
+) -> ExpertTiles:
+    """Tiles for experts of H = `hidden` and I = `width`, multiplied in elements of `itemsize` bytes.
+
+    In `adapted` products a LoRA update takes the shared memory of one stage.
+    """
     tiles = _largest_tiles(gpu, hidden, width, itemsize)
 
     def product(tile: Tile, cols: int) -> Tile:
-        return tile._replace(cols=_shrink(tile.cols, cols))
+        return tile._replace(cols=_shrink(tile.cols, cols), stages=min(tile.stages, 3) if adapted else tile.stages)
 
     def gradient(tile: Tile, sorted_width: int, hidden_first: bool) -> Tile:
         """Tokens are gathered along H, which costs more than loading sorted rows, so that gets the short side."""
@@ -112,6 +123,19 @@ def _largest_tiles(gpu: Gpu, hidden: int, width: int, itemsize: int) -> ExpertTi
         # Loading the row numbers takes about half of the stages, which leaves four buffers for the rows themselves.
         weight_grad = Tile(128, 256, 64, 8, 7, tma, persistent=True, run=2, pieces=2)
     return ExpertTiles(rows, rows, rows, rows, weight_grad, weight_grad)
+
+
+@cache
+def low_rank_tiles(gpu: Gpu, padded_rank: int, itemsize: int) -> LowRankTiles:
+    """These products are bound by memory. `cols` runs along the rank."""
+    ranks, depth = min(64, next_power_of_2(padded_rank)), 128 // itemsize
+    if gpu.interpreted:
+        return LowRankTiles(Tile(ROW_TILE, ranks, 256, 4, 1), *[Tile(256, ranks, ROW_TILE, 4, 1)] * 2)
+    return LowRankTiles(
+        narrow=Tile(ROW_TILE, ranks, depth, 4, 4),
+        sorted_grad=Tile(128, ranks, depth, 4, 3),
+        gathered_grad=Tile(128, ranks, depth, 4, 5),
+    )
 
 
 def coarse(gpu: Gpu, hidden: int, width: int) -> bool:

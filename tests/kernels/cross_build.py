@@ -24,7 +24,7 @@ def empty(*shape, dtype=BF16):
     return torch.empty(shape, dtype=dtype, requires_grad=True)
 
 
-def experts(hidden, width, dtype, *, transposed=False, gpt_oss=False, weight_dtype=None):
+def experts(hidden, width, dtype, *, transposed=False, gpt_oss=False, weight_dtype=None, ranks=()):
     shapes = [(2, 2 * width, hidden), (2, hidden, width)]
     shapes = [(e, n, m) if transposed else (e, m, n) for e, m, n in shapes]
     shapes += [(2, 2 * width), (2, hidden)] if gpt_oss else []
@@ -32,10 +32,10 @@ def experts(hidden, width, dtype, *, transposed=False, gpt_oss=False, weight_dty
     weights = ops.ExpertWeights(
         *tensors, transposed=transposed, interleaved=gpt_oss, clamp=ops.Clamp(1.702, 7.0) if gpt_oss else None
     )
+    sizes = zip(ranks, (hidden, width), (2 * width, hidden), strict=False)
+    adapters = ops.Adapters(*[ops.LowRank(empty(2, r, m), empty(2, r, n), 2.0) for r, m, n in sizes])
     ids = torch.empty(128, 8, dtype=torch.int64)
-    return cuda.experts(
-        "build", empty(128, hidden, dtype=dtype), ids, empty(128, 8, dtype=dtype), weights, ops.Adapters()
-    )
+    return cuda.experts("build", empty(128, hidden, dtype=dtype), ids, empty(128, 8, dtype=dtype), weights, adapters)
 
 
 def small_ops():
@@ -50,6 +50,9 @@ def small_ops():
     for d in (2048, 4096):
         x, weight = empty(9, d, dtype=torch.float32), empty(d, dtype=torch.float32)
         results.append(cuda.rms_norm("build", x, weight, 1e-6, ops.NormStyle(gate="silu"), x.clone()))
+    labels = torch.zeros(9, dtype=torch.int64)
+    results += cuda.token_log_probs("build", empty(9, 8), empty(49155, 8), labels, 1.0, -100, True)
+    results.append(cuda.cross_entropy("build", empty(9, 8), empty(151936, 8), labels, 1.0, -100))
     return sum(result.sum() for result in results)
 
 
@@ -58,6 +61,7 @@ CASES = {
     "gpt_oss": lambda: experts(2880, 2880, BF16, transposed=True, gpt_oss=True),
     "transposed_autocast": lambda: experts(2048, 768, torch.float16, transposed=True, weight_dtype=torch.float32),
     "fp32": lambda: experts(2048, 768, torch.float32),
+    "lora": lambda: experts(2048, 768, BF16, ranks=(64, 16)),
     "small_ops": small_ops,
 }
 

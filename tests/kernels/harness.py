@@ -27,6 +27,11 @@ def relative_error(got, truth, dims=None):
     return torch.where(error == 0, 0, error / size)
 
 
+def assert_same_bits(first, second):
+    for a, b in zip(first, second, strict=True):
+        assert torch.equal(a, b)
+
+
 def differentiate(function, inputs, upstream=None):
     """The outputs followed by every input's gradient, and the upstream gradients used. Nothing may be written to."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
@@ -69,9 +74,9 @@ def assert_matches(op, reference, inputs, *, per_expert=(), autocast=None):
 
 
 class Layer:
-    """Random inputs for the experts op."""
+    """Random inputs for the experts op. `ranks` are those of the adapters on the up and the down projection."""
 
-    def __init__(self, tokens, hidden, width, count, choices, dtype, layout="plain", weight_dtype=None):
+    def __init__(self, tokens, hidden, width, count, choices, dtype, layout="plain", weight_dtype=None, ranks=(0, 0)):
         gpt_oss = layout == "gpt_oss"
         self.form = {
             "transposed": gpt_oss or layout == "transposed",
@@ -88,14 +93,25 @@ class Layer:
         top, self.ids = (randn(tokens, count) + 0.5 * randn(count)).topk(choices)
         self.inputs = [randn(tokens, hidden, dtype=dtype), top.softmax(1).to(dtype), gate_up, down]
         self.inputs += biases if layout in ("gpt_oss", "biased") else []
+        self.ranks = ranks
+        for rank, sizes in zip(ranks, ((hidden, 2 * width), (width, hidden)), strict=True):
+            if rank:  # b with PEFT's strides
+                self.inputs.append(randn(count, rank, sizes[0], dtype=kept, scale=sizes[0] ** -0.5))
+                self.inputs.append(randn(sizes[1], rank, count, dtype=kept, scale=rank**-0.5).permute(2, 1, 0))
 
-    def op(self, site, x, scores, *weights):
-        return ops.experts(site, x, self.ids, scores, ops.ExpertWeights(*weights, **self.form))
+    def arguments(self, x, scores, *rest):
+        rest, adapters = list(rest), []
+        for rank, scale in zip(self.ranks[::-1], (0.6, 1.3), strict=True):
+            adapters.insert(0, ops.LowRank(rest.pop(-2), rest.pop(), scale) if rank else None)
+        return x, self.ids, scores, ops.ExpertWeights(*rest, **self.form), ops.Adapters(*adapters)
 
-    def reference(self, x, scores, *weights):
+    def op(self, site, *inputs):
+        return ops.experts(site, *self.arguments(*inputs))
+
+    def reference(self, *inputs):
         from moepatch.ops.experts import reference
 
-        return reference(x, self.ids, scores, ops.ExpertWeights(*weights, **self.form))
+        return reference(*self.arguments(*inputs))
 
     def check(self, **options):
         return assert_matches(self.op, self.reference, self.inputs, per_expert=range(2, len(self.inputs)), **options)

@@ -12,7 +12,7 @@ from moepatch.cuda import device
 from moepatch.cuda.experts import passes
 from moepatch.cuda.tiles import coarse
 from moepatch.ops.experts import listed_reference
-from tests.kernels.harness import Layer, assert_matches, new_site, randn
+from tests.kernels.harness import Layer, assert_matches, assert_same_bits, new_site, randn
 from tests.machine import DEVICE, DTYPES, GPU, HALF
 
 TINY = (64, 48, 8, 2)
@@ -20,29 +20,6 @@ TINY = (64, 48, 8, 2)
 REAL = (2048, 768, 16, 8) if GPU else (320, 272, 3, 2)
 TOKENS = 2000 if GPU else 300
 LAYOUTS = ["plain", "transposed", "interleaved", "biased", "gpt_oss"]
-
-
-@pytest.fixture
-def portable_tiles(monkeypatch):
-    """The pointer path that cards other than Hopper take."""
-    monkeypatch.setattr(passes, "gpu_of", lambda tensor: device.gpu_of(tensor)._replace(capability=80))
-
-
-@pytest.fixture
-def poisoned_memory(monkeypatch):
-    """Every new buffer starts as NaN, or as the largest integer."""
-    new_empty = torch.Tensor.new_empty
-
-    def poisoned(self, *args, **kwargs):
-        tensor = new_empty(self, *args, **kwargs)
-        return tensor.fill_(float("nan") if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max)
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
-
-
-def assert_same_bits(first, second):
-    for a, b in zip(first, second, strict=True):
-        assert torch.equal(a, b)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from moepatch.cuda.experts import passes
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.guards import incoming, needs_backward, refuse_overwritten, watch
-from moepatch.ops import Adapters, ExpertWeights
+from moepatch.ops import Adapters, ExpertWeights, LowRank
 from moepatch.ops.dispatch import product_dtype
 from moepatch.ops.experts import stack
 
@@ -19,98 +20,127 @@ Form = tuple[bool, bool, float | None, float | None]
 _SWIGLU: Form = (False, False, None, None)
 
 
+class _Call(NamedTuple):
+    """All of a call but its tensors, which are the input, the scores, the ids, the factors and then the weights."""
+
+    form: Form
+    listed: bool
+    """The weights are a list's matrices, and not `ExpertWeights.tensors`."""
+    up_scale: float | None
+    """`None` without an adapter, which then has no factors among the tensors."""
+    down_scale: float | None
+    dtype: torch.dtype
+    target: str
+
+
+def _split(call: _Call, items: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """What belongs to the up projection's factors, to the down projection's, and to the weights."""
+    up = 0 if call.up_scale is None else 2
+    both = up if call.down_scale is None else up + 2
+    return list(items[:up]), list(items[up:both]), list(items[both:])
+
+
+def _projection(call: _Call, weights: list[Any], *, down: bool) -> tuple[Tensor, Tensor | None]:
+    """Its matrices and biases. A list is stacked for each pass, rather than keep a second copy of the model."""
+    if call.listed:
+        return stack(weights, down=down), None
+    return (weights[1], weights[3]) if down else (weights[0], weights[2])
+
+
+def _forward(call: _Call, x: Tensor, scores: Tensor, ids: Tensor, rest: Sequence[Any], save: bool) -> list[Tensor]:
+    up_factors, down_factors, weights = _split(call, rest)
+    gate_up, gate_up_bias = _projection(call, weights, down=False)
+    down, down_bias = _projection(call, weights, down=True)
+    return passes.forward(
+        x, ids, scores, gate_up, down, gate_up_bias, down_bias, up_factors, down_factors,
+        call.up_scale or 0.0, call.down_scale or 0.0, *call.form, call.dtype, save, call.target,
+    )  # fmt: skip
+
+
 class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor, gate_up_bias: Tensor | None,
-        down_bias: Tensor | None, ids: Tensor, form: Form, dtype: torch.dtype, target: str,
-    ) -> Tensor:  # fmt: skip
-        parameters = (gate_up, down, gate_up_bias, down_bias)
-        out, *kept = passes.forward(x, ids, scores, *parameters, *form, dtype, True, target)
+    def forward(ctx: Any, call: _Call, x: Tensor, scores: Tensor, ids: Tensor, *rest: Tensor | None) -> Tensor:
+        out, *kept = _forward(call, x, scores, ids, rest, True)
         # The parameters themselves are saved, never a cast or a view: ZeRO-3 and FSDP refill them before backward.
-        ctx.save_for_backward(x, scores, *parameters, *kept)
+        ctx.save_for_backward(x, scores, *rest, *kept)
         watch(ctx, x, scores)
-        ctx.form = form
+        ctx.call = call
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         d_out = incoming(d_out)
         refuse_overwritten(ctx)
-        x, scores, gate_up, down, gate_up_bias, down_bias, z, *order = ctx.saved_tensors
-        form: Form = ctx.form
-        wanted = ctx.needs_input_grad[:6]
-        want_x, _, want_gate_up, want_down, want_gate_up_bias, want_down_bias = wanted
+        call: _Call = ctx.call
+        _, want_x, want_scores, _, *wanted = ctx.needs_input_grad
+        x, scores, *rest = ctx.saved_tensors
         if not torch.compiler.is_compiling():
             ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `del z` below then frees it
-        dz, d_scores, d_down, d_down_bias = passes.backward_down(
-            d_out, z, scores, down, down_bias, order, *form, want_down, want_down_bias
-        )
+        rest, (z, *kept) = rest[: len(wanted)], rest[len(wanted) :]
+        order, narrow = kept[: len(Order._fields)], kept[len(Order._fields) :]
+        up_factors, down_factors, weights = _split(call, rest)
+        want_up_factors, want_down_factors, want = _split(call, wanted)
+        by_stack = [any(want[0::3]) or any(want[1::3]), any(want[2::3]), False, False] if call.listed else want
+
+        dz, d_scores, d_down, d_down_bias, *d_down_factors = passes.backward_down(
+            d_out, z, scores, *_projection(call, weights, down=True), order,
+            down_factors + narrow[-1:] if down_factors else [], call.down_scale or 0.0, *call.form,
+            by_stack[1], by_stack[3], any(want_down_factors),
+        )  # fmt: skip
         del z
-        dx, d_gate_up, d_gate_up_bias = passes.backward_up(
-            dz, x, gate_up, gate_up_bias, order, scores.shape[1], form[0], want_x, want_gate_up, want_gate_up_bias
+        dx, d_gate_up, d_gate_up_bias, *d_up_factors = passes.backward_up(
+            dz, x, *_projection(call, weights, down=False), order,
+            up_factors + narrow[:1] if up_factors else [], call.up_scale or 0.0, scores.shape[1], call.form[0],
+            want_x, by_stack[0], by_stack[2], any(want_up_factors),
+        )  # fmt: skip
+        d_weights: list[Any] = [d_gate_up, d_down, d_gate_up_bias, d_down_bias]
+        if call.listed:
+            d_weights = _unstack(d_gate_up if by_stack[0] else None, d_down if by_stack[1] else None, len(want) // 3)
+        # A factor stands in for its own gradient where that is not wanted.
+        grads = zip([*(d_up_factors or up_factors), *(d_down_factors or down_factors), *d_weights], wanted, strict=True)
+        return (
+            None,
+            dx if want_x else None,
+            d_scores if want_scores else None,
+            None,
+            *[g if w else None for g, w in grads],
         )
-        grads = (dx, d_scores, d_gate_up, d_down, d_gate_up_bias, d_down_bias)
-        return *[grad if want else None for grad, want in zip(grads, wanted, strict=True)], None, None, None, None
 
 
-class _ListedExperts(torch.autograd.Function):
-    """Stacks the matrices for the forward and again for the backward, rather than keep a second copy of the model."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, scores: Tensor, ids: Tensor, dtype: torch.dtype, target: str, *matrices: Tensor
-    ) -> Tensor:
-        out, *kept = _listed_forward(x, ids, scores, list(matrices), dtype, True, target)
-        ctx.save_for_backward(x, scores, *kept, *matrices)
-        watch(ctx, x, scores)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        d_out = incoming(d_out)
-        refuse_overwritten(ctx)
-        x, scores, z, *rest = ctx.saved_tensors
-        order, matrices = rest[: len(Order._fields)], rest[len(Order._fields) :]
-        want_x, wanted = ctx.needs_input_grad[0], ctx.needs_input_grad[5:]
-        want_gate_up, want_down = any(wanted[0::3]) or any(wanted[1::3]), any(wanted[2::3])
-        dz, d_scores, d_down, _ = passes.backward_down(
-            d_out, z, scores, stack(matrices, down=True), None, order, *_SWIGLU, want_down, False
-        )
-        dx, d_gate_up, _ = passes.backward_up(
-            dz, x, stack(matrices, down=False), None, order, scores.shape[1], False, want_x, want_gate_up, False
-        )
-        gates_and_ups = d_gate_up.view(-1, *matrices[0].shape).unbind() if want_gate_up else ()
-        downs = d_down.unbind() if want_down else ()
-        grads = [
-            None if not want else downs[i // 3] if i % 3 == 2 else gates_and_ups[i - i // 3]
-            for i, want in enumerate(wanted)
-        ]
-        return dx if want_x else None, d_scores, None, None, None, *grads
+def _unstack(d_gate_up: Tensor | None, d_down: Tensor | None, count: int) -> list[Tensor | None]:
+    halves = [None] * (2 * count) if d_gate_up is None else d_gate_up.view(2 * count, -1, d_gate_up.shape[2]).unbind()
+    downs = [None] * count if d_down is None else d_down.unbind()
+    return [grad for e in range(count) for grad in (halves[2 * e], halves[2 * e + 1], downs[e])]
 
 
-def _listed_forward(
-    x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor], dtype: torch.dtype, save: bool, target: str
-) -> list[Tensor]:
-    gate_up, down = stack(matrices, down=False), stack(matrices, down=True)
-    return passes.forward(x, ids, scores, gate_up, down, None, None, *_SWIGLU, dtype, save, target)
+def _run(
+    target: str, x: Tensor, ids: Tensor, scores: Tensor, weights: Sequence[Tensor | None], adapters: Adapters,
+    form: Form, listed: bool,
+) -> Tensor:  # fmt: skip
+    call = _Call(form, listed, _scale(adapters.gate_up), _scale(adapters.down), x.dtype, target)
+    x = x.to(product_dtype(x))
+    rest = [*[_packed(factor, x.dtype) for factor in adapters.tensors], *weights]
+    if needs_backward(x, scores, *rest):
+        return _Experts.apply(call, x, scores, ids, *rest)
+    return _forward(call, x, scores, ids, rest, False)[0]
+
+
+def _scale(adapter: LowRank | None) -> float | None:
+    return None if adapter is None else float(adapter.scale)
+
+
+def _packed(factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Factors are small, so one copy serves both directions."""
+    return factor.to(dtype, memory_format=torch.contiguous_format, copy=not factor.is_contiguous())
 
 
 def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights, adapters: Adapters) -> Tensor:
-    assert not adapters.tensors
     alpha, limit = weights.clamp or (None, None)
     form = (weights.transposed, weights.interleaved, alpha, limit)
-    dtype, x = x.dtype, x.to(product_dtype(x))
-    if needs_backward(x, scores, *weights.tensors):
-        return _Experts.apply(x, scores, *weights.tensors, ids, form, dtype, target)
-    return passes.forward(x, ids, scores, *weights.tensors, *form, dtype, False, target)[0]
+    return _run(target, x, ids, scores, weights.tensors, adapters, form, False)
 
 
 def listed_experts(
     target: str, x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor], adapters: Adapters
 ) -> Tensor:
-    assert not adapters.tensors
-    dtype, x = x.dtype, x.to(product_dtype(x))
-    if needs_backward(x, scores, *matrices):
-        return _ListedExperts.apply(x, scores, ids, dtype, target, *matrices)
-    return _listed_forward(x, ids, scores, matrices, dtype, False, target)[0]
+    return _run(target, x, ids, scores, matrices, adapters, _SWIGLU, True)

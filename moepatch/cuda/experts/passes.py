@@ -1,8 +1,9 @@
 """The experts' three passes, each a few launches: forward, and backward through the down and the up projection.
 
-Between forward and backward only the input, the pre-activations z and the order are kept. The backward is in two
-passes so that z can be freed before the larger weight gradient is allocated. A result that is not wanted comes
-back as an empty tensor, since a `torch.library` op cannot return `None`.
+Between forward and backward only the input, the pre-activations z and the order are kept; and for each LoRA adapter,
+its projection's input taken onto the rank. The backward is in two passes so that z can be freed before the larger
+weight gradient is allocated. A result that is not wanted comes back as an empty tensor, since a `torch.library` op
+cannot return `None`.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from torch import Tensor
 from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts.activation import activation_backward
 from moepatch.cuda.experts.combine import combine
+from moepatch.cuda.experts.low_rank import Update, factor_grad, narrow_rows, padded_rank
 from moepatch.cuda.experts.products import multiply_rows, project_up
 from moepatch.cuda.experts.sort import Order, empty_order, sort_slots
 from moepatch.cuda.experts.weight_grads import bias_grad, matrix_grad
@@ -34,12 +36,12 @@ def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _small(tensor: Tensor | None) -> Any:
-    """Scores, ids and biases keep their dtype. Aligning them too means one compiled variant of each kernel."""
+    """Scores, ids, biases and factors keep their dtype. Aligning them too means one compiled variant of each kernel."""
     return None if tensor is None else _dense(tensor, tensor.dtype)
 
 
-def _tiles(x: Tensor, width: int, transposed: bool) -> ExpertTiles:
-    return expert_tiles(gpu_of(x), x.shape[1], width, x.dtype.itemsize, transposed)
+def _tiles(x: Tensor, width: int, transposed: bool, factors: list[Tensor]) -> ExpertTiles:
+    return expert_tiles(gpu_of(x), x.shape[1], width, x.dtype.itemsize, transposed, bool(factors))
 
 
 def _clamp(alpha: float | None, limit: float | None) -> Clamp | None:
@@ -52,59 +54,85 @@ def _like(tensor: Tensor | None, wanted: bool, fallback: Tensor) -> Tensor:
 
 def _fake_forward(
     x: Tensor, ids: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor, gate_up_bias: Tensor | None,
-    down_bias: Tensor | None, transposed: bool, interleaved: bool, alpha: float | None, limit: float | None,
+    down_bias: Tensor | None, up_factors: list[Tensor], down_factors: list[Tensor], up_scale: float, down_scale: float,
+    transposed: bool, interleaved: bool, alpha: float | None, limit: float | None,
     dtype: torch.dtype, save: bool, target: str,
 ) -> list[Tensor]:  # fmt: skip
     order = empty_order(ids, down.shape[0])
-    z = x.new_empty((2, order.slot_of_row.shape[0], down.shape[1 if transposed else 2]))
+    height = order.slot_of_row.shape[0]
+    z = x.new_empty((2, height, down.shape[1 if transposed else 2]))
+    narrow = [x.new_empty((height, padded_rank(pair[0].shape[1]))) for pair in (up_factors, down_factors) if pair]
     out = x.new_empty(x.shape, dtype=dtype)
-    return [out, z, *order] if save else [out]
+    return [out, z, *order, *narrow] if save else [out]
 
 
 @opaque("experts_forward", _fake_forward)
 def forward(
     x: Tensor, ids: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor, gate_up_bias: Tensor | None,
-    down_bias: Tensor | None, transposed: bool, interleaved: bool, alpha: float | None, limit: float | None,
+    down_bias: Tensor | None, up_factors: list[Tensor], down_factors: list[Tensor], up_scale: float, down_scale: float,
+    transposed: bool, interleaved: bool, alpha: float | None, limit: float | None,
     dtype: torch.dtype, save: bool, target: str,
 ) -> list[Tensor]:  # fmt: skip
-    """The output in `dtype`, followed, if `save`, by z and the order. The products run in the dtype of x."""
+    """The output in `dtype`, followed, if `save`, by z, the order and each adapter's narrow rows.
+
+    The products run in the dtype of x. A projection's factors are none, or its adapter's a and b in that dtype.
+    """
     count(target)
     k, width = ids.shape[1], down.shape[1 if transposed else 2]
-    tiles = _tiles(x, width, transposed)
-    order = sort_slots(_small(ids), down.shape[0])
+    x, scores, order = _dense(x, x.dtype), _small(scores), sort_slots(_small(ids), down.shape[0])
     z = x.new_empty((2, order.slot_of_row.numel(), width)) if save else None
+    narrow, update = [], None
+    if up_factors:
+        rows, _ = narrow_rows(x, _small(up_factors[0]), up_scale, order, k=k)
+        narrow, update = [rows], Update(rows, _small(up_factors[1]))
     a = project_up(
-        _dense(x, x.dtype), _dense(gate_up, x.dtype), _small(gate_up_bias), z, order, tiles.up,
-        k=k, depth_last=not transposed, interleaved=interleaved, clamp=_clamp(alpha, limit),
+        x, _dense(gate_up, x.dtype), _small(gate_up_bias), z, order, _tiles(x, width, transposed, up_factors).up,
+        k=k, depth_last=not transposed, interleaved=interleaved, clamp=_clamp(alpha, limit), update=update,
     )  # fmt: skip
-    y = multiply_rows(a, _dense(down, x.dtype), order, tiles.down, depth_last=not transposed, bias=_small(down_bias))
+    update = None
+    if down_factors:
+        rows, weighted = narrow_rows(a, _small(down_factors[0]), down_scale, order, scores=scores)
+        narrow, update = [*narrow, weighted], Update(rows, _small(down_factors[1]))
+    y = multiply_rows(
+        a, _dense(down, x.dtype), order, _tiles(x, width, transposed, down_factors).down,
+        depth_last=not transposed, bias=_small(down_bias), update=update,
+    )  # fmt: skip
     del a
-    out = combine(y, _small(scores), order, k, dtype)
-    return [out] if z is None else [out, z, *order]
+    out = combine(y, scores, order, k, dtype)
+    return [out] if z is None else [out, z, *order, *narrow]
 
 
 def _fake_backward_down(
     d_out: Tensor, z: Tensor, scores: Tensor, down: Tensor, bias: Tensor | None, order: list[Tensor],
-    transposed: bool, interleaved: bool, alpha: float | None, limit: float | None, want_matrix: bool, want_bias: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    adapter: list[Tensor], scale: float, transposed: bool, interleaved: bool, alpha: float | None, limit: float | None,
+    want_matrix: bool, want_bias: bool, want_factors: bool,
+) -> list[Tensor]:  # fmt: skip
     dz = z.new_empty((z.shape[1], 2 * z.shape[2]))
-    return dz, scores.new_empty(scores.shape), _like(down, want_matrix, z), _like(bias, want_bias, z)
+    d_factors = [factor.new_empty(factor.shape) for factor in adapter[:2] if want_factors]
+    return [dz, scores.new_empty(scores.shape), _like(down, want_matrix, z), _like(bias, want_bias, z), *d_factors]
 
 
 @opaque("experts_backward_down", _fake_backward_down)
 def backward_down(
     d_out: Tensor, z: Tensor, scores: Tensor, down: Tensor, bias: Tensor | None, order: list[Tensor],
-    transposed: bool, interleaved: bool, alpha: float | None, limit: float | None, want_matrix: bool, want_bias: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """Gradients of the pre-activations, the scores, the down matrices and the down biases."""
+    adapter: list[Tensor], scale: float, transposed: bool, interleaved: bool, alpha: float | None, limit: float | None,
+    want_matrix: bool, want_bias: bool, want_factors: bool,
+) -> list[Tensor]:  # fmt: skip
+    """Gradients of the pre-activations, the scores, the down matrices, the down biases and, if wanted, a and b.
+
+    `adapter` is empty, or holds a, b and the narrow rows of the forward.
+    """
     # Slots without an expert keep this zero. The fill also gives autograd's thread the CUDA context that TMA needs.
     d_scores = scores.new_zeros(scores.shape)
     d_out, scores, rows = _dense(d_out, z.dtype), _small(scores), Order(*order)
-    k, tiles = scores.shape[1], _tiles(d_out, z.shape[2], transposed)
-    g = multiply_rows(d_out, _dense(down, z.dtype), rows, tiles.activation_grad, depth_last=transposed, k=k)
+    k, tiles = scores.shape[1], _tiles(d_out, z.shape[2], transposed, adapter)
+    update = _update_back(d_out, adapter, scale, rows, k)
+    g = multiply_rows(
+        d_out, _dense(down, z.dtype), rows, tiles.activation_grad, depth_last=transposed, k=k, update=update
+    )
     dz = activation_backward(
         g, z, scores, d_scores, d_out, _small(bias), rows,
-        interleaved=interleaved, clamp=_clamp(alpha, limit), keep_activation=want_matrix,
+        interleaved=interleaved, clamp=_clamp(alpha, limit), keep_activation=want_matrix or want_factors,
     )  # fmt: skip
     d_down = (
         matrix_grad(g, d_out, rows, k, tiles.down_grad, down.dtype, hidden_first=not transposed)
@@ -112,33 +140,52 @@ def backward_down(
         else z.new_empty(0)
     )
     d_bias = bias_grad(d_out, scores, rows, bias.dtype) if want_bias and bias is not None else z.new_empty(0)
-    return dz, d_scores, d_down, d_bias
+    grads = [dz, d_scores, d_down, d_bias]
+    if want_factors and update is not None:
+        rank = update.factor.shape[1]
+        grads += [factor_grad(update.narrow, g, rank, rows), factor_grad(adapter[2], d_out, rank, rows, k=k)]
+    return grads
 
 
 def _fake_backward_up(
-    dz: Tensor, x: Tensor, gate_up: Tensor, bias: Tensor | None, order: list[Tensor], k: int, transposed: bool,
-    want_input: bool, want_matrix: bool, want_bias: bool,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    return _like(x, want_input, dz), _like(gate_up, want_matrix, dz), _like(bias, want_bias, dz)
+    dz: Tensor, x: Tensor, gate_up: Tensor, bias: Tensor | None, order: list[Tensor], adapter: list[Tensor],
+    scale: float, k: int, transposed: bool, want_input: bool, want_matrix: bool, want_bias: bool, want_factors: bool,
+) -> list[Tensor]:  # fmt: skip
+    d_factors = [factor.new_empty(factor.shape) for factor in adapter[:2] if want_factors]
+    return [_like(x, want_input, dz), _like(gate_up, want_matrix, dz), _like(bias, want_bias, dz), *d_factors]
 
 
 @opaque("experts_backward_up", _fake_backward_up)
 def backward_up(
-    dz: Tensor, x: Tensor, gate_up: Tensor, bias: Tensor | None, order: list[Tensor], k: int, transposed: bool,
-    want_input: bool, want_matrix: bool, want_bias: bool,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """Gradients of the input, the gate and up matrices, and their biases."""
-    rows, tiles = Order(*order), _tiles(x, dz.shape[1] // 2, transposed)
+    dz: Tensor, x: Tensor, gate_up: Tensor, bias: Tensor | None, order: list[Tensor], adapter: list[Tensor],
+    scale: float, k: int, transposed: bool, want_input: bool, want_matrix: bool, want_bias: bool, want_factors: bool,
+) -> list[Tensor]:  # fmt: skip
+    """Gradients of the input, the gate and up matrices, their biases and, if wanted, their adapter's a and b."""
+    x, rows, tiles = _dense(x, x.dtype), Order(*order), _tiles(x, dz.shape[1] // 2, transposed, adapter)
+    update = _update_back(dz, adapter, scale, rows, None) if want_input or want_factors else None
     if want_input:
-        d_rows = multiply_rows(dz, _dense(gate_up, x.dtype), rows, tiles.input_grad, depth_last=transposed)
+        d_rows = multiply_rows(
+            dz, _dense(gate_up, x.dtype), rows, tiles.input_grad, depth_last=transposed, update=update
+        )
         dx = combine(d_rows, None, rows, k, x.dtype)
         del d_rows
     else:
         dx = dz.new_empty(0)
     d_gate_up = (
-        matrix_grad(dz, _dense(x, x.dtype), rows, k, tiles.gate_up_grad, gate_up.dtype, hidden_first=transposed)
+        matrix_grad(dz, x, rows, k, tiles.gate_up_grad, gate_up.dtype, hidden_first=transposed)
         if want_matrix
         else dz.new_empty(0)
     )
     d_bias = bias_grad(dz, None, rows, bias.dtype) if want_bias and bias is not None else dz.new_empty(0)
-    return dx, d_gate_up, d_bias
+    grads = [dx, d_gate_up, d_bias]
+    if want_factors and update is not None:
+        rank = update.factor.shape[1]
+        grads += [factor_grad(update.narrow, x, rank, rows, k=k), factor_grad(adapter[2], dz, rank, rows)]
+    return grads
+
+
+def _update_back(grad: Tensor, adapter: list[Tensor], scale: float, order: Order, k: int | None) -> Update | None:
+    """A gradient passes an adapter the other way round: through b onto the rank, and then through a."""
+    if not adapter:
+        return None
+    return Update(narrow_rows(grad, _small(adapter[1]), scale, order, k=k)[0], _small(adapter[0]))

@@ -9,6 +9,7 @@ from torch import Tensor
 from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts.activation import activate
 from moepatch.cuda.experts.blocks import gather_tile, halves, load_tile, multiply_add, operand, store_tile, token_rows
+from moepatch.cuda.experts.low_rank import Update, add_update, update_arguments
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.launch import Boxes, ceil_div, launch
 from moepatch.cuda.tiles import Tile
@@ -29,19 +30,26 @@ def _weight_tile(
 
 
 @triton.jit
+def _gate_and_up_columns(col, I: tl.constexpr, BN: tl.constexpr):
+    """[1, BN]: gate columns from `col` on, then the matching up columns; and which of them exist."""
+    lanes = tl.arange(0, BN)[None, :]
+    within = col + lanes % (BN // 2)
+    return lanes // (BN // 2) * I + within, within < I
+
+
+@triton.jit
 def _gate_and_up_tile(
     w, expert, k, col, H: tl.constexpr, I: tl.constexpr, BK: tl.constexpr, BN: tl.constexpr, DEPTH_LAST: tl.constexpr
 ):
-    """[BK, BN]: gate columns, then the matching up columns. One wide product is much faster than two narrow ones."""
-    depths, lanes = k + tl.arange(0, BK)[:, None], tl.arange(0, BN)[None, :]
-    within = col + lanes % (BN // 2)
-    cols = lanes // (BN // 2) * I + within
+    """[BK, BN] of gate and up. One wide product is much faster than two narrow ones."""
+    depths = k + tl.arange(0, BK)[:, None]
+    cols, inside = _gate_and_up_columns(col, I, BN)
     offsets = cols * H + depths if DEPTH_LAST else depths * (2 * I) + cols
     matrix = w + expert.to(tl.int64) * (2 * I * H)
     if H % BK == 0 and I % (BN // 2) == 0:
         tile = tl.load(matrix + offsets)
     else:
-        tile = tl.load(matrix + offsets, mask=(depths < H) & (within < I), other=0.0)
+        tile = tl.load(matrix + offsets, mask=(depths < H) & inside, other=0.0)
     return tile
 
 
@@ -53,8 +61,8 @@ def _add_bias(tile, bias, col, WIDTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["height"])
 def _up_kernel(
-    x, w, bias, a_out, z_out, slot_of_row, expert_of_tile, first_row, height,
-    E: tl.constexpr, K: tl.constexpr, H: tl.constexpr, I: tl.constexpr,
+    x, w, bias, a_out, z_out, slot_of_row, expert_of_tile, first_row, height, narrow, factor,
+    RANK: tl.constexpr, E: tl.constexpr, K: tl.constexpr, H: tl.constexpr, I: tl.constexpr,
     DEPTH_LAST: tl.constexpr, INTERLEAVED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
@@ -79,6 +87,14 @@ def _up_kernel(
         # A counter of its own keeps the stores from tying down the loads, which run ahead into the next tile.
         finished += tl.num_programs(0)
         row, col = finished // ACROSS * BM, finished % ACROSS * HALF
+        if RANK > 0:
+            if INTERLEAVED:
+                cols = 2 * col + tl.arange(0, BN)[None, :]
+                inside = cols < 2 * I
+            else:
+                cols, inside = _gate_and_up_columns(col, I, BN)
+            owner = tl.load(expert_of_tile + finished // ACROSS)
+            acc = add_update(acc, narrow, factor, row, owner, cols, inside, 2 * I, RANK)
         if bias is not None:
             biases = bias + tl.load(expert_of_tile + finished // ACROSS) * (2 * I)
         if INTERLEAVED:
@@ -100,7 +116,7 @@ def _up_kernel(
 
 @triton.jit(do_not_specialize=["height"])
 def _product_kernel(
-    source, w, bias, out, slot_of_row, expert_of_tile, first_row, height,
+    source, w, bias, out, slot_of_row, expert_of_tile, first_row, height, narrow, factor, RANK: tl.constexpr,
     E: tl.constexpr, K: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, DEPTH_LAST: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
@@ -121,6 +137,9 @@ def _product_kernel(
 
         finished += tl.num_programs(0)
         row, col = finished // ACROSS * BM, finished % ACROSS * BN
+        if RANK > 0:
+            cols, owner = col + tl.arange(0, BN)[None, :], tl.load(expert_of_tile + finished // ACROSS)
+            acc = add_update(acc, narrow, factor, row, owner, cols, cols < WIDTH, WIDTH, RANK)
         if bias is not None:
             acc = _add_bias(acc, bias + tl.load(expert_of_tile + finished // ACROSS) * WIDTH, col, WIDTH)
         # Two stores need half the shared memory of one.
@@ -131,7 +150,7 @@ def _product_kernel(
 
 def project_up(
     x: Tensor, w: Tensor, bias: Tensor | None, z: Tensor | None, order: Order, tile: Tile,
-    *, k: int, depth_last: bool, interleaved: bool, clamp: Clamp | None,
+    *, k: int, depth_last: bool, interleaved: bool, clamp: Clamp | None, update: Update | None = None,
 ) -> Tensor:  # fmt: skip
     """Gather x [T, H] into sorted rows and give their activations [rows, I]. Gate and up go to z [2, rows, I]."""
     count, hidden, height = w.shape[0], x.shape[1], order.slot_of_row.numel()
@@ -148,7 +167,7 @@ def project_up(
         _up_kernel, _grid(x, tile, height, 2 * width),
         x, matrix, bias, operand(a, tile.tma, tile.rows, half),
         None if z is None else operand(z, tile.tma, tile.rows, half),
-        order.slot_of_row, order.expert_of_tile, order.first_row, height,
+        order.slot_of_row, order.expert_of_tile, order.first_row, height, *update_arguments(update),
         count, k, hidden, width, depth_last, interleaved, *(clamp or (None, None)),
         tile.rows, tile.cols, tile.depth, tile.tma, tile.persistent, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
@@ -157,7 +176,7 @@ def project_up(
 
 def multiply_rows(
     source: Tensor, w: Tensor, order: Order, tile: Tile, *, depth_last: bool, k: int | None = None,
-    bias: Tensor | None = None,
+    bias: Tensor | None = None, update: Update | None = None,
 ) -> Tensor:  # fmt: skip
     """Each sorted row times its expert's matrix: w is [E, width, depth] if `depth_last`, else [E, depth, width].
 
@@ -169,7 +188,7 @@ def multiply_rows(
         _product_kernel, _grid(source, tile, height, width),
         source if k else operand(source, tile.tma, tile.rows, tile.depth),
         _weight_operand(w, tile, tile.cols, depth_last), bias, operand(out, tile.tma, tile.rows, tile.cols // 2),
-        order.slot_of_row, order.expert_of_tile, order.first_row, height,
+        order.slot_of_row, order.expert_of_tile, order.first_row, height, *update_arguments(update),
         w.shape[0], k, source.shape[1], width, depth_last,
         tile.rows, tile.cols, tile.depth, tile.tma, tile.persistent, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

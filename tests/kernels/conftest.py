@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+from moepatch.cuda import device
+from moepatch.cuda.experts import passes
+
+
+@pytest.fixture
+def portable_tiles(monkeypatch):
+    """The pointer path that cards other than Hopper take."""
+    monkeypatch.setattr(passes, "gpu_of", lambda tensor: device.gpu_of(tensor)._replace(capability=80))
+
+
+@pytest.fixture
+def poisoned_memory(monkeypatch):
+    """Every new buffer starts as NaN, or as the largest integer."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(self, *args, **kwargs):
+        tensor = new_empty(self, *args, **kwargs)
+        return tensor.fill_(float("nan") if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
