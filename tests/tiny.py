@@ -35,7 +35,7 @@ def patches(module=MODULE):
     """This release's patches of one module, by group."""
     rows = moepatch.status().to_dict()["patches"]
     rows = [p for p in rows if p["target"].startswith(f"{module}.") and "needs transformers" not in (p["reason"] or "")]
-    return {patch["group"]: patch for patch in rows}
+    return {patch["group"]: patch for patch in rows if patch["reason"] != "the group is off by default"}
 
 
 def groups_run_on(backend):

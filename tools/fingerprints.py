@@ -5,7 +5,8 @@
     python tools/fingerprints.py --source checkout/  # a folder, printing each unknown function once
 
 The releases are read, never imported. The exit status is 1 if a target is unknown or missing. To support new code,
-read it, and add its fingerprint to an adapter that does the same in moepatch/hf/adapters/__init__.py.
+read it, and add its fingerprint to an adapter that does the same in moepatch/hf/adapters/__init__.py. A head
+or loss function is unknown when it does something with the logits that moepatch/hf/head/flow.py does not follow.
 """
 
 from __future__ import annotations
@@ -22,7 +23,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moepatch.hf.adapters import ADAPTERS
-from moepatch.hf.families import FAMILIES, Family
+from moepatch.hf.families import FAMILIES, Family, Part
+from moepatch.hf.head.flow import LOSS_FUNCTION, LOSS_MODULE, follow
 from moepatch.patching.fingerprint import definitions, fingerprint
 from moepatch.patching.gates import satisfies
 
@@ -33,6 +35,12 @@ class Target(NamedTuple):
     digest: str | None
     """`None` if the release does not define it."""
     code: tuple[ast.FunctionDef, ...] = ()
+    understood: bool = False
+    """For a head, which is recognised by what it does with the logits."""
+
+    @property
+    def known(self) -> bool:
+        return self.understood or self.digest in ADAPTERS
 
 
 class Release:
@@ -50,27 +58,37 @@ class Release:
     def targets(self) -> Iterator[Target]:
         for family in FAMILIES:
             if satisfies(self.version, f">={family.since}"):
-                yield from (self._find(family, attribute) for attribute in self._attributes(family))
+                yield from (self._find(family, part) for part in self._parts(family))
+        source = self._read(*LOSS_MODULE.split(".")[1:])
+        yield _target("loss_utils", _definitions(source), LOSS_FUNCTION, head=True, parameter="logits")
 
-    def _attributes(self, family: Family) -> list[str]:
+    def _parts(self, family: Family) -> list[Part]:
         # A transformers 4 block's `gate` is a switch inside the block's replacement, and has no code of its own.
         parts = [part for part in family.parts if not part.attribute.endswith(".gate")]
-        return [part.attribute.format(family.prefix) for part in parts if satisfies(self.version, part.versions)]
+        return [part for part in parts if satisfies(self.version, part.versions)]
 
-    def _find(self, family: Family, attribute: str) -> Target:
-        source = self._source(family.name)
+    def _find(self, family: Family, part: Part) -> Target:
+        attribute = part.attribute.format(family.prefix)
+        source = self._read("models", family.name, f"modeling_{family.name}")
         name = attribute.partition(".")[0]
         if borrowed := re.search(rf"^from \.\.(\w+)\.modeling_\1 import .*\b{name}\b", source, re.M):
-            source = self._source(borrowed[1])
-        defined = _definitions(source)
-        if attribute not in defined:
-            return Target(family.name, attribute, None)
-        digest, covers = fingerprint(defined, attribute)
-        return Target(family.name, attribute, digest, tuple(defined[part] for part in covers))
+            source = self._read("models", borrowed[1], f"modeling_{borrowed[1]}")
+        return _target(family.name, _definitions(source), attribute, head=part.group == "loss")
 
-    def _source(self, family: str) -> str:
-        file = self._package / "models" / family / f"modeling_{family}.py"
+    def _read(self, *module: str) -> str:
+        file = self._package / f"{'/'.join(module)}.py"
         return file.read_text("utf-8") if file.is_file() else ""
+
+
+def _target(
+    family: str, defined: dict[str, ast.FunctionDef], attribute: str, *, head: bool, parameter: str | None = None
+) -> Target:
+    if attribute not in defined:
+        return Target(family, attribute, None)
+    digest, covers = fingerprint(defined, attribute)
+    flow = follow(defined, attribute, parameter) if head else None
+    understood = flow is not None and bool(flow.callees) and not flow.unknown
+    return Target(family, attribute, digest, tuple(defined[part] for part in covers), understood)
 
 
 _definitions = functools.lru_cache(maxsize=64)(definitions)
@@ -88,7 +106,7 @@ def main() -> int:
     seen: set[str | None] = set()
     for release in releases:
         targets = list(release.targets())
-        unknown = [target for target in targets if target.digest not in ADAPTERS]
+        unknown = [target for target in targets if not target.known]
         print(f"transformers {release.version}: {len(targets) - len(unknown)} of {len(targets)} targets recognised")
         for target in unknown:
             print(f"  {target.digest or 'missing':10}  {target.family}.{target.attribute}")

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 OLDEST = "4.51"
 NEWEST_TESTED = "5.27"
+FUSE_THE_HEAD = ("liger_kernel", "verl", "trl")
+"""Packages that replace a model's `forward` in order to do without the logits themselves."""
 
 
 class Part(NamedTuple):
@@ -36,6 +38,18 @@ def _norm(name: str = "{}RMSNorm", versions: str = "") -> Part:
 
 def _mlp(name: str = "{}MLP") -> Part:
     return Part("mlp", f"{name}.forward")
+
+
+def _head(name: str = "{}ForCausalLM") -> Part:
+    return Part("loss", f"{name}.forward")
+
+
+def _vl_head(prefix: str = "{}") -> Part:
+    return _head(f"{prefix}ForConditionalGeneration")
+
+
+def _both_heads(prefix: str = "{}") -> tuple[Part, ...]:
+    return _head(f"{prefix}ForCausalLM"), _vl_head(prefix)
 
 
 def _stacked(prefix: str = "{}", versions: str = ">=5") -> tuple[Part, ...]:
@@ -85,23 +99,23 @@ _OMNI = (
 _PAIRS = Part("rope", "apply_rotary_pos_emb_interleave")
 
 FAMILIES = (
-    Family("qwen3_moe", "Qwen3Moe", "4.51", (*_moe(), *_DENSE)),
-    Family("qwen3", "Qwen3", "4.51", _DENSE),
-    Family("qwen3_vl_moe", "Qwen3VLMoeText", "4.57", (*_VL_MOE, *_DENSE, _VISION)),
-    Family("qwen3_vl", "Qwen3VLText", "4.57", (*_DENSE, _VISION)),
-    Family("qwen2_5_vl", "Qwen2_5_VL", "4.51", _QWEN2_5_VL),
-    Family("qwen2_moe", "Qwen2Moe", "4.51", (*_moe(), *_DENSE)),
-    Family("qwen3_next", "Qwen3Next", "4.57", (*_moe(), *_HYBRID)),
-    Family("qwen3_5", "Qwen3_5", "5.2", (*_HYBRID, _VISION)),
-    Family("qwen3_5_moe", "Qwen3_5Moe", "5.2", (*_stacked(), *_HYBRID, _VISION)),
-    Family("qwen3_omni_moe", "Qwen3OmniMoe", "4.57", _OMNI),
-    Family("qwen4_exp", "Qwen4ExpText", "5.16", (*_stacked(), *_HYBRID, _VISION)),
-    Family("qwen4", "Qwen4Text", "5.26", (*_HYBRID, _VISION)),
-    Family("qwen4_moe", "Qwen4MoeText", "5.26", (*_stacked(), *_HYBRID, _VISION)),
-    Family("gpt_oss", "GptOss", "4.55", (*_stacked(versions=""), _norm(), _ROPE)),
-    Family("mixtral", "Mixtral", "4.51", (*_moe(), _norm(), _ROPE)),
-    Family("olmoe", "Olmoe", "4.51", (*_moe(), _norm(), _ROPE)),
-    Family("deepseek_v3", "DeepseekV3", "4.51", (*_SIGMOID_MOE, *_DENSE, _PAIRS)),
-    Family("glm4_moe", "Glm4Moe", "4.54", (*_SIGMOID_MOE, *_DENSE)),
-    Family("granitemoe", "GraniteMoe", "5.13", (*_stacked(), _norm(), _ROPE)),
+    Family("qwen3_moe", "Qwen3Moe", "4.51", (*_moe(), *_DENSE, _head())),
+    Family("qwen3", "Qwen3", "4.51", (*_DENSE, _head())),
+    Family("qwen3_vl_moe", "Qwen3VLMoeText", "4.57", (*_VL_MOE, *_DENSE, _VISION, _vl_head("Qwen3VLMoe"))),
+    Family("qwen3_vl", "Qwen3VLText", "4.57", (*_DENSE, _VISION, _vl_head("Qwen3VL"))),
+    Family("qwen2_5_vl", "Qwen2_5_VL", "4.51", (*_QWEN2_5_VL, _vl_head())),
+    Family("qwen2_moe", "Qwen2Moe", "4.51", (*_moe(), *_DENSE, _head())),
+    Family("qwen3_next", "Qwen3Next", "4.57", (*_moe(), *_HYBRID, _head())),
+    Family("qwen3_5", "Qwen3_5", "5.2", (*_HYBRID, _VISION, *_both_heads())),
+    Family("qwen3_5_moe", "Qwen3_5Moe", "5.2", (*_stacked(), *_HYBRID, _VISION, *_both_heads())),
+    Family("qwen3_omni_moe", "Qwen3OmniMoe", "4.57", (*_OMNI, _vl_head("{}Thinker"))),
+    Family("qwen4_exp", "Qwen4ExpText", "5.16", (*_stacked(), *_HYBRID, _VISION, *_both_heads("Qwen4Exp"))),
+    Family("qwen4", "Qwen4Text", "5.26", (*_HYBRID, _VISION, *_both_heads("Qwen4"))),
+    Family("qwen4_moe", "Qwen4MoeText", "5.26", (*_stacked(), *_HYBRID, _VISION, *_both_heads("Qwen4Moe"))),
+    Family("gpt_oss", "GptOss", "4.55", (*_stacked(versions=""), _norm(), _ROPE, _head())),
+    Family("mixtral", "Mixtral", "4.51", (*_moe(), _norm(), _ROPE, _head())),
+    Family("olmoe", "Olmoe", "4.51", (*_moe(), _norm(), _ROPE, _head())),
+    Family("deepseek_v3", "DeepseekV3", "4.51", (*_SIGMOID_MOE, *_DENSE, _PAIRS, _head())),
+    Family("glm4_moe", "Glm4Moe", "4.54", (*_SIGMOID_MOE, *_DENSE, _head())),
+    Family("granitemoe", "GraniteMoe", "5.13", (*_stacked(), _norm(), _ROPE, _head())),
 )

@@ -80,6 +80,8 @@ def _modules(model: nn.Module, manifest: Manifest) -> Iterator[tuple[str, nn.Mod
     entries: dict[object, Entry] = {}
     for entry in manifest.entries:
         name, _, method = entry.patch.attribute.partition(".")
+        if entry.patch.group == "loss" and manifest.options and manifest.options.why_off("loss"):
+            continue  # it is opt-in, so nobody misses it
         if entry.changes and isinstance(entry.changes[0], MethodChange):
             entries.setdefault(entry.changes[0].owner, entry)
         elif method and not any(gate.refusal(manifest.options) for gate in entry.patch.gates if manifest.options):

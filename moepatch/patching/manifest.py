@@ -45,7 +45,8 @@ class Entry:
             state = "skipped" if refusal else "pending"
             refusal = refusal or Refusal("its module is not imported yet")
         elif displacer := self.changes[0].displacer():
-            state, refusal = "displaced", Refusal(f"{displacer} patched over it", _DISPLACED)
+            welcome = displacer.partition(".")[0] in self.patch.yields_to
+            state, refusal = "displaced", Refusal(f"{displacer} patched over it", None if welcome else _DISPLACED)
         else:
             lifted = getattr(self.changes[0], "lifted", None)
             state, refusal = "active", Refusal(f"in place of {owner_of(lifted[0].theirs)}") if lifted else None
@@ -110,8 +111,7 @@ class Manifest:
         options = self.options
         if options is None:
             return []
-        empty = [PatchStatus(group, group, "skipped", r.reason, {}, {}, r.remedy) for group, r in self._empty(options)]
-        return [*(entry.status(options) for entry in self.entries), *empty]
+        return [entry.status(options) for entry in self.entries]
 
     def _imported(self, module: str) -> None:
         with self.lock:
@@ -164,20 +164,11 @@ class Manifest:
         for entry, refusal in refusals.items():
             if refusal and refusal.remedy and (options.strict or refusal != entry.refusal):
                 problems.setdefault(refusal, []).append(entry.patch.target)
-        for group, refusal in self._empty(options):
-            if options.strict or self.options is None or group not in self.options.enable:
-                problems.setdefault(refusal, []).append(f"group {group}")
         messages = [f"cannot patch {', '.join(names)}: {r.reason}. {r.remedy}" for r, names in problems.items()]
         if messages and options.strict:
             raise PatchError("\n".join(messages))
         for message in messages:
             warnings.warn(f"moepatch: {message}", MoepatchWarning, stacklevel=2)
-
-    def _empty(self, options: Options) -> list[tuple[str, Refusal]]:
-        """Groups that were asked for by name and would do nothing."""
-        known = {entry.patch.group for entry in self._entries.values()}
-        refusal = Refusal("this release of moepatch has no patches in the group", "Leave it out of enable.")
-        return [(g, refusal) for g in GROUPS if g in options.enable and g not in known and not options.why_off(g)]
 
     def _take_back(self, entry: Entry) -> None:
         if entry.changes:

@@ -29,6 +29,8 @@ class Patch(NamedTuple):
     gates: tuple[Gate, ...] = ()
     serves_all: bool = False
     """It keeps the other patches in effect, so it stays on for as long as any group is."""
+    yields_to: tuple[str, ...] = ()
+    """Packages whose patch of this target does the same job, so that being displaced by one is no problem."""
 
     @property
     def target(self) -> str:

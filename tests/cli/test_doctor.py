@@ -50,7 +50,6 @@ def test_every_problem_has_a_remedy_even_when_strict(tmp_path):
     assert_fits_a_screen(result.stdout)
     text = " ".join(result.stdout.split())
     assert "backend auto, strict" in text
-    assert "no patches in the group remedy Leave it out of enable." in text
     assert "cannot be written (Not a directory) remedy Set TRITON_CACHE_DIR" in text
     assert "MOEPATCH_DISABLED: moepatch does not read it remedy Set MOEPATCH_DISABLE instead." in text
     assert text.endswith("Something is broken: see the remedies above.")
@@ -64,7 +63,7 @@ def test_a_missing_torch_is_a_problem_and_not_a_crash(without):
 
 @pytest.mark.slow
 def test_the_triton_backend_without_triton(without):
-    result = doctor(MOEPATCH_BACKEND="triton", **without("triton"))
+    result = doctor(MOEPATCH_BACKEND="triton", MOEPATCH_STRICT=1, **without("triton"))
     assert result.returncode == 1
     assert "Install triton, or use backend auto." in result.stdout
     assert_fits_a_screen(result.stdout)

@@ -57,17 +57,18 @@ def test_doctor_shows_a_running_trainer(cli, tmp_path):
     assert "backend reference" in text.out
     assert "secret" not in text.out + data.out
     # Without torch_npu, the compat group is skipped at once.
-    states = {(patch["group"] == "compat", patch["state"]) for patch in data.json["patches"]}
+    states = {(patch["group"] in ("compat", "loss"), patch["state"]) for patch in data.json["patches"]}
     assert states == {(False, "pending"), (True, "skipped")}
     (record,) = data.json["processes"]
     assert (record["version"], record["pid"], record["rank"], record["script"]) == (1, child.pid, "3", str(script))
 
 
 def test_a_trainers_problem_is_shown_with_its_remedy(cli):
-    with trainer(MOEPATCH_ENABLE="loss", PYTHONWARNINGS="ignore") as child:
+    outdated = f"import sys; sys.modules['transformers'] = sys.modules[{MODULE!r}] = sys; sys.__version__ = '4.50'; "
+    with trainer("-c", outdated + WAIT, PYTHONWARNINGS="ignore") as child:
         result = cli("doctor", "--pid", child.pid)
     assert result.code == 1
-    assert "remedy   Leave it out of enable." in result.out
+    assert "remedy   Upgrade transformers to 4.51 or newer." in result.out
 
 
 def test_doctor_lists_a_jobs_ranks_on_one_row(without):

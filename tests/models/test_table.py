@@ -36,6 +36,7 @@ def test_the_tool_names_changed_and_missing_targets(tmp_path):
     for name in ["qwen2", *(family.name for family in FAMILIES)]:
         if (installed / "models" / name).is_dir():
             shutil.copytree(installed / "models" / name, package / "models" / name)
+    shutil.copytree(installed / "loss", package / "loss")
     shutil.copy(installed / "__init__.py", package)
     file = package / "models" / "qwen3" / "modeling_qwen3.py"
     source = file.read_text(encoding="utf-8").replace(".pow(2)", ".abs()").replace("class Qwen3MLP", "class Qwen3FFN")

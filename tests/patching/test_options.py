@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 
 import moepatch
@@ -108,12 +110,13 @@ def test_a_later_all_covers_groups_that_were_named_before(monkeypatch):
     assert in_force()[0] >= set(DEFAULT_GROUPS)
 
 
-def test_a_group_that_would_do_nothing_is_reported():
-    with pytest.raises(moepatch.PatchError, match="group loss"):
-        moepatch.apply(enable="loss", strict=True)
-    with pytest.warns(moepatch.MoepatchWarning, match="group loss"):
-        report = moepatch.apply(enable="loss").to_dict()
-    assert [p["state"] for p in report["patches"] if p["group"] == "loss"] == ["skipped"]
+def test_the_loss_group_is_listed_as_off_until_it_is_asked_for():
+    def heads(status):
+        return {(p["state"], p["reason"]) for p in status.to_dict()["patches"] if "Qwen3MoeForCausalLM" in p["target"]}
+
+    importlib.import_module("transformers.models.qwen3_moe.modeling_qwen3_moe")
+    assert heads(moepatch.apply()) == {("skipped", "the group is off by default")}
+    assert heads(moepatch.apply(enable="loss", strict=True)) == {("active", None)}
 
 
 @pytest.mark.parametrize(

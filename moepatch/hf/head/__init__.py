@@ -1,0 +1,1 @@
+"""The `loss` group: run a model's own `forward` and loss function, on logits that are never computed."""

@@ -1,0 +1,124 @@
+"""Follow the logits through a function's source, to see whether `PendingLogits` can stand in for them.
+
+The heads' `forward`s differ in every family and release, and only in parts that run unchanged. So they are recognised
+by what they do with the logits, and not by a fingerprint. This needs neither torch nor transformers.
+"""
+
+from __future__ import annotations
+
+import ast
+from typing import NamedTuple
+
+LOSS_MODULE, LOSS_FUNCTION = "transformers.loss.loss_utils", "ForCausalLMLoss"
+MODELS_LOSS = "self.loss_function"
+_HEAD = "self.lm_head"
+_METHODS = ("float", "contiguous", "view", "reshape")
+
+
+class Flow(NamedTuple):
+    callees: tuple[str, ...]
+    """The dotted names of what takes the logits and makes a loss of them. Others may rebind those at any time."""
+    unknown: str | None
+    """The first piece of code that needs real logits."""
+
+
+def follow(defined: dict[str, ast.FunctionDef], name: str, parameter: str | None = None) -> Flow:
+    """From `parameter` of the function `name`; without one, from its calls of `self.lm_head`."""
+    return _Reader(defined, defined[name], parameter).read()
+
+
+class _Reader:
+    """A name that holds the logits anywhere counts as holding them everywhere, which errs towards refusing."""
+
+    def __init__(self, defined: dict[str, ast.FunctionDef], function: ast.FunctionDef, parameter: str | None) -> None:
+        self._in_model = parameter is None
+        self._others = {name: other for name, other in defined.items() if other is not function}
+        self._nodes = [node for statement in function.body for node in ast.walk(statement)]
+        self._parents = {child: node for node in self._nodes for child in ast.iter_child_nodes(node)}
+        self._names: list[tuple[str, bool]] = [(parameter, False)] if parameter else []
+        """Each with whether it is an output or tuple that has the logits in it."""
+        self._callees: list[str] = []
+
+    def read(self) -> Flow:
+        unknown = [self._escape(node) for node in self._nodes] if self._in_model else []
+        unknown += [self._use(node, False) for node in self._nodes if self._in_model and _calls(node) == _HEAD]
+        for name, packed in self._names:  # grows as assignments are found
+            reads = [n for n in self._nodes if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Load)]
+            unknown += [self._use(node, packed) for node in reads]
+            changes = [n for n in self._nodes if isinstance(n, ast.AugAssign) and ast.unparse(n.target) == name]
+            unknown += changes
+        first = next((node for node in unknown if node is not None), None)
+        code = None if first is None else ast.unparse(first).partition("\n")[0][:60]
+        return Flow(tuple(dict.fromkeys(self._callees)), code)
+
+    def _escape(self, node: ast.AST) -> ast.AST | None:
+        """The forward gets a view of the model as `self`, which no other code may see."""
+        if _calls(node) == "super":
+            return node
+        parent = self._parents.get(node)
+        if isinstance(node, ast.Name) and node.id == "self" and not isinstance(parent, ast.Attribute):
+            return None if _calls(parent) in ("getattr", "hasattr") else parent
+        if isinstance(node, ast.Attribute) and ast.unparse(node) == _HEAD:
+            called = isinstance(parent, ast.Call) and parent.func is node and len(parent.args) == 1
+            return None if called or (isinstance(parent, ast.Attribute) and parent.attr == "weight") else parent
+        return None
+
+    def _use(self, node: ast.AST, packed: bool) -> ast.AST | None:
+        """The code around `node` that is not understood, if any."""
+        parent = self._parents[node]
+        match parent:
+            case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+                if (name, packed) not in self._names:
+                    self._names.append((name, packed))
+                return None
+            case ast.Return() if self._in_model:
+                return None
+            case ast.IfExp() if parent.test is not node:
+                return self._use(parent, packed)
+            case ast.BinOp(op=ast.Add()) if packed:
+                return self._use(parent, True)
+            case _ if packed:
+                return parent
+            case ast.Tuple():
+                return self._use(parent, True)
+            case ast.BinOp(op=ast.Div() | ast.Mult()) if parent.left is node:
+                return self._use(parent, False)
+            case ast.Subscript(ctx=ast.Load()) if parent.value is node:
+                return self._use(parent, False)
+            case ast.Attribute(attr="device"):
+                return None
+            case ast.Attribute(attr=method) if method in _METHODS and _calls(self._parents[parent]):
+                return self._use(self._parents[parent], False)
+            case ast.Call() | ast.keyword():
+                return self._passed(node)
+        return parent
+
+    def _passed(self, node: ast.AST) -> ast.AST | None:
+        parent = self._parents[node]
+        keyword = parent.arg if isinstance(parent, ast.keyword) else None
+        call = self._parents[parent] if isinstance(parent, ast.keyword) else parent
+        assert isinstance(call, ast.Call)
+        callee, first = ast.unparse(call.func), bool(call.args) and call.args[0] is node
+        if keyword == "logits" and "Output" in callee:
+            return self._use(call, True)
+        if callee in self._others and first:
+            inner = follow(self._others, callee, self._others[callee].args.args[0].arg)
+            self._callees += [callee, *inner.callees]
+            return call if inner.unknown else None
+        if callee == MODELS_LOSS and self._in_model and (first or keyword == "logits"):
+            self._callees.append(callee)
+            return None
+        made_by = {_calls(n.value) for n in self._nodes if isinstance(n, ast.Assign) and _binds(n, callee)}
+        loss = (made_by.pop() if len(made_by) == 1 else None) or _calls(call.func) or callee
+        if first and loss.rpartition(".")[2] in ("cross_entropy", "CrossEntropyLoss"):
+            self._callees.append(loss)
+            return None
+        return call
+
+
+def _calls(node: ast.AST | None) -> str | None:
+    return ast.unparse(node.func) if isinstance(node, ast.Call) else None
+
+
+def _binds(assignment: ast.Assign, name: str) -> bool:
+    return any(ast.unparse(target) == name for target in assignment.targets)

@@ -1,0 +1,143 @@
+"""Wrap the `forward` of a model with a vocabulary head. The original runs, on a view of the model."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moepatch import ops
+from moepatch.hf.families import FUSE_THE_HEAD, NEWEST_TESTED
+from moepatch.hf.head.flow import Flow, follow
+from moepatch.hf.head.obstacles import caller_obstacle, head_obstacle, loss_obstacle
+from moepatch.hf.head.pending import HeadCall, PendingLogits
+from moepatch.hf.head.withheld import WithheldLogits
+from moepatch.hf.recognise import _as_written, _definitions
+from moepatch.patching.changes import MethodChange, owner_of
+from moepatch.patching.gates import Refusal
+from moepatch.patching.patch import Change
+from moepatch.patching.site import Site
+
+READER = "moepatch_reader"
+"""A keyword for hosts that want something other than a loss: a function from the output, whose logits are pending,
+to the output that the model is to return. It runs inside the model's call, where FSDP has gathered the weights."""
+
+_UNKNOWN = (
+    f"Leave loss out of enable. For a model of transformers' own, upgrade moepatch or use {NEWEST_TESTED} or older."
+)
+
+
+class HeadChange(MethodChange):
+    def __init__(self, module: ModuleType, name: str, site: Site, written: FunctionType, flow: Flow) -> None:
+        self.callees = flow.callees
+        super().__init__(
+            module, name, getattr(module, name), "forward", lambda original: _wrap(original, site, written, flow)
+        )
+
+
+def wrap_head(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
+    name = attribute.partition(".")[0]
+    kind = getattr(module, name, None)
+    if kind is None or "forward" not in vars(kind):
+        return Refusal("the module no longer defines it", _UNKNOWN)
+    if (owner := owner_of(kind.forward)).partition(".")[0] in FUSE_THE_HEAD:
+        return Refusal(f"{owner} has replaced it, and runs the head")
+    written = _as_written(module, attribute)
+    if isinstance(written, Refusal):
+        return written
+    try:
+        flow = _flow(inspect.getsource(module), attribute)
+    except (OSError, TypeError):
+        return Refusal("its source is not available to check", "Install the package with its .py files.")
+    if flow.unknown:
+        return Refusal(f"it needs the logits or the head for `{flow.unknown}`", _UNKNOWN)
+    if not flow.callees or "labels" not in inspect.signature(written).parameters:
+        return Refusal("it makes no loss of labels and lm_head's logits", _UNKNOWN)
+    return HeadChange(module, name, site, written, flow)
+
+
+@functools.lru_cache(maxsize=64)
+def _flow(source: str, attribute: str) -> Flow:
+    return follow(_definitions(source), attribute)
+
+
+def _wrap(original: Callable[..., Any], site: Site, written: FunctionType, flow: Flow) -> Callable[..., Any]:
+    position = list(inspect.signature(written).parameters).index("labels") - 1
+    home, callees = written.__globals__["__name__"], flow.callees
+
+    @functools.wraps(original)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        reader = kwargs.pop(READER, None)
+        labels = args[position] if len(args) > position else kwargs.get("labels")
+        if not site.enabled or not (reader or _wants_loss(site, self, labels)):
+            return original(self, *args, **kwargs)
+        output = original(_View(self, _Head(site, self, home, callees if labels is not None else ())), *args, **kwargs)
+        return _settled(reader(output) if reader else output)
+
+    return forward
+
+
+def _wants_loss(site: Site, model: Any, labels: object) -> bool:
+    if not torch.is_grad_enabled() or (labels is None and not model.training):
+        return False  # evaluation or generation, which is no fallback
+    reason = caller_obstacle(model) if model.training else "the model is in eval mode, which returns the logits"
+    if reason is None and labels is None:
+        reason = "it was called without labels, so its caller gets the logits"
+    if reason:
+        ops.decline(site, reason, expected=True)
+    return reason is None
+
+
+class _Head:
+    """Stands in for `lm_head`."""
+
+    def __init__(self, site: Site, model: Any, home: str, callees: tuple[str, ...]) -> None:
+        self._site, self._model, self._home, self._callees = site, model, home, callees
+
+    @property
+    def weight(self) -> Any:
+        return self._model.lm_head.weight
+
+    def __call__(self, hidden: Tensor) -> Any:
+        head = self._model.lm_head
+        if ops.backend_for(self._site, hidden) is None:
+            return head(hidden)
+        if reason := head_obstacle(head) or loss_obstacle(self._model, self._home, self._callees):
+            ops.decline(self._site, reason)
+            return head(hidden)
+        return PendingLogits(HeadCall(self._site, head, hidden))
+
+
+class _View:
+    """The model, with another `lm_head`. The model itself is not touched, so hooks and other threads see its own."""
+
+    def __init__(self, model: Any, head: _Head) -> None:
+        object.__setattr__(self, "_viewed", model)
+        object.__setattr__(self, "lm_head", head)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """transformers' decorators look up by class which outputs to record."""
+        return type(self.__dict__.get("_viewed", self))  # torch.compile asks an empty one, too
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._viewed, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._viewed, name, value)
+
+
+def _settled(output: Any) -> Any:
+    """Nothing pending leaves the call: the weight may be sharded again, or updated, before anyone reads it."""
+    if isinstance(output, PendingLogits):
+        return WithheldLogits() if output.call.fused else output.real()
+    if isinstance(output, tuple):
+        return tuple(_settled(value) if isinstance(value, PendingLogits) else value for value in output)
+    if isinstance(output, dict) and isinstance(output.get("logits"), PendingLogits):
+        output["logits"] = _settled(output["logits"])
+    return output

@@ -1,0 +1,125 @@
+"""What makes a model keep its logits, whatever its input. The patched `forward` and `status(model)` both ask here."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as every_module
+
+from moepatch.hf.head.flow import LOSS_FUNCTION, LOSS_MODULE, MODELS_LOSS, Flow, follow
+from moepatch.patching.changes import owner_of
+from moepatch.patching.fingerprint import definitions
+
+_SHARDERS = ("torch.distributed.fsdp.", "torch.distributed._composable.", "deepspeed.")
+_TORCH_LOSSES = ("torch.nn.functional", "torch.nn.modules.loss")
+
+
+class _Host(threading.local):
+    reason: str | None = None
+
+
+_host = _Host()
+
+
+@contextmanager
+def logits_needed(reason: str) -> Iterator[None]:
+    """For a host that passes labels and reads the logits all the same."""
+    before, _host.reason = _host.reason, reason
+    try:
+        yield
+    finally:
+        _host.reason = before
+
+
+def caller_obstacle(model: Any) -> str | None:
+    return "nn.DataParallel gathers the logits" if model.__dict__.get("_is_replica") else _host.reason
+
+
+def head_obstacle(head: Any) -> str | None:
+    """The op stands in for a bare product, so the head must be one, and nobody may be listening to it."""
+    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
+        kind = type(head)
+        return f"lm_head is a {kind.__module__}.{kind.__name__} (an adapter, or quantised?), not a plain Linear"
+    if head.bias is not None:
+        return "lm_head has a bias"
+    if every_module._global_forward_hooks or not all(_only_shards(hook) for hook in _hooks(head)):
+        return "lm_head has a hook, which would not see the logits"
+    name = inner_forward(head)
+    if name != "forward" and not _only_moves(head._hf_hook):
+        return "lm_head has an accelerate hook that does more than move tensors"
+    if name in head.__dict__ and getattr(head.__dict__[name], "__func__", None) is not nn.Linear.forward:
+        return "lm_head has a forward set on the instance"
+    return None
+
+
+def loss_obstacle(model: Any, home: str, callees: tuple[str, ...]) -> str | None:
+    """`callees` take the logits in the model's forward, which is written in the module `home`."""
+    if MODELS_LOSS not in callees:
+        return _who_replaced(home, callees)
+    if model.loss_function is not getattr(sys.modules[LOSS_MODULE], LOSS_FUNCTION):
+        return "the model has its own loss_function, which gets the logits"
+    return _who_replaced(home, callees) or _stock_loss_obstacle()
+
+
+def is_hooked(head: nn.Module) -> bool:
+    return bool(_hooks(head)) or "forward" in head.__dict__
+
+
+def inner_forward(head: nn.Module) -> str:
+    """The attribute under which the head's own forward is called."""
+    state = head.__dict__
+    return "_old_forward" if "_hf_hook" in state and isinstance(state.get("forward"), functools.partial) else "forward"
+
+
+def _hooks(module: nn.Module) -> list[Any]:
+    kinds = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return [hook for hooks in kinds if hooks for hook in hooks.values()]
+
+
+def _only_shards(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(_SHARDERS)
+
+
+def _only_moves(hook: Any) -> bool:
+    kind = type(hook)
+    if kind.__module__ != "accelerate.hooks":
+        return False
+    if kind.__name__ == "SequentialHook":
+        return all(_only_moves(part) for part in hook.hooks)
+    return kind.__name__ in ("AlignDevicesHook", "ModelHook")
+
+
+@torch.compiler.assume_constant_result
+def _who_replaced(home: str, callees: tuple[str, ...]) -> str | None:
+    """Liger, for one, rebinds `torch.nn.functional.cross_entropy` to a kernel that needs real logits."""
+    for name in callees:
+        if name != MODELS_LOSS:
+            callee: Any = sys.modules[home]
+            for part in name.split("."):
+                callee = getattr(callee, part, None)
+            if callee is None:
+                return f"{name} is not a loss that moepatch knows"
+            if (owner := owner_of(callee)) not in (home, *_TORCH_LOSSES):
+                return f"{owner} has replaced {name}, and gets the logits"
+    return None
+
+
+@torch.compiler.assume_constant_result
+def _stock_loss_obstacle() -> str | None:
+    flow = _stock_loss()
+    if flow.unknown:
+        return f"this release's {LOSS_FUNCTION} needs the logits for `{flow.unknown}`"
+    return _who_replaced(LOSS_MODULE, (LOSS_FUNCTION, *flow.callees))
+
+
+@functools.cache
+def _stock_loss() -> Flow:
+    return follow(definitions(inspect.getsource(sys.modules[LOSS_MODULE])), LOSS_FUNCTION, "logits")

@@ -1,0 +1,190 @@
+"""Logits that have been asked for and not computed. They note what is done to them until they meet their labels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moepatch import ops
+from moepatch.hf.head.obstacles import inner_forward, is_hooked
+from moepatch.hf.head.withheld import WithheldLogits
+from moepatch.patching.site import Site
+
+Results = tuple[Tensor, ...]
+Step = tuple[str, Any]
+
+
+class HeadCall:
+    """One call of the head, put off."""
+
+    def __init__(self, site: Site, head: nn.Module, hidden: Tensor) -> None:
+        self.site, self.head, self.hidden = site, head, hidden
+        self.fused = False
+        self._logits: Tensor | None = None
+
+    def logits(self) -> Tensor:
+        if self._logits is None:
+            self._logits = self.head(self.hidden)
+        return self._logits
+
+    def fuse(self, compute: Callable[[Tensor, Tensor], Results | None]) -> Results | None:
+        """`compute(hidden, weight)`, where the head would multiply them. After `None`, `logits` has stock's."""
+        if self._logits is not None:
+            return None
+        head: Any = self.head
+        results = self._inside_hooks(compute) if is_hooked(head) else compute(self.hidden, head.weight)
+        self.fused = self.fused or results is not None
+        return results
+
+    def _inside_hooks(self, compute: Callable[[Tensor, Tensor], Results | None]) -> Results | None:
+        """A sharded or offloaded weight is there only during the module's own call, so that call does the work."""
+        computed: list[Results] = []
+
+        def forward(head: Any, hidden: Tensor) -> Results | Tensor:
+            results = compute(hidden, head.weight)
+            if results is None:
+                return F.linear(hidden, head.weight)
+            computed.append(results)
+            return results
+
+        state, name = self.head.__dict__, inner_forward(self.head)
+        before = state.get(name)
+        state[name] = MethodType(forward, self.head)
+        try:
+            returned = self.head(self.hidden)
+        finally:
+            if before is None:
+                del state[name]
+            else:
+                state[name] = before
+        if not computed:
+            self._logits = returned
+            return None
+        # FSDP's `output_dtype` is meant for logits, and would round a loss. Its hooks are on the tensors before it.
+        return tuple(out if out.dtype == own.dtype else own for out, own in zip(returned, computed[0], strict=True))
+
+
+class PendingLogits(WithheldLogits):
+    """Takes what `flow` lets through. Where an argument asks for more, it gives way to the real logits."""
+
+    def __init__(self, call: HeadCall, steps: tuple[Step, ...] = ()) -> None:
+        self.call, self.steps = call, steps
+        self.device = call.hidden.device
+
+    def float(self) -> PendingLogits:
+        return self._then("float")
+
+    def contiguous(self) -> PendingLogits:
+        return self._then("contiguous")
+
+    def view(self, *shape: Any) -> PendingLogits | Tensor:
+        if len(shape) == 2 and shape[0] == -1 and shape[1] == self.call.head.out_features:
+            return self._then("flatten")
+        return self._give_way("reshapes the logits").reshape(*shape)
+
+    reshape = view
+
+    def __getitem__(self, index: Any) -> PendingLogits | Tensor:
+        parts = index if isinstance(index, tuple) else ()
+        if len(parts) > 1 and all(part is ... or isinstance(part, slice) for part in parts):
+            if parts[-1] == slice(None):
+                return self._then("index", index)
+        return self._give_way("picks among the logits")[index]
+
+    def __truediv__(self, scale: Any) -> PendingLogits | Tensor:
+        return self._then("divide", scale) if _is_scale(scale) else self._give_way(_ODD_SCALE) / scale
+
+    def __mul__(self, scale: Any) -> PendingLogits | Tensor:
+        return self._then("multiply", scale) if _is_scale(scale) else self._give_way(_ODD_SCALE) * scale
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not F.cross_entropy:
+            return WithheldLogits.__torch_function__(function, types)
+        logits, labels = args
+        loss = logits._cross_entropy(labels, **(kwargs or {}))
+        return function(logits.real(), labels, **(kwargs or {})) if loss is None else loss
+
+    def real(self) -> Tensor:
+        logits = self.call.logits()
+        for kind, value in self.steps:
+            if kind == "float":
+                logits = logits.float()
+            elif kind == "divide":
+                logits = logits / value
+            elif kind == "multiply":
+                logits = logits * value
+            else:
+                logits = logits.contiguous() if kind == "contiguous" else _arranged(logits, ((kind, value),))
+        return logits
+
+    def log_probs(self, labels: Tensor, temperature: Any, entropy: bool) -> Results | None:
+        """Each label's log-prob and, if asked for, each entropy, under these logits over `temperature`."""
+
+        def compute(hidden: Tensor, weight: Tensor) -> Results | None:
+            x, scale = _arranged(hidden, self.steps), self._temperature() * temperature
+            results = ops.token_log_probs(self.call.site, x, weight, labels.to(x.device), scale, -100, entropy)
+            return results and tuple(result for result in results if result is not None)
+
+        return self.call.fuse(compute)
+
+    def _cross_entropy(
+        self, labels: Tensor, ignore_index: int = -100, reduction: str = "mean", label_smoothing: Any = 0, **more: Any
+    ) -> Tensor | None:
+        site, hidden = self.call.site, self.call.hidden
+        if label_smoothing or reduction not in ("mean", "sum") or any(value is not None for value in more.values()):
+            return ops.decline(site, "its cross-entropy is smoothed, weighted or not reduced")
+        if labels.ndim != 1 or _arranged(hidden[..., :0], self.steps).shape[:-1] != labels.shape:
+            return ops.decline(site, "the labels are not one for each row of the logits", expected=True)
+
+        def compute(hidden: Tensor, weight: Tensor) -> Results | None:
+            x = _arranged(hidden, self.steps)
+            total = ops.cross_entropy(site, x, weight, labels.to(x.device), self._temperature(), ignore_index)
+            return None if total is None else (total,)
+
+        results = self.call.fuse(compute)
+        if results is None:
+            return None
+        count = (labels.to(results[0].device) != ignore_index).sum()
+        # Without any label, dividing by the count sends back an infinite gradient, of which stock makes zeros.
+        loss = torch.where(count > 0, results[0], 0.0)
+        loss = loss / count if reduction == "mean" else loss
+        upcast = any(kind == "float" for kind, _ in self.steps) or torch.is_autocast_enabled(hidden.device.type)
+        return loss if upcast else loss.to(hidden.dtype)
+
+    def _temperature(self) -> Any:
+        temperature = 1.0
+        for kind, value in self.steps:
+            if kind in ("divide", "multiply"):
+                temperature = temperature * value if kind == "divide" else temperature / value
+        return temperature
+
+    def _then(self, kind: str, value: Any = None) -> PendingLogits:
+        return PendingLogits(self.call, (*self.steps, (kind, value)))
+
+    def _give_way(self, deed: str) -> Tensor:
+        ops.decline(self.call.site, f"its forward {deed}")
+        return self.real()
+
+
+_ODD_SCALE = "scales the logits by something other than a positive number"
+
+
+def _is_scale(value: object) -> bool:
+    return isinstance(value, int | float) and 0 < value < math.inf
+
+
+def _arranged(rows: Tensor, steps: tuple[Step, ...]) -> Tensor:
+    """The steps that only pick and order tokens, which do the same to the head's input as to its output."""
+    for kind, value in steps:
+        if kind == "index":
+            rows = rows[value]
+        elif kind == "flatten":
+            rows = rows.flatten(0, -2)
+    return rows
