@@ -76,17 +76,12 @@ _HOPPER_LARGE = ExpertTiles(
 
 
 @cache
-def expert_tiles(
-    gpu: Gpu, hidden: int, width: int, itemsize: int, transposed: bool, adapted: bool = False
-) -> ExpertTiles:
-    """Tiles for experts of H = `hidden` and I = `width`, multiplied in elements of `itemsize` bytes.
-
-    In `adapted` products a LoRA update takes the shared memory of one stage.
-    """
+def expert_tiles(gpu: Gpu, hidden: int, width: int, itemsize: int, transposed: bool) -> ExpertTiles:
+    """Tiles for experts of H = `hidden` and I = `width`, multiplied in elements of `itemsize` bytes."""
     tiles = _largest_tiles(gpu, hidden, width, itemsize)
 
     def product(tile: Tile, cols: int) -> Tile:
-        return tile._replace(cols=_shrink(tile.cols, cols), stages=min(tile.stages, 3) if adapted else tile.stages)
+        return tile._replace(cols=_shrink(tile.cols, cols))
 
     def gradient(tile: Tile, sorted_width: int, hidden_first: bool) -> Tile:
         """Tokens are gathered along H, which costs more than loading sorted rows, so that gets the short side."""
@@ -126,9 +121,9 @@ def _largest_tiles(gpu: Gpu, hidden: int, width: int, itemsize: int) -> ExpertTi
 
 
 @cache
-def low_rank_tiles(gpu: Gpu, padded_rank: int, itemsize: int) -> LowRankTiles:
+def low_rank_tiles(gpu: Gpu, rank: int, itemsize: int) -> LowRankTiles:
     """These products are bound by memory. `cols` runs along the rank."""
-    ranks, depth = min(64, next_power_of_2(padded_rank)), 128 // itemsize
+    ranks, depth = min(64, next_power_of_2(rank)), 128 // itemsize
     if gpu.interpreted:
         return LowRankTiles(Tile(ROW_TILE, ranks, 256, 4, 1), *[Tile(256, ranks, ROW_TILE, 4, 1)] * 2)
     return LowRankTiles(

@@ -32,8 +32,9 @@ def test_output_and_gradients(shape, dtype, layout, ranks, poisoned_memory):
     Layer(*shape, dtype, layout, ranks=ranks).check()
 
 
-def test_tiles_of_other_cards(portable_tiles, poisoned_memory):
-    Layer(*LARGE, HALF, ranks=(32, 3)).check()
+@pytest.mark.parametrize("layout", ["plain", "transposed"])
+def test_tiles_of_other_cards(layout, portable_tiles, poisoned_memory):
+    Layer(*LARGE, HALF, layout, ranks=(32, 3)).check()
 
 
 def test_the_definition_is_the_merged_weight():

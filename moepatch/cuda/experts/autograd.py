@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from moepatch.cuda.experts import passes
+from moepatch.cuda.experts.low_rank import pack
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.guards import incoming, needs_backward, refuse_overwritten, watch
 from moepatch.ops import Adapters, ExpertWeights, LowRank
@@ -119,7 +120,7 @@ def _run(
 ) -> Tensor:  # fmt: skip
     call = _Call(form, listed, _scale(adapters.gate_up), _scale(adapters.down), x.dtype, target)
     x = x.to(product_dtype(x))
-    rest = [*[_packed(factor, x.dtype) for factor in adapters.tensors], *weights]
+    rest = [*pack(adapters.gate_up, x.dtype, form[0]), *pack(adapters.down, x.dtype, form[0]), *weights]
     if needs_backward(x, scores, *rest):
         return _Experts.apply(call, x, scores, ids, *rest)
     return _forward(call, x, scores, ids, rest, False)[0]
@@ -127,11 +128,6 @@ def _run(
 
 def _scale(adapter: LowRank | None) -> float | None:
     return None if adapter is None else float(adapter.scale)
-
-
-def _packed(factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Factors are small, so one copy serves both directions."""
-    return factor.to(dtype, memory_format=torch.contiguous_format, copy=not factor.is_contiguous())
 
 
 def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights, adapters: Adapters) -> Tensor:

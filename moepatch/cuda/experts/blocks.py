@@ -21,21 +21,31 @@ def operand(tensor: Tensor, tma: bool, rows: int, cols: int) -> Tensor | Boxes:
 
 
 @triton.jit
-def _addresses(base, plane, row, col, height, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr):
+def _addresses(base, plane, row, col, height, width, ROWS: tl.constexpr, COLS: tl.constexpr):
     rows, cols = row + tl.arange(0, ROWS), col + tl.arange(0, COLS)
-    pointers = base + (tl.cast(plane, tl.int64) * height + rows)[:, None] * WIDTH + cols[None, :]
-    return pointers, (rows < height)[:, None] & (cols < WIDTH)[None, :]
+    pointers = base + (tl.cast(plane, tl.int64) * height + rows)[:, None] * width + cols[None, :]
+    return pointers, (rows < height)[:, None] & (cols < width)[None, :]
 
 
 @triton.jit
-def load_tile(
-    source, plane, row, col, height, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, TMA: tl.constexpr
-):
+def load_tile(source, plane, row, col, height, width, ROWS: tl.constexpr, COLS: tl.constexpr, TMA: tl.constexpr):
     if TMA:
         tile = source.load([plane, row, col]).reshape(ROWS, COLS)
     else:
-        pointers, inside = _addresses(source, plane, row, col, height, WIDTH, ROWS, COLS)
+        pointers, inside = _addresses(source, plane, row, col, height, width, ROWS, COLS)
         tile = tl.load(pointers, mask=inside, other=0.0)
+    return tile
+
+
+@triton.jit
+def weight_tile(
+    w, expert, k, col, depth, width, BK: tl.constexpr, BN: tl.constexpr, DEPTH_LAST: tl.constexpr, TMA: tl.constexpr
+):
+    """A [BK, BN] tile of one expert's matrix, stored as [width, depth] if DEPTH_LAST and else as [depth, width]."""
+    if DEPTH_LAST:
+        tile = load_tile(w, expert, col, k, width, depth, BN, BK, TMA).T
+    else:
+        tile = load_tile(w, expert, k, col, depth, width, BK, BN, TMA)
     return tile
 
 

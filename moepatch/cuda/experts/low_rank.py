@@ -1,21 +1,25 @@
 """LoRA as grouped products. Rows are projected onto an adapter's rank, and the main product adds the way back.
 
-A factor is a contiguous [E, rank, width] tensor. Narrow rows are [rows, R], with the rank padded to R by zeros.
+The rank is padded with zeros to R, a multiple of the 16 that the tensor cores reduce at a time. A factor is contiguous:
+[E, width, R] if `rank_last`, else [E, R, width]. Narrow rows are [rows, R].
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from moepatch.cuda.device import gpu_of
-from moepatch.cuda.experts.blocks import gather_tile, load_tile, multiply_add, store_tile, token_rows
+from moepatch.cuda.experts.blocks import gather_tile, load_tile, multiply_add, store_tile, token_rows, weight_tile
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.launch import ceil_div, launch
 from moepatch.cuda.tiles import ROW_TILE, low_rank_tiles
+from moepatch.ops import LowRank
 
 
 class Update(NamedTuple):
@@ -24,29 +28,20 @@ class Update(NamedTuple):
     narrow: Tensor
     factor: Tensor
 
-
-def padded_rank(rank: int) -> int:
-    """The tensor cores reduce 16 at a time."""
-    return ceil_div(rank, 16) * 16
-
-
-def update_arguments(update: Update | None) -> tuple[Tensor | None, Tensor | None, int]:
-    """The two tensors and the rank, as the products' kernels take them."""
-    return (None, None, 0) if update is None else (*update, update.factor.shape[1])
+    @property
+    def rank(self) -> int:
+        return self.narrow.shape[1]
 
 
-@triton.jit
-def add_update(acc, narrow, factor, row, expert, cols, inside, WIDTH: tl.constexpr, RANK: tl.constexpr):
-    """`cols` are the factor's columns for those of `acc`, and `inside` says which of them exist."""
-    R: tl.constexpr = (RANK + 15) // 16 * 16
-    STEP: tl.constexpr = 32 if R % 32 == 0 and narrow.dtype.element_ty.primitive_bitwidth == 16 else 16
-    rows = narrow + (row + tl.arange(0, acc.shape[0])).to(tl.int64)[:, None] * R
-    matrix = factor + expert.to(tl.int64) * (RANK * WIDTH)
-    for first in tl.static_range(0, R, STEP):
-        ranks = first + tl.arange(0, STEP)
-        wide = tl.load(matrix + ranks[:, None] * WIDTH + cols, mask=(ranks < RANK)[:, None] & inside, other=0.0)
-        acc = multiply_add(tl.load(rows + ranks[None, :]), wide, acc)
-    return acc
+def pack(adapter: LowRank | None, dtype: torch.dtype, transposed: bool) -> list[Tensor]:
+    """a and b as the kernels take them. They are small, so one copy serves the forward and the backward."""
+    if adapter is None:
+        return []
+    a, b, _ = adapter
+    if padding := -a.shape[1] % 16:
+        a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, 0, 0, padding))
+    factors = (a.mT, b) if transposed else (a, b.mT)
+    return [f.to(dtype, memory_format=torch.contiguous_format, copy=not f.is_contiguous()) for f in factors]
 
 
 @triton.jit
@@ -64,7 +59,7 @@ def _wide_tile(
 @triton.jit(do_not_specialize=["height"])
 def _narrow_kernel(
     source, factor, scores, out, weighted_out, slot_of_row, expert_of_tile, first_row, height, scale,
-    E: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, RANK: tl.constexpr, R: tl.constexpr,
+    E: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, R: tl.constexpr, RANK_LAST: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, ROW_TILE: tl.constexpr,
 ):  # fmt: skip
     ACROSS: tl.constexpr = (R + BN - 1) // BN
@@ -74,7 +69,9 @@ def _narrow_kernel(
         acc = tl.zeros((BM, BN), tl.float32)
         for col in range(0, WIDTH, BK):
             rows = _wide_tile(source, slot_of_row, row, col, K, WIDTH, BM, BK)
-            acc = multiply_add(rows, load_tile(factor, expert, rank, col, RANK, WIDTH, BN, BK, False).T, acc)
+            acc = multiply_add(
+                rows, weight_tile(factor, expert, col, rank, WIDTH, R, BK, BN, not RANK_LAST, False), acc
+            )
         acc *= scale
         store_tile(out, 0, row, rank, acc, height, R, False)
         if scores is not None:
@@ -86,7 +83,7 @@ def _narrow_kernel(
 @triton.jit(do_not_specialize=["height"])
 def _factor_grad_kernel(
     source, narrow, out, slot_of_row, first_row, counts, height,
-    K: tl.constexpr, WIDTH: tl.constexpr, RANK: tl.constexpr, R: tl.constexpr,
+    K: tl.constexpr, WIDTH: tl.constexpr, R: tl.constexpr, RANK_LAST: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     # Experts come first, so that the programs running together gather the same few columns, which stay in the cache.
@@ -97,39 +94,42 @@ def _factor_grad_kernel(
         row = start + step * BK
         rows = _wide_tile(source, slot_of_row, row, col, K, WIDTH, BK, BM)
         acc = multiply_add(rows.T, load_tile(narrow, 0, row, rank, height, R, BK, BN, False), acc)
-    store_tile(out, expert, rank, col, acc.T, RANK, WIDTH, False)
+    if RANK_LAST:
+        store_tile(out, expert, col, rank, acc, WIDTH, R, False)
+    else:
+        store_tile(out, expert, rank, col, acc.T, R, WIDTH, False)
 
 
 def narrow_rows(
-    source: Tensor, factor: Tensor, scale: float, order: Order, *, k: int | None = None, scores: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """`scale` times each sorted row times its expert's factor, transposed; and that times its score, if given.
+    source: Tensor, factor: Tensor, scale: float, order: Order,
+    *, rank_last: bool, k: int | None = None, scores: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`scale` times each sorted row times its expert's factor; and that times the row's score, if given.
 
     `source` is [rows, width]; or, given the number of choices `k`, it is [T, width] and is gathered on the way.
     """
-    (count, rank, width), height = factor.shape, order.slot_of_row.numel()
-    padded = padded_rank(rank)
-    tile = low_rank_tiles(gpu_of(source), padded, source.dtype.itemsize).narrow
-    out = source.new_empty((height, padded))
-    weighted = out if scores is None else source.new_empty((height, padded))
+    rank, height = factor.shape[2 if rank_last else 1], order.slot_of_row.numel()
+    tile = low_rank_tiles(gpu_of(source), rank, source.dtype.itemsize).narrow
+    out = source.new_empty((height, rank))
+    weighted = out if scores is None else source.new_empty((height, rank))
     launch(
-        _narrow_kernel, (height // tile.rows * ceil_div(padded, tile.cols),),
+        _narrow_kernel, (height // tile.rows * ceil_div(rank, tile.cols),),
         source, factor, scores, out, weighted, order.slot_of_row, order.expert_of_tile, order.first_row, height, scale,
-        count, k, width, rank, padded, tile.rows, tile.cols, tile.depth, ROW_TILE,
+        factor.shape[0], k, source.shape[1], rank, rank_last, tile.rows, tile.cols, tile.depth, ROW_TILE,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out, weighted
 
 
-def factor_grad(narrow: Tensor, source: Tensor, rank: int, order: Order, *, k: int | None = None) -> Tensor:
-    """[E, rank, width]: per expert, the product over its rows of `narrow` and `source`, which is as above."""
-    (height, padded), width, count = narrow.shape, source.shape[1], order.counts.numel()
-    tiles = low_rank_tiles(gpu_of(source), padded, source.dtype.itemsize)
+def factor_grad(narrow: Tensor, source: Tensor, order: Order, *, rank_last: bool, k: int | None = None) -> Tensor:
+    """Per expert, the product over its rows of `narrow` and of `source`, which is as above."""
+    (height, rank), width, count = narrow.shape, source.shape[1], order.counts.numel()
+    tiles = low_rank_tiles(gpu_of(source), rank, source.dtype.itemsize)
     tile = tiles.gathered_grad if k else tiles.sorted_grad
-    out = source.new_empty((count, rank, width))
+    out = source.new_empty((count, width, rank) if rank_last else (count, rank, width))
     launch(
-        _factor_grad_kernel, (count, ceil_div(padded, tile.cols), ceil_div(width, tile.rows)),
+        _factor_grad_kernel, (count, ceil_div(rank, tile.cols), ceil_div(width, tile.rows)),
         source, narrow, out, order.slot_of_row, order.first_row, order.counts, height,
-        k, width, rank, padded, tile.rows, tile.cols, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+        k, width, rank, rank_last, tile.rows, tile.cols, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out

@@ -16,7 +16,7 @@ from torch import Tensor
 from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts.activation import activation_backward
 from moepatch.cuda.experts.combine import combine
-from moepatch.cuda.experts.low_rank import Update, factor_grad, narrow_rows, padded_rank
+from moepatch.cuda.experts.low_rank import Update, factor_grad, narrow_rows
 from moepatch.cuda.experts.products import multiply_rows, project_up
 from moepatch.cuda.experts.sort import Order, empty_order, sort_slots
 from moepatch.cuda.experts.weight_grads import bias_grad, matrix_grad
@@ -40,8 +40,8 @@ def _small(tensor: Tensor | None) -> Any:
     return None if tensor is None else _dense(tensor, tensor.dtype)
 
 
-def _tiles(x: Tensor, width: int, transposed: bool, factors: list[Tensor]) -> ExpertTiles:
-    return expert_tiles(gpu_of(x), x.shape[1], width, x.dtype.itemsize, transposed, bool(factors))
+def _tiles(x: Tensor, width: int, transposed: bool) -> ExpertTiles:
+    return expert_tiles(gpu_of(x), x.shape[1], width, x.dtype.itemsize, transposed)
 
 
 def _clamp(alpha: float | None, limit: float | None) -> Clamp | None:
@@ -61,7 +61,9 @@ def _fake_forward(
     order = empty_order(ids, down.shape[0])
     height = order.slot_of_row.shape[0]
     z = x.new_empty((2, height, down.shape[1 if transposed else 2]))
-    narrow = [x.new_empty((height, padded_rank(pair[0].shape[1]))) for pair in (up_factors, down_factors) if pair]
+    narrow = [
+        x.new_empty((height, pair[0].shape[2 if transposed else 1])) for pair in (up_factors, down_factors) if pair
+    ]
     out = x.new_empty(x.shape, dtype=dtype)
     return [out, z, *order, *narrow] if save else [out]
 
@@ -75,26 +77,27 @@ def forward(
 ) -> list[Tensor]:  # fmt: skip
     """The output in `dtype`, followed, if `save`, by z, the order and each adapter's narrow rows.
 
-    The products run in the dtype of x. A projection's factors are none, or its adapter's a and b in that dtype.
+    The products run in the dtype of x. A projection's factors are none, or its adapter's a and b in that dtype,
+    laid out as two projections of the same kind as its own.
     """
     count(target)
     k, width = ids.shape[1], down.shape[1 if transposed else 2]
     x, scores, order = _dense(x, x.dtype), _small(scores), sort_slots(_small(ids), down.shape[0])
     z = x.new_empty((2, order.slot_of_row.numel(), width)) if save else None
-    narrow, update = [], None
+    tiles, narrow, update = _tiles(x, width, transposed), [], None
     if up_factors:
-        rows, _ = narrow_rows(x, _small(up_factors[0]), up_scale, order, k=k)
+        rows, _ = narrow_rows(x, _small(up_factors[0]), up_scale, order, rank_last=transposed, k=k)
         narrow, update = [rows], Update(rows, _small(up_factors[1]))
     a = project_up(
-        x, _dense(gate_up, x.dtype), _small(gate_up_bias), z, order, _tiles(x, width, transposed, up_factors).up,
+        x, _dense(gate_up, x.dtype), _small(gate_up_bias), z, order, tiles.up,
         k=k, depth_last=not transposed, interleaved=interleaved, clamp=_clamp(alpha, limit), update=update,
     )  # fmt: skip
     update = None
     if down_factors:
-        rows, weighted = narrow_rows(a, _small(down_factors[0]), down_scale, order, scores=scores)
+        rows, weighted = narrow_rows(a, _small(down_factors[0]), down_scale, order, rank_last=transposed, scores=scores)
         narrow, update = [*narrow, weighted], Update(rows, _small(down_factors[1]))
     y = multiply_rows(
-        a, _dense(down, x.dtype), order, _tiles(x, width, transposed, down_factors).down,
+        a, _dense(down, x.dtype), order, tiles.down,
         depth_last=not transposed, bias=_small(down_bias), update=update,
     )  # fmt: skip
     del a
@@ -125,8 +128,8 @@ def backward_down(
     # Slots without an expert keep this zero. The fill also gives autograd's thread the CUDA context that TMA needs.
     d_scores = scores.new_zeros(scores.shape)
     d_out, scores, rows = _dense(d_out, z.dtype), _small(scores), Order(*order)
-    k, tiles = scores.shape[1], _tiles(d_out, z.shape[2], transposed, adapter)
-    update = _update_back(d_out, adapter, scale, rows, k)
+    k, tiles = scores.shape[1], _tiles(d_out, z.shape[2], transposed)
+    update = _update_back(d_out, adapter, scale, rows, transposed, k)
     g = multiply_rows(
         d_out, _dense(down, z.dtype), rows, tiles.activation_grad, depth_last=transposed, k=k, update=update
     )
@@ -142,8 +145,8 @@ def backward_down(
     d_bias = bias_grad(d_out, scores, rows, bias.dtype) if want_bias and bias is not None else z.new_empty(0)
     grads = [dz, d_scores, d_down, d_bias]
     if want_factors and update is not None:
-        rank = update.factor.shape[1]
-        grads += [factor_grad(update.narrow, g, rank, rows), factor_grad(adapter[2], d_out, rank, rows, k=k)]
+        grads.append(factor_grad(update.narrow, g, rows, rank_last=transposed))
+        grads.append(factor_grad(adapter[2], d_out, rows, rank_last=not transposed, k=k))
     return grads
 
 
@@ -161,8 +164,8 @@ def backward_up(
     scale: float, k: int, transposed: bool, want_input: bool, want_matrix: bool, want_bias: bool, want_factors: bool,
 ) -> list[Tensor]:  # fmt: skip
     """Gradients of the input, the gate and up matrices, their biases and, if wanted, their adapter's a and b."""
-    x, rows, tiles = _dense(x, x.dtype), Order(*order), _tiles(x, dz.shape[1] // 2, transposed, adapter)
-    update = _update_back(dz, adapter, scale, rows, None) if want_input or want_factors else None
+    x, rows, tiles = _dense(x, x.dtype), Order(*order), _tiles(x, dz.shape[1] // 2, transposed)
+    update = _update_back(dz, adapter, scale, rows, transposed, None) if want_input or want_factors else None
     if want_input:
         d_rows = multiply_rows(
             dz, _dense(gate_up, x.dtype), rows, tiles.input_grad, depth_last=transposed, update=update
@@ -179,13 +182,17 @@ def backward_up(
     d_bias = bias_grad(dz, None, rows, bias.dtype) if want_bias and bias is not None else dz.new_empty(0)
     grads = [dx, d_gate_up, d_bias]
     if want_factors and update is not None:
-        rank = update.factor.shape[1]
-        grads += [factor_grad(update.narrow, x, rank, rows, k=k), factor_grad(adapter[2], dz, rank, rows)]
+        grads.append(factor_grad(update.narrow, x, rows, rank_last=transposed, k=k))
+        grads.append(factor_grad(adapter[2], dz, rows, rank_last=not transposed))
     return grads
 
 
-def _update_back(grad: Tensor, adapter: list[Tensor], scale: float, order: Order, k: int | None) -> Update | None:
+def _update_back(
+    grad: Tensor, adapter: list[Tensor], scale: float, order: Order, transposed: bool, k: int | None
+) -> Update | None:
     """A gradient passes an adapter the other way round: through b onto the rank, and then through a."""
     if not adapter:
         return None
-    return Update(narrow_rows(grad, _small(adapter[1]), scale, order, k=k)[0], _small(adapter[0]))
+    return Update(
+        narrow_rows(grad, _small(adapter[1]), scale, order, rank_last=not transposed, k=k)[0], _small(adapter[0])
+    )

@@ -1,4 +1,7 @@
-"""Sorted rows times their expert's matrix: the up projection with its activation, and the three plain products."""
+"""Sorted rows times their expert's matrix: the up projection with its activation, and the three plain products.
+
+Each can add a LoRA update, which lengthens its reduction by the rank: [rows | narrow] times [matrix ; factor].
+"""
 
 from __future__ import annotations
 
@@ -8,8 +11,17 @@ from torch import Tensor
 
 from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts.activation import activate
-from moepatch.cuda.experts.blocks import gather_tile, halves, load_tile, multiply_add, operand, store_tile, token_rows
-from moepatch.cuda.experts.low_rank import Update, add_update, update_arguments
+from moepatch.cuda.experts.blocks import (
+    gather_tile,
+    halves,
+    load_tile,
+    multiply_add,
+    operand,
+    store_tile,
+    token_rows,
+    weight_tile,
+)
+from moepatch.cuda.experts.low_rank import Update
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.launch import Boxes, ceil_div, launch
 from moepatch.cuda.tiles import Tile
@@ -17,39 +29,56 @@ from moepatch.ops import Clamp
 
 
 @triton.jit
-def _weight_tile(
-    w, expert, k, col, DEPTH: tl.constexpr, WIDTH: tl.constexpr, BK: tl.constexpr, BN: tl.constexpr,
-    DEPTH_LAST: tl.constexpr, TMA: tl.constexpr,
-):  # fmt: skip
-    """A [BK, BN] tile of one expert's matrix, stored as [WIDTH, DEPTH] if DEPTH_LAST and else as [DEPTH, WIDTH]."""
-    if DEPTH_LAST:
-        tile = load_tile(w, expert, col, k, WIDTH, DEPTH, BN, BK, TMA).T
+def _either(step, own, update, DEPTH: tl.constexpr):
+    """Which operand a step of the reduction reads. Past DEPTH come the steps of a LoRA update, if there is one.
+
+    That keeps the update inside the pipelined loop. As a product of its own after it, it makes ptxas wait for every
+    tensor-core instruction of the kernel.
+    """
+    if update is not None:
+        if step >= DEPTH:
+            own = update
+    return own
+
+
+@triton.jit
+def _span(step, DEPTH: tl.constexpr, RANK: tl.constexpr, BK: tl.constexpr):
+    """Where a step lies in the operand that it reads, and that operand's depth."""
+    if RANK is None:
+        k, depth = step, DEPTH
     else:
-        tile = load_tile(w, expert, k, col, DEPTH, WIDTH, BK, BN, TMA)
+        k = tl.where(step < DEPTH, step, step - tl.cdiv(DEPTH, BK) * BK)
+        depth = tl.where(step < DEPTH, DEPTH, RANK)
+    return k, depth
+
+
+@triton.jit
+def _gathered_rows(starts, real, narrow, row, step, DEPTH: tl.constexpr, RANK: tl.constexpr, BK: tl.constexpr):
+    if RANK is None:
+        tile = gather_tile(starts, real, step, DEPTH, BK)
+    else:
+        k, depth = _span(step, DEPTH, RANK, BK)
+        narrow_starts, _ = token_rows(narrow, row + tl.arange(0, starts.shape[0]), RANK, 1)
+        cols = k + tl.arange(0, BK)[None, :]
+        tile = tl.load(tl.where(step < DEPTH, starts, narrow_starts) + cols, mask=real & (cols < depth), other=0.0)
     return tile
 
 
 @triton.jit
-def _gate_and_up_columns(col, I: tl.constexpr, BN: tl.constexpr):
-    """[1, BN]: gate columns from `col` on, then the matching up columns; and which of them exist."""
-    lanes = tl.arange(0, BN)[None, :]
-    within = col + lanes % (BN // 2)
-    return lanes // (BN // 2) * I + within, within < I
-
-
-@triton.jit
 def _gate_and_up_tile(
-    w, expert, k, col, H: tl.constexpr, I: tl.constexpr, BK: tl.constexpr, BN: tl.constexpr, DEPTH_LAST: tl.constexpr
-):
-    """[BK, BN] of gate and up. One wide product is much faster than two narrow ones."""
-    depths = k + tl.arange(0, BK)[:, None]
-    cols, inside = _gate_and_up_columns(col, I, BN)
-    offsets = cols * H + depths if DEPTH_LAST else depths * (2 * I) + cols
-    matrix = w + expert.to(tl.int64) * (2 * I * H)
-    if H % BK == 0 and I % (BN // 2) == 0:
+    w, expert, k, col, depth, I: tl.constexpr, BK: tl.constexpr, BN: tl.constexpr, DEPTH_LAST: tl.constexpr,
+    WHOLE: tl.constexpr,
+):  # fmt: skip
+    """[BK, BN]: gate columns, then the matching up columns. One wide product is much faster than two narrow ones."""
+    depths, lanes = k + tl.arange(0, BK)[:, None], tl.arange(0, BN)[None, :]
+    within = col + lanes % (BN // 2)
+    cols = lanes // (BN // 2) * I + within
+    offsets = cols * depth + depths if DEPTH_LAST else depths * (2 * I) + cols
+    matrix = w + expert.to(tl.int64) * (2 * I * depth)
+    if WHOLE:
         tile = tl.load(matrix + offsets)
     else:
-        tile = tl.load(matrix + offsets, mask=(depths < H) & inside, other=0.0)
+        tile = tl.load(matrix + offsets, mask=(depths < depth) & (within < I), other=0.0)
     return tile
 
 
@@ -61,40 +90,36 @@ def _add_bias(tile, bias, col, WIDTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["height"])
 def _up_kernel(
-    x, w, bias, a_out, z_out, slot_of_row, expert_of_tile, first_row, height, narrow, factor,
-    RANK: tl.constexpr, E: tl.constexpr, K: tl.constexpr, H: tl.constexpr, I: tl.constexpr,
+    x, w, narrow, factor, bias, a_out, z_out, slot_of_row, expert_of_tile, first_row, height,
+    E: tl.constexpr, K: tl.constexpr, H: tl.constexpr, I: tl.constexpr, RANK: tl.constexpr,
     DEPTH_LAST: tl.constexpr, INTERLEAVED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     HALF: tl.constexpr = BN // 2
     ACROSS: tl.constexpr = (I + HALF - 1) // HALF
+    END: tl.constexpr = H if RANK is None else (H + BK - 1) // BK * BK + RANK
+    WHOLE: tl.constexpr = RANK is None and H % BK == 0 and I % HALF == 0
     finished = tl.program_id(0) - tl.num_programs(0)
     tiles = tl.load(first_row + E) // BM * ACROSS
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=PERSISTENT):
-        expert, col = tl.load(expert_of_tile + tile // ACROSS), tile % ACROSS * HALF
-        starts, real = token_rows(x, tl.load(slot_of_row + tile // ACROSS * BM + tl.arange(0, BM)), H, K)
+        expert, row, col = tl.load(expert_of_tile + tile // ACROSS), tile // ACROSS * BM, tile % ACROSS * HALF
+        starts, real = token_rows(x, tl.load(slot_of_row + row + tl.arange(0, BM)), H, K)
         acc = tl.zeros((BM, BN), tl.float32)
-        for k in range(0, H, BK):
-            rows = gather_tile(starts, real, k, H, BK)
+        for step in range(0, END, BK):
+            rows = _gathered_rows(starts, real, narrow, row, step, H, RANK, BK)
+            matrix = _either(step, w, factor, H)
+            k, depth = _span(step, H, RANK, BK)
             if INTERLEAVED:
-                both = _weight_tile(w, expert, k, 2 * col, H, 2 * I, BK, BN, DEPTH_LAST, TMA)
+                both = weight_tile(matrix, expert, k, 2 * col, depth, 2 * I, BK, BN, DEPTH_LAST, TMA)
             elif TMA and DEPTH_LAST:
-                both = w.load([2 * expert, col, k]).reshape(BN, BK).T
+                both = matrix.load([2 * expert, col, k]).reshape(BN, BK).T
             else:
-                both = _gate_and_up_tile(w, expert, k, col, H, I, BK, BN, DEPTH_LAST)
+                both = _gate_and_up_tile(matrix, expert, k, col, depth, I, BK, BN, DEPTH_LAST, WHOLE)
             acc = multiply_add(rows, both, acc)
 
         # A counter of its own keeps the stores from tying down the loads, which run ahead into the next tile.
         finished += tl.num_programs(0)
         row, col = finished // ACROSS * BM, finished % ACROSS * HALF
-        if RANK > 0:
-            if INTERLEAVED:
-                cols = 2 * col + tl.arange(0, BN)[None, :]
-                inside = cols < 2 * I
-            else:
-                cols, inside = _gate_and_up_columns(col, I, BN)
-            owner = tl.load(expert_of_tile + finished // ACROSS)
-            acc = add_update(acc, narrow, factor, row, owner, cols, inside, 2 * I, RANK)
         if bias is not None:
             biases = bias + tl.load(expert_of_tile + finished // ACROSS) * (2 * I)
         if INTERLEAVED:
@@ -116,11 +141,13 @@ def _up_kernel(
 
 @triton.jit(do_not_specialize=["height"])
 def _product_kernel(
-    source, w, bias, out, slot_of_row, expert_of_tile, first_row, height, narrow, factor, RANK: tl.constexpr,
-    E: tl.constexpr, K: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, DEPTH_LAST: tl.constexpr,
+    source, w, narrow, factor, bias, out, slot_of_row, expert_of_tile, first_row, height,
+    E: tl.constexpr, K: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, RANK: tl.constexpr,
+    DEPTH_LAST: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     ACROSS: tl.constexpr = (WIDTH + BN - 1) // BN
+    END: tl.constexpr = DEPTH if RANK is None else (DEPTH + BK - 1) // BK * BK + RANK
     finished = tl.program_id(0) - tl.num_programs(0)
     tiles = tl.load(first_row + E) // BM * ACROSS
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=PERSISTENT):
@@ -128,18 +155,17 @@ def _product_kernel(
         if K is not None:
             starts, real = token_rows(source, tl.load(slot_of_row + row + tl.arange(0, BM)), DEPTH, K)
         acc = tl.zeros((BM, BN), tl.float32)
-        for k in range(0, DEPTH, BK):
+        for step in range(0, END, BK):
+            k, depth = _span(step, DEPTH, RANK, BK)
             if K is not None:
-                rows = gather_tile(starts, real, k, DEPTH, BK)
+                rows = _gathered_rows(starts, real, narrow, row, step, DEPTH, RANK, BK)
             else:
-                rows = load_tile(source, 0, row, k, height, DEPTH, BM, BK, TMA)
-            acc = multiply_add(rows, _weight_tile(w, expert, k, col, DEPTH, WIDTH, BK, BN, DEPTH_LAST, TMA), acc)
+                rows = load_tile(_either(step, source, narrow, DEPTH), 0, row, k, height, depth, BM, BK, TMA)
+            matrix = _either(step, w, factor, DEPTH)
+            acc = multiply_add(rows, weight_tile(matrix, expert, k, col, depth, WIDTH, BK, BN, DEPTH_LAST, TMA), acc)
 
         finished += tl.num_programs(0)
         row, col = finished // ACROSS * BM, finished % ACROSS * BN
-        if RANK > 0:
-            cols, owner = col + tl.arange(0, BN)[None, :], tl.load(expert_of_tile + finished // ACROSS)
-            acc = add_update(acc, narrow, factor, row, owner, cols, cols < WIDTH, WIDTH, RANK)
         if bias is not None:
             acc = _add_bias(acc, bias + tl.load(expert_of_tile + finished // ACROSS) * WIDTH, col, WIDTH)
         # Two stores need half the shared memory of one.
@@ -156,19 +182,22 @@ def project_up(
     count, hidden, height = w.shape[0], x.shape[1], order.slot_of_row.numel()
     width, half = w.shape[1 if depth_last else 2] // 2, tile.cols // 2
     a = x.new_empty((height, width))
-    if interleaved:
-        matrix = _weight_operand(w, tile, tile.cols, depth_last)
-    elif tile.tma and depth_last:
-        # Seen as [2E, I, H], one box holds matching gate and up rows.
-        matrix = Boxes(w, [2 * count, width, hidden], [width * hidden, hidden, 1], [2, half, tile.depth])
-    else:
-        matrix = w
+
+    def matrix(w: Tensor) -> Tensor | Boxes:
+        if interleaved:
+            return _weight_operand(w, tile, depth_last)
+        if tile.tma and depth_last:
+            # Seen as [2E, I, depth], one box holds matching gate and up rows.
+            depth = w.shape[2]
+            return Boxes(w, [2 * count, width, depth], [width * depth, depth, 1], [2, half, tile.depth])
+        return w
+
     launch(
         _up_kernel, _grid(x, tile, height, 2 * width),
-        x, matrix, bias, operand(a, tile.tma, tile.rows, half),
-        None if z is None else operand(z, tile.tma, tile.rows, half),
-        order.slot_of_row, order.expert_of_tile, order.first_row, height, *update_arguments(update),
-        count, k, hidden, width, depth_last, interleaved, *(clamp or (None, None)),
+        x, matrix(w), update and update.narrow, update and matrix(update.factor), bias,
+        operand(a, tile.tma, tile.rows, half), None if z is None else operand(z, tile.tma, tile.rows, half),
+        order.slot_of_row, order.expert_of_tile, order.first_row, height,
+        count, k, hidden, width, update and update.rank, depth_last, interleaved, *(clamp or (None, None)),
         tile.rows, tile.cols, tile.depth, tile.tma, tile.persistent, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return a
@@ -183,20 +212,22 @@ def multiply_rows(
     `source` is [rows, depth]; or, given the number of choices `k`, it is [T, depth] and is gathered on the way.
     """
     height, width = order.slot_of_row.numel(), w.shape[1 if depth_last else 2]
-    out = source.new_empty((height, width))
+    out, boxed = source.new_empty((height, width)), tile.tma and not k
     launch(
         _product_kernel, _grid(source, tile, height, width),
-        source if k else operand(source, tile.tma, tile.rows, tile.depth),
-        _weight_operand(w, tile, tile.cols, depth_last), bias, operand(out, tile.tma, tile.rows, tile.cols // 2),
-        order.slot_of_row, order.expert_of_tile, order.first_row, height, *update_arguments(update),
-        w.shape[0], k, source.shape[1], width, depth_last,
+        operand(source, boxed, tile.rows, tile.depth), _weight_operand(w, tile, depth_last),
+        update and operand(update.narrow, boxed, tile.rows, tile.depth),
+        update and _weight_operand(update.factor, tile, depth_last),
+        bias, operand(out, tile.tma, tile.rows, tile.cols // 2),
+        order.slot_of_row, order.expert_of_tile, order.first_row, height,
+        w.shape[0], k, source.shape[1], width, update and update.rank, depth_last,
         tile.rows, tile.cols, tile.depth, tile.tma, tile.persistent, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
 
 
-def _weight_operand(w: Tensor, tile: Tile, cols: int, depth_last: bool) -> Tensor | Boxes:
-    return operand(w, tile.tma, cols, tile.depth) if depth_last else operand(w, tile.tma, tile.depth, cols)
+def _weight_operand(w: Tensor, tile: Tile, depth_last: bool) -> Tensor | Boxes:
+    return operand(w, tile.tma, tile.cols, tile.depth) if depth_last else operand(w, tile.tma, tile.depth, tile.cols)
 
 
 def _grid(like: Tensor, tile: Tile, height: int, width: int) -> tuple[int]:
