@@ -31,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", type=arguments.count, default=8, help="in the whole step (default: 8)")
     parser.add_argument("--length", type=arguments.count, default=4096, help="of the step's sequences (default: 4096)")
     parser.add_argument("--skew", type=_skew, default=0.5, help="spread of the layer's routing bias (default: 0.5)")
+    parser.add_argument("--uniform", action="store_true", help="give every expert the same number of tokens")
     parser.add_argument("--forward", action="store_true", help="time the forward alone, under no_grad")
     parser.add_argument("--dtype", type=arguments.dtype, default="bfloat16", help="bf16 (default), fp16 or fp32")
     parser.add_argument("--repeats", type=arguments.count, default=20, help="runs per median (default: 20)")
@@ -69,7 +70,9 @@ def main(args: argparse.Namespace) -> int:
     environment = {key: versions[key] for key in ("python", "moepatch", "torch", "triton", "transformers")}
     environment["backend"] = backend
     environment["device"] = devices.name_of(device)
-    settings = {key: getattr(args, key) for key in ("dtype", "layers", "length", "skew", "forward", "repeats")}
+    settings = {
+        key: getattr(args, key) for key in ("dtype", "layers", "length", "skew", "uniform", "forward", "repeats")
+    }
     report = {"version": FORMAT_VERSION, "environment": environment, "model": name, **settings, "results": results}
     show(report if args.json else _as_text(report))
     return 0 if any(result["patched"] for result in results) else 1
@@ -93,7 +96,8 @@ def _workloads(args: argparse.Namespace, preset: Preset, device: torch.device) -
     if args.only != "step":
         layer = speed.build_layer(preset, dtype, device)
         for tokens in args.tokens or ((256,) if cpu else (1024, 4096, 16384, 32768)):
-            yield "layer", tokens, speed.layer_workload(layer, preset, tokens, args.skew, not args.forward)
+            skew = None if args.uniform else args.skew
+            yield "layer", tokens, speed.layer_workload(layer, preset, tokens, skew, not args.forward)
         del layer
     if args.only != "layer":
         progress(f"building {args.layers} layers")

@@ -43,16 +43,21 @@ def build_layer(preset: Preset, dtype: torch.dtype, device: torch.device) -> nn.
     return layer
 
 
-def random_routing(preset: Preset, tokens: int, skew: float, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Scores and ids: the top-k of unit normal logits plus a per-expert bias of spread `skew`."""
+def random_routing(preset: Preset, tokens: int, skew: float | None, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Scores and ids: the top-k of unit normal logits plus a per-expert bias of spread `skew`.
+
+    With `None` the slots are dealt to the experts in turn, so that all get the same number.
+    """
     generator = torch.Generator(device).manual_seed(0)
     logits = torch.randn(tokens, preset.experts, device=device, generator=generator)
-    logits += skew * torch.randn(preset.experts, device=device, generator=generator)
+    logits += (skew or 0) * torch.randn(preset.experts, device=device, generator=generator)
     top, ids = logits.topk(preset.choices)
+    if skew is None:
+        ids = torch.arange(ids.numel(), device=device).view_as(ids) % preset.experts
     return top.softmax(1), ids
 
 
-def layer_workload(layer: nn.Module, preset: Preset, tokens: int, skew: float, backward: bool) -> Workload:
+def layer_workload(layer: nn.Module, preset: Preset, tokens: int, skew: float | None, backward: bool) -> Workload:
     like = next(layer.parameters())
     x = torch.randn(tokens, preset.hidden, dtype=like.dtype, device=like.device, requires_grad=True)
     scores, ids = random_routing(preset, tokens, skew, like.device)
@@ -68,7 +73,7 @@ def layer_workload(layer: nn.Module, preset: Preset, tokens: int, skew: float, b
 
 def step_workload(model: nn.Module, tokens: int, length: int, backward: bool) -> Workload:
     """Forward and backward of the loss over sequences of `length`; no optimizer, no checkpointing."""
-    parameters: list[Tensor] = list(model.parameters())
+    parameters: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
     length = min(length, tokens)
     vocabulary = model.config.vocab_size  # type: ignore[union-attr]
     ids = torch.randint(vocabulary, (tokens // length, length), device=parameters[0].device)  # type: ignore[arg-type]

@@ -36,6 +36,15 @@ def test_text(cli):
     assert row.split()[4].endswith("x")
 
 
+def test_uniform_assignment(cli, monkeypatch):
+    routed, route = [], speed.random_routing
+    monkeypatch.setattr(speed, "random_routing", lambda *args: routed.append(route(*args)) or routed[-1])
+    assert cli(*QUICK, "--only", "layer", "--tokens", 12, "--uniform", "--json").json["uniform"] is True
+    ((_, ids),) = routed
+    assert ids.flatten().bincount().tolist() == [3] * 8
+    assert (ids[:, 0] != ids[:, 1]).all()
+
+
 def test_only_the_patched_side_is_patched(cli, monkeypatch):
     measure, seen = speed.measure, []
     monkeypatch.setattr(speed, "measure", lambda *args: (seen.append(set(states().values())), measure(*args))[1])
