@@ -83,14 +83,16 @@ class _Experts(torch.autograd.Function):
         want_up_factors, want_down_factors, want = _split(call, wanted)
         by_stack = [any(want[0::3]) or any(want[1::3]), any(want[2::3]), False, False] if call.listed else want
 
+        matrices, bias = _projection(call, weights, down=True)
         dz, d_scores, d_down, d_down_bias, *d_down_factors = passes.backward_down(
-            d_out, z, scores, *_projection(call, weights, down=True), order,
+            d_out, z, scores, matrices, bias, order,
             down_factors + narrow[-1:] if down_factors else [], call.down_scale or 0.0, *call.form,
             by_stack[1], by_stack[3], any(want_down_factors),
         )  # fmt: skip
-        del z
+        del z, matrices
+        matrices, bias = _projection(call, weights, down=False)
         dx, d_gate_up, d_gate_up_bias, *d_up_factors = passes.backward_up(
-            dz, x, *_projection(call, weights, down=False), order,
+            dz, x, matrices, bias, order,
             up_factors + narrow[:1] if up_factors else [], call.up_scale or 0.0, scores.shape[1], call.form[0],
             want_x, by_stack[0], by_stack[2], any(want_up_factors),
         )  # fmt: skip
