@@ -6,6 +6,7 @@ import ast
 import functools
 import inspect
 import sys
+from collections.abc import Container
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from moepatch.patching.gates import Refusal
 
 _UPGRADE = f"Upgrade moepatch, or use transformers {NEWEST_TESTED} or older. A function you edited stays as it is."
 _TAKEN = "Turn the other library's patch off, or pass disable= for this group to keep it without this message."
-_DECORATORS = ("transformers.integrations.", "transformers.utils.", "kernels.")
+_DECORATORS = ("transformers.integrations.", "transformers.utils.", "kernels.", "contextlib")
 
 
 class Recognised(NamedTuple):
@@ -39,25 +40,26 @@ def recognise(module: ModuleType, attribute: str) -> Recognised | Refusal:
     if method and (home is None or thing.__name__ != name or not _may_define(home, module)):
         return Refusal(f"{thing.__module__} has already replaced it", _TAKEN)
     assert home is not None
-    function = _as_written(home, attribute)
-    if isinstance(function, Refusal):
-        return function
-    try:
-        found = _fingerprint(inspect.getsource(home), attribute)
-    except (OSError, TypeError):
-        return Refusal("its source is not available to check", "Install the package with its .py files.")
-    if found is None or found.digest not in ADAPTERS:
-        return Refusal("its code is not one that moepatch knows", _UPGRADE)
-    for helper in found.covers[1:]:
-        if isinstance(refusal := _as_written(home, helper), Refusal):
-            return Refusal(f"it calls {helper}, and {refusal.reason}", refusal.remedy)
-    methods = [helper.partition(".")[2] for helper in found.covers[1:] if "." in helper]
+    known = _among(ADAPTERS, home, attribute)
+    if isinstance(known, Refusal):
+        return known
+    function, digest, methods = known
     # transformers' other experts backends call this hook even where the eager code does not.
     if hasattr(thing, "_apply_gate") and "_apply_gate" not in methods:
         if thing._apply_gate.__name__ != "_default_apply_gate":
             return Refusal("its _apply_gate is not one that moepatch knows", _UPGRADE)
         methods.append("_apply_gate")
-    return Recognised(ADAPTERS[found.digest], function, {helper: getattr(thing, helper) for helper in methods})
+    return Recognised(ADAPTERS[digest], function, {helper: getattr(thing, helper) for helper in methods})
+
+
+def recognise_method(module: ModuleType, attribute: str, digests: Container[str]) -> dict[str, Any] | Refusal:
+    """For a method that is not in the table of adapters. Returns the methods that it calls, by name."""
+    name, _, method = attribute.partition(".")
+    kind: Any = getattr(module, name, None)
+    if not hasattr(kind, method):
+        return Refusal("the module no longer defines it", _UPGRADE)
+    known = _among(digests, module, attribute)
+    return known if isinstance(known, Refusal) else {helper: getattr(kind, helper) for helper in known[2]}
 
 
 def function_inside(thing: Any) -> Any:
@@ -73,9 +75,28 @@ def _may_define(home: ModuleType, module: ModuleType) -> bool:
     return home is module or home.__name__.startswith("transformers.models.")
 
 
+def _among(digests: Container[str], home: ModuleType, attribute: str) -> tuple[FunctionType, str, list[str]] | Refusal:
+    """The function as written, its fingerprint, and the names of the methods that the fingerprint also covers."""
+    function = _as_written(home, attribute)
+    if isinstance(function, Refusal):
+        return function
+    try:
+        found = _fingerprint(inspect.getsource(home), attribute)
+    except (OSError, TypeError):
+        return Refusal("its source is not available to check", "Install the package with its .py files.")
+    if found is None or found.digest not in digests:
+        return Refusal("its code is not one that moepatch knows", _UPGRADE)
+    for helper in found.covers[1:]:
+        if isinstance(refusal := _as_written(home, helper), Refusal):
+            return Refusal(f"it calls {helper}, and {refusal.reason}", refusal.remedy)
+    return function, found.digest, [helper.partition(".")[2] for helper in found.covers[1:] if "." in helper]
+
+
 def _as_written(home: ModuleType, attribute: str) -> FunctionType | Refusal:
     """The live function, under transformers' own decorators, provided that it is the one in `home`'s source."""
     live: Any = wrapt.resolve_path(home, attribute)[2]
+    if isinstance(live, staticmethod):
+        live = live.__func__
     if inner := function_inside(live):
         forward = type(live).forward
         if not owner_of(forward).startswith("kernels."):

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from moepatch import ops
+from moepatch.hf.lora import stacked
 from moepatch.hf.recognise import Recognised, recognise
 from moepatch.patching.changes import BodyChange, MethodChange, owner_of
 from moepatch.patching.gates import Refusal
@@ -39,6 +40,21 @@ def replace(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
     )
 
 
+def replace_param_wrapper(module: ModuleType, helpers: dict[str, Any], site: Site) -> Change:
+    """PEFT's wrapper of one stacked tensor. `helpers` are the methods that were recognised with its forward."""
+    known = tuple(helpers.items())
+
+    def factory(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def forward(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+            result = stacked.hand_down(site, known, self, x, args, kwargs) if site.enabled else None
+            return original(self, x, *args, **kwargs) if result is None else result
+
+        return forward
+
+    return MethodChange(module, "ParamWrapper", module.ParamWrapper, "forward", factory)
+
+
 def is_replacement(function: object) -> bool:
     return owner_of(function) == __name__
 
@@ -49,12 +65,13 @@ def _replacement(
     """A plain function: `torch.compile` would see through one of wrapt's proxies and run the original.
 
     The adapter gets all arguments by position, less the `skip` leading ones; its input tensor is at index `first`.
+    That of stacked experts gets one more when PEFT's wrappers hand LoRA factors down.
     """
     parameters = inspect.signature(found.function).parameters
     names, defaults = tuple(parameters), tuple(parameter.default for parameter in parameters.values())
     adapter, helpers = found.adapter, tuple(found.helpers.items())
 
-    def fuse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def fuse(args: tuple[Any, ...], kwargs: dict[str, Any], *extra: Any) -> Any:
         if kwargs or len(args) != len(names):
             rest = names[len(args) :]
             if len(args) > len(names) or any(key not in rest for key in kwargs):
@@ -67,10 +84,20 @@ def _replacement(
         for helper, known in helpers:
             if getattr(type(args[0]), helper) is not known or helper in args[0].__dict__:
                 return ops.decline(site, f"its {helper} has been overridden")
-        return adapter(site, *args)
+        return adapter(site, *args, *extra)
+
+    def with_lora(handover: stacked.Handover, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return stacked.run_experts(
+            handover,
+            args[0],
+            lambda lora: fuse(args, kwargs, lora) if site.enabled else None,
+            lambda: original(*args, **kwargs),
+        )
 
     @functools.wraps(original)
     def replacement(*args: Any, **kwargs: Any) -> Any:
+        if stacked.KEYWORD in kwargs:
+            return with_lora(kwargs.pop(stacked.KEYWORD), args, kwargs)
         result = fuse(args[skip:], kwargs) if site.enabled else None
         return original(*args, **kwargs) if result is None else result
 

@@ -1,7 +1,33 @@
-"""The `lora` group's patches of PEFT."""
+"""The `lora` group's patches of PEFT. `moepatch.hf.lora` does the work, once PEFT has been imported."""
 
 from __future__ import annotations
 
-from moepatch.patching.patch import PatchSet
+from types import ModuleType
 
-PATCHES = PatchSet((), ())
+from moepatch.hf import lora
+from moepatch.patching.gates import BackendInstalled, Installed, NeedsGroup, Refusal, Requires
+from moepatch.patching.patch import Change, Patch, PatchSet
+from moepatch.patching.site import Site
+
+
+def _hand_factors_down(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
+    from moepatch.hf.lora import known
+    from moepatch.hf.replace import replace_param_wrapper
+
+    helpers = known.param_wrapper(module)
+    return helpers if isinstance(helpers, Refusal) else replace_param_wrapper(module, helpers, site)
+
+
+def _read_linears(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
+    from moepatch.hf.lora import known, listed
+
+    return known.linear(module) or listed.Permit(module)
+
+
+PATCHES = PatchSet(
+    (Installed("peft", "PEFT is not installed"), NeedsGroup("experts"), BackendInstalled()),
+    (
+        Patch("lora", lora.MODULE, lora.STACKED, _hand_factors_down, (Requires("peft", ">=0.17"),)),
+        Patch("lora", lora.MODULE, lora.LISTED, _read_linears, (Requires("transformers", "<5"),)),
+    ),
+)

@@ -6,33 +6,43 @@ import torch
 from torch import Tensor
 
 from moepatch.npu.calls import count
-from moepatch.npu.products import grouped_linear
+from moepatch.npu.products import grouped_linear, low_rank
 from moepatch.npu.slots import combine, scatter
 from moepatch.npu.swiglu import swiglu_of_halves
-from moepatch.ops import Adapters, ExpertWeights
+from moepatch.ops import Adapters, ExpertWeights, LowRank
 from moepatch.ops.dispatch import product_dtype
 from moepatch.ops.experts import _activate
 
 
 def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights, adapters: Adapters) -> Tensor:
-    assert not adapters.tensors
     count(target)
     rows, slots = scatter(x.to(product_dtype(x)), ids, scores, len(weights.down))
-    rows = grouped_linear(rows, slots.ends, [weights.gate_up], weights.gate_up_bias, transposed=weights.transposed)
+    rows = _project(rows, slots.ends, [weights.gate_up], adapters.gate_up, weights.gate_up_bias, weights.transposed)
     rows = _activation(rows, weights)
-    rows = grouped_linear(rows, slots.ends, [weights.down], weights.down_bias, transposed=weights.transposed)
+    rows = _project(rows, slots.ends, [weights.down], adapters.down, weights.down_bias, weights.transposed)
     return combine(rows, slots).to(x.dtype)
 
 
 def listed_experts(
     target: str, x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor], adapters: Adapters
 ) -> Tensor:
-    assert not adapters.tensors
     count(target)
     rows, slots = scatter(x.to(product_dtype(x)), ids, scores, len(matrices) // 3)
-    rows = grouped_linear(rows, slots.ends, [matrix for i, matrix in enumerate(matrices) if i % 3 != 2])
-    rows = grouped_linear(swiglu_of_halves(rows), slots.ends, matrices[2::3])
+    rows = _project(rows, slots.ends, [matrix for i, matrix in enumerate(matrices) if i % 3 != 2], adapters.gate_up)
+    rows = _project(swiglu_of_halves(rows), slots.ends, matrices[2::3], adapters.down)
     return combine(rows, slots).to(x.dtype)
+
+
+def _project(
+    rows: Tensor,
+    ends: Tensor,
+    weight: list[Tensor],
+    adapter: LowRank | None,
+    bias: Tensor | None = None,
+    transposed: bool = False,
+) -> Tensor:
+    out = grouped_linear(rows, ends, weight, bias, transposed=transposed)
+    return out if adapter is None else out + low_rank(rows, ends, adapter)
 
 
 def _activation(z: Tensor, weights: ExpertWeights) -> Tensor:

@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moepatch.npu.calls import refuse_second_order
+from moepatch.ops import LowRank
 
 _BY_ROWS, _BY_DEPTH = 0, 2
 """The axis of the left operand that the groups divide."""
-_BIAS_DEPTH = 16
+_TILE = 16
 """One tile of the cube unit."""
 
 
@@ -29,8 +30,15 @@ def grouped_linear(
         return out
     # The operator's own bias is not documented for stacked weights. As a second product, with ones, the bias also
     # gets a gradient that is summed in fp32 and in a fixed order, which indexing would not give it.
-    ones = rows.new_ones(len(rows), _BIAS_DEPTH)
-    return out + _Product.apply(ones, ends, True, F.pad(bias[:, None], (0, 0, 0, _BIAS_DEPTH - 1)))
+    ones = rows.new_ones(len(rows), _TILE)
+    return out + _Product.apply(ones, ends, True, F.pad(bias[:, None], (0, 0, 0, _TILE - 1)))
+
+
+def low_rank(rows: Tensor, ends: Tensor, adapter: LowRank) -> Tensor:
+    """rows [M, in] -> [M, out]: what the adapter adds to their product, as two thin ones."""
+    # Zeros fill the rank up to whole tiles. At rank 1 the strides could not tell the operator what is transposed.
+    a, b = (F.pad(factor, (0, 0, 0, -factor.shape[1] % _TILE)) for factor in (adapter.a, adapter.b))
+    return _Product.apply(_Product.apply(rows, ends, False, a) * adapter.scale, ends, True, b)
 
 
 class _Product(torch.autograd.Function):

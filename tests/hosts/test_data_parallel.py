@@ -90,26 +90,23 @@ def test_ddp():
 
 
 @on_two_ranks
-@pytest.mark.parametrize("variant", ["layers", "experts_apart_and_checkpointed", "lora"])
+@pytest.mark.parametrize("variant", ["layers", "experts_apart_and_checkpointed", "lora", "experts_apart_lora"])
 def test_fsdp2(variant):
-    lora = variant == "lora"
+    lora = variant.endswith("lora")
     stock, model = one_process(lora), build(lora)
     mesh = init_device_mesh("cpu", (2,))
     if variant == "experts_apart_and_checkpointed":
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
         fully_shard(model.get_submodule(f"{BLOCK}.experts" if STACKED else BLOCK), mesh=mesh)
+    if variant == "experts_apart_lora":  # inside the adapters' wrappers, so the keyword must pass FSDP's hooks
+        block = model.get_submodule(BLOCK)
+        fully_shard(block.experts.get_base_layer() if STACKED else block, mesh=mesh)
     for module in [*model.model.layers, model]:
         fully_shard(module, mesh=mesh)
     moepatch.apply(backend="triton")
-    looped = lora and not STACKED
-    with warns_if(looped, "an adapter"):
-        steps = train(model, model)
-    assert_complete_and_same(steps, stock)
-    if looped:
-        assert_fused(GROUPS - {"experts"}, experts="an adapter")
-    else:
-        assert_fused()
-        assert not unreached(model)
+    assert_complete_and_same(train(model, model), stock)
+    assert_fused(GROUPS | {"lora"} if lora else GROUPS)
+    assert not unreached(model)
 
 
 @on_two_ranks
@@ -140,15 +137,12 @@ def test_zero3(variant):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     lora, leaves = variant.endswith("lora"), not variant.startswith("no_leaves")
     stock, model = one_process(lora), build(lora)
-    # PEFT moves a stacked weight into a parametrization for each call. Outside a leaf and without any prefetching,
-    # DeepSpeed then raises "tracing error", on unpatched code too.
-    prefetch = 4096 if STACKED and lora and not leaves else 0
     zero = {
         "stage": 3,
         # Release every parameter, however small, as soon as its module has run.
         "stage3_param_persistence_threshold": 0,
         "stage3_max_reuse_distance": 0,
-        "stage3_prefetch_bucket_size": prefetch,
+        "stage3_prefetch_bucket_size": 0,
         "reduce_bucket_size": 100_000,
         **({} if leaves else {"leaf_module": {"classes": []}}),
     }
@@ -164,9 +158,8 @@ def test_zero3(variant):
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": True})
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(trained.values(), RATE), config=config)
-    steps, looped = [], not STACKED and (lora or not leaves)
-    reason = "an adapter" if leaves else "ZeRO-3"
-    with warns_if(looped, reason):
+    steps, looped = [], not STACKED and not leaves
+    with warns_if(looped, "ZeRO-3"):
         for index in range(STEPS):
             ids = batch(index, dist.get_rank())
             engine.backward(engine(input_ids=ids, labels=ids).loss)
@@ -175,9 +168,9 @@ def test_zero3(variant):
     assert all(p.numel() == 0 for p in model.get_submodule(BLOCK).parameters())
     assert_complete_and_same(steps, stock)
     if looped:
-        assert_fused(GROUPS - {"experts"}, experts=reason)
+        assert_fused(GROUPS - {"experts"}, **dict.fromkeys(["experts", "lora"] if lora else ["experts"], "ZeRO-3"))
     else:
-        assert_fused()
+        assert_fused(GROUPS | {"lora"} if lora else GROUPS)
         assert not unreached(model)
 
 

@@ -60,7 +60,6 @@ def test_adapters_on_attention_leave_frozen_experts_fused():
     assert_frozen_weights_have_no_gradient(model)
 
 
-@pytest.mark.filterwarnings("ignore:.*an adapter:moepatch.MoepatchWarning")
 @pytest.mark.parametrize("built", ["before_apply", "after_apply"])
 def test_adapters_on_the_experts(built):
     base, stock = logits(tiny_model()), step(with_lora(tiny_model(), WITH_EXPERTS))
@@ -73,18 +72,13 @@ def test_adapters_on_the_experts(built):
     assert_frozen_weights_have_no_gradient(model)
     with model.disable_adapter():
         assert_same(logits(model), base)
-    if STACKED:
-        assert_fused()
-        assert not unreached(model)
-    else:
-        assert_fused(GROUPS - {"experts"}, experts="an adapter")
-        assert "an adapter" in unreached(model)[f"base_model.model.{EXPERTS}"]
+    assert_fused(GROUPS | {"lora"})
+    assert not unreached(model)
     adapted = logits(model)
     moepatch.revert()
     assert_same(adapted, logits(model.merge_and_unload()))
 
 
-@pytest.mark.filterwarnings("ignore:.*an adapter:moepatch.MoepatchWarning")
 def test_adapters_on_all_linears_with_checkpointing():
     """On transformers 5 this wraps the router too."""
     model = tiny_model(mlp_only_layers=[])
@@ -95,9 +89,9 @@ def test_adapters_on_all_linears_with_checkpointing():
     moepatch.apply(backend="triton")
     assert_same(step(model), stock)
     if STACKED:
-        assert_fused(GROUPS - {"mlp"})
+        assert_fused(GROUPS - {"mlp"} | {"lora"}, lora="not a stack of expert matrices")
     else:
-        assert_fused(GROUPS - {"experts"}, experts="an adapter")
+        assert_fused(GROUPS - {"mlp"} | {"lora"})
 
 
 @pytest.mark.skipif(STACKED, reason="PEFT has no dropout for stacked experts")
@@ -111,7 +105,7 @@ def test_dropout_in_the_experts_adapters_draws_stocks_masks():
     stock = run()
     moepatch.apply(backend="triton")
     assert_same(run(), stock)
-    assert_fused(GROUPS - {"experts"}, experts="an adapter")
+    assert_fused(GROUPS - {"experts"}, experts="dropout", lora="dropout")
 
 
 @pytest.mark.slow
@@ -125,12 +119,12 @@ def test_four_bit_weights_with_lora(tmp_path):
         tmp_path, quantization_config=config, device_map={"": DEVICE}, torch_dtype=torch.float32
     )
     assert isinstance(model.model.layers[0].mlp.up_proj, bitsandbytes.nn.Linear4bit)
-    model = with_lora(model, WITH_EXPERTS if STACKED else ATTENTION)
+    model = with_lora(model, WITH_EXPERTS)
     stock = step(model)
     moepatch.apply(backend="triton")
     assert_same(step(model), stock)
     if STACKED:
-        assert_fused()
+        assert_fused(GROUPS | {"lora"})
     else:
         assert_fused(GROUPS - {"experts"}, experts="Linear4bit")
         assert "quantised" in unreached(model)[f"base_model.model.{EXPERTS}"]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moepatch import ops
 from moepatch.hf.adapters import lists
+from moepatch.hf.lora import counts, listed
 from moepatch.patching.site import Site, site_of
 
 
@@ -47,10 +48,18 @@ def _route_and_run(site: Site, block: Any, x: Tensor, renormalize: bool) -> tupl
 
 
 def _run(site: Site, experts: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
-    matrices = lists.read(experts)
-    out = (
-        ops.decline(site, matrices) if isinstance(matrices, str) else ops.listed_experts(site, x, ids, scores, matrices)
-    )
+    weights = lists.read(experts)
+    if isinstance(weights, str):
+        out = ops.decline(site, weights, expected=weights in listed.EXPECTED)
+        if listed.SITE.enabled and lists.has_adapters(experts):
+            counts.left_to_peft(listed.SITE, weights)
+    elif weights.factors is None:
+        out = ops.listed_experts(site, x, ids, scores, weights.matrices)
+    else:
+        out = ops.listed_experts(site, x, ids, scores, weights.matrices, listed.stack(weights.factors))
+        if out is not None:
+            return counts.fused(listed.SITE, out)
+        counts.left_to_peft(listed.SITE, counts.EXPERTS_DECLINED)
     return _call_each(experts, x, ids, scores) if out is None else out
 
 

@@ -10,14 +10,15 @@ import functools
 import inspect
 import textwrap
 from collections.abc import Callable
-from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from moepatch.hf.adapters import mlp
 from moepatch.hf.adapters.obstacles import SILU, mlp_obstacle
+from moepatch.hf.interception import is_intercepted
+from moepatch.hf.lora import listed
 from moepatch.patching.changes import owner_of
 from moepatch.patching.fingerprint import definitions, fingerprint
 
@@ -26,35 +27,64 @@ _MIXTRAL_EXPERT = "6c723c72ad"
 _CAUSES = "(sharded, offloaded or partitioned by ZeRO-3?)"
 
 
-def read(experts: nn.ModuleList) -> list[Tensor] | str:
-    """The gate, up and down matrices of each expert in turn, or the reason why the experts must be called."""
+class Weights(NamedTuple):
+    matrices: list[Tensor]
+    """Gate, up and down of each expert in turn."""
+    factors: list[listed.Factors | None] | None
+    """The LoRA adapter of each matrix. `None` if no adapter is in effect."""
+
+
+def read(experts: nn.ModuleList) -> Weights | str:
+    """The experts' weights, or the reason why the experts must be called."""
     first = experts[0]
     kind, linear_kind = type(first), nn.Linear
     names = ("w1", "w3", "w2") if "w1" in first._modules else ("gate_proj", "up_proj", "down_proj")
     if reason := _forward_obstacle(kind.forward):
         return reason
-    matrices = []
+    matrices: list[Tensor] = []
+    factors: list[listed.Factors | None] = []
+    wrapper_kind = None
     for expert in experts:
         state = expert.__dict__
-        if type(expert) is not kind or _is_intercepted(expert, state):
+        if type(expert) is not kind or is_intercepted(expert, state):
             return f"an expert module is wrapped or hooked {_CAUSES}"
         children = state["_modules"]
         activation = children.get("act_fn")
-        if type(activation) not in SILU or _is_intercepted(activation, activation.__dict__):
+        if type(activation) not in SILU or is_intercepted(activation, activation.__dict__):
             if reason := mlp_obstacle(expert):
                 return reason
         for name in names:
-            linear = children.get(name)
+            linear, adapter = children.get(name), None
             if type(linear) is not linear_kind:
-                found = f"{type(linear).__module__}.{type(linear).__name__}"
-                return f"an expert's projection is a {found} (an adapter or quantised?)"
+                if type(linear) is not wrapper_kind:
+                    wrapper_kind = type(linear)
+                    if not listed.is_wrapper(wrapper_kind):
+                        return _not_a_linear(linear)
+                    if reason := listed.class_obstacle(wrapper_kind):
+                        return reason
+                state = linear.__dict__
+                found = listed.read(linear, state)
+                if isinstance(found, str):
+                    return found
+                linear, adapter = state["_modules"]["base_layer"], found
+                if type(linear) is not linear_kind:
+                    return _not_a_linear(linear)
+            factors.append(adapter)
             state = linear.__dict__
             parameters = state["_parameters"]
-            if parameters.get("bias", True) is not None or _is_intercepted(linear, state):
+            if parameters.get("bias", True) is not None or is_intercepted(linear, state):
                 return f"an expert's Linear has a bias or a hook {_CAUSES}"
             # FSDP1 keeps views of its flat parameter as plain attributes.
             matrices.append(parameters["weight"] if "weight" in parameters else linear.weight)  # noqa: SIM401
-    return matrices
+    return Weights(matrices, factors if any(adapter is not None for adapter in factors) else None)
+
+
+def has_adapters(experts: nn.ModuleList) -> bool:
+    return any(listed.is_wrapper(type(child)) for expert in experts for child in expert._modules.values())
+
+
+def _not_a_linear(module: object) -> str:
+    return f"an expert's projection is a {type(module).__module__}.{type(module).__name__} (an adapter or quantised?)"
 
 
 @torch.compiler.assume_constant_result
@@ -79,30 +109,3 @@ def _recognise(forward: Any) -> str | None:
     if (digest == _MIXTRAL_EXPERT or ADAPTERS.get(digest) is mlp.gated) and not hasattr(forward, "__wrapped__"):
         return None
     return f"the experts' forward, from {owner_of(forward)}, is not one that moepatch knows"
-
-
-def _is_intercepted(module: nn.Module, state: dict[str, Any]) -> bool:
-    if state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]:
-        return True
-    if state["_backward_pre_hooks"]:
-        return True
-    return "forward" in state and not _only_calls_its_class(module, state)
-
-
-def _only_calls_its_class(module: nn.Module, state: dict[str, Any]) -> bool:
-    """Whether a `forward` on the instance adds nothing to the class's.
-
-    `device_map` wraps every module that has weights. Unless they are offloaded, the wrapper only moves the input to
-    their device, and the ops decline an input that is elsewhere. Removing the wrapper leaves a bound method behind.
-    """
-    forward, hook = state["forward"], state.get("_hf_hook")
-    if hook is not None:
-        if type(hook).__name__ != "AlignDevicesHook" or hook.offload or hook.no_grad:
-            return False
-        if not isinstance(forward, functools.partial) or forward.func.__module__ != "accelerate.hooks":
-            return False
-        forward = state.get("_old_forward")
-    if not isinstance(forward, MethodType) or forward.__self__ is not module:
-        return False
-    function = type(module).forward
-    return forward.__func__ is function or forward.__func__ is getattr(function, "__wrapped__", None)

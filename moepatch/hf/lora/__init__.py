@@ -1,0 +1,10 @@
+"""PEFT's LoRA adapters on experts, read as low-rank factors for the experts op. Nothing here imports PEFT.
+
+- `stacked`: `target_parameters`, where one `ParamWrapper` per tensor wraps the experts module.
+- `listed`: `target_modules` on transformers 4, where each of an expert's Linears has a wrapper of its own.
+"""
+
+MODULE = "peft.tuners.lora.layer"
+STACKED = "ParamWrapper.forward"
+LISTED = "Linear"
+"""Not a function: PEFT's Linear stays as it is, and the patch only lets the experts' patch read it."""

@@ -1,0 +1,36 @@
+"""The `lora` group's share of a call. The experts op itself counts on the experts' site."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from moepatch import ops
+from moepatch.patching.site import Site, site_of
+
+EXPERTS_DECLINED = "the experts did not run fused; their own patch gives the reason"
+
+
+def fused(site: Site, result: Tensor) -> Tensor:
+    backend = ops.backend_for(site, result)
+    assert backend is not None
+    if torch.compiler.is_compiling():
+        return _count(result, site.target, backend)
+    site.count_call(backend)
+    return result
+
+
+def left_to_peft(site: Site, reason: str) -> None:
+    """Always expected. Stacked experts still run fused, on PEFT's merged weight; any that do not, warn themselves."""
+    ops.decline(site, reason, expected=True)
+
+
+@torch.library.custom_op("moepatch::count_lora", mutates_args=())
+def _count(result: Tensor, target: str, backend: str) -> Tensor:
+    """Count a compiled call. The result passes through, or the compiler would drop the op as dead code."""
+    site_of(target).count_call(backend)
+    return result.clone()
+
+
+_count.register_fake(lambda result, target, backend: torch.empty_like(result))
+_count.register_autograd(lambda ctx, grad: (grad, None, None))

@@ -1,0 +1,173 @@
+"""Adapters on stacked experts: PEFT's `target_parameters`.
+
+PEFT nests one `ParamWrapper` per tensor around the experts module, and each merges its adapter into a copy of the
+tensor for the length of a call. Here a wrapper instead hands its factors down, in a private keyword:
+
+    wrapper of down_proj -> wrapper of gate_up_proj -> the experts' replacement -> ops.experts(..., adapters)
+
+Every module on the way is still called, so the hooks of FSDP and ZeRO-3 run, and nothing outlives the call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moepatch import ops
+from moepatch.hf.interception import instance_function
+from moepatch.hf.lora import counts
+from moepatch.ops.dispatch import FLOATS
+from moepatch.patching.changes import owner_of
+from moepatch.patching.site import Site
+
+KEYWORD = "_moepatch_adapters"
+_MATRICES = ("gate_up_proj", "down_proj")
+
+
+class Handover:
+    """One wrapper's adapter on its way to the experts, after those of the wrappers around it.
+
+    Not a tuple or a dataclass: FSDP2 and accelerate rebuild those, to cast and move the tensors inside.
+    """
+
+    def __init__(self, site: Site, wrapper: Any, adapter: str, outer: Handover | None) -> None:
+        self.site, self.wrapper, self.name = site, wrapper, wrapper.parameter_name
+        self.outer: tuple[Handover, ...] = () if outer is None else outer.chain()
+        # Read here, inside the wrapper's call, as PEFT reads them: that is how ZeRO-3 learns to gather them.
+        self.a: Tensor = wrapper._modules["lora_A"][adapter].weight
+        self.b: Tensor = wrapper._modules["lora_B"][adapter].weight
+        self.scale = wrapper.scaling[adapter]
+        self.received = False
+
+    def chain(self) -> tuple[Handover, ...]:
+        return (*self.outer, self)
+
+    def obstacle(self) -> str | None:
+        if any(link.name == self.name for link in self.outer):
+            return "several adapters are active"
+        for factor in (self.a, self.b):
+            if type(factor) not in (nn.Parameter, Tensor) or factor.dtype not in FLOATS:
+                return f"an adapter's factor is a {type(factor).__name__} of {factor.dtype}"
+            if factor.ndim != 2:
+                return "an adapter's factors are partitioned"
+        return None if isinstance(self.scale, (int, float)) else "an adapter's scale is not a plain number"
+
+    def low_rank(self, transposed: bool) -> ops.LowRank:
+        """Views of the factors. A is [E x rank, n], expert-major, and B is [m, rank x E], rank-major."""
+        count = self.wrapper.num_experts
+        a = self.a.unflatten(0, (count, -1))
+        b = self.b.unflatten(1, (-1, count)).permute(2, 1, 0)
+        # A spans the stored matrix's rows, unless PEFT has swapped the factors, as it does from 0.19.1 for modules
+        # that do not call themselves transposed. The rows are the inputs only in the transposed layout.
+        swapped = self.wrapper.__dict__.get("_did_swap_in_out_features", False)
+        return ops.LowRank(a, b, float(self.scale)) if swapped != transposed else ops.LowRank(b, a, float(self.scale))
+
+
+def hand_down(
+    site: Site,
+    helpers: tuple[tuple[str, Any], ...],
+    wrapper: Any,
+    x: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """In place of `ParamWrapper.forward`. `None` has PEFT's own code run, which passes the keyword on."""
+    adapters = _in_effect(wrapper)
+    if not adapters or not isinstance(x, Tensor) or ops.backend_for(site, x) is None:
+        return None
+    reason = "the batch mixes adapters" if "adapter_names" in kwargs else obstacle(wrapper)
+    for helper, known in helpers:
+        if getattr(type(wrapper), helper) is not known or helper in wrapper.__dict__:
+            reason = f"its {helper} has been overridden"
+    if reason is None:
+        handover = Handover(site, wrapper, adapters[0], kwargs.get(KEYWORD))
+        reason = handover.obstacle()
+    if reason is None:
+        result = wrapper._modules["base_layer"](x, *args, **{**kwargs, KEYWORD: handover})
+        if handover.received:
+            return result
+        reason = "a hook on the experts dropped the keyword that carries the adapter, so they ran twice"
+    return counts.left_to_peft(site, reason)
+
+
+def obstacle(wrapper: Any) -> str | None:
+    """Why PEFT must merge this wrapper's adapter itself, whatever the input. `status(model)` also asks here."""
+    adapters = _in_effect(wrapper)
+    if not adapters:
+        return None
+    if wrapper.parameter_name not in _MATRICES or wrapper.num_experts == 1:
+        return f"the adapter is on a {wrapper.parameter_name} that is not a stack of expert matrices"
+    if len(adapters) > 1:
+        return "several adapters are active"
+    module = wrapper
+    while "base_layer" in module._modules:
+        module = module._modules["base_layer"]
+        state = module.__dict__
+        if state.get("_hf_device_mesh") is not None or state.get("_is_expert_parallel"):
+            return "transformers runs the experts in parallel"
+        if reason := _why_not_ours(type(module).forward):
+            return reason
+        if "forward" in state and instance_function(module, state) is not type(module).forward:
+            return "the experts have a forward on the instance (parallel, offloaded, or captured before apply()?)"
+    return None
+
+
+def run_experts(
+    handover: Handover, module: Any, fuse: Callable[[Handover | None], Any], original: Callable[[], Any]
+) -> Any:
+    """The experts' side. Once they have the keyword, the adapters apply on every path."""
+    chain, site = handover.chain(), handover.site
+    for link in chain:
+        link.received = True
+    reason = _misfit(chain, module)
+    if reason is None and (result := fuse(handover)) is not None:
+        return counts.fused(site, result)
+    counts.left_to_peft(site, reason or counts.EXPERTS_DECLINED)
+    with _merged(chain):
+        result = fuse(None) if reason else None
+        return original() if result is None else result
+
+
+def adapters_of(handover: Handover | None, weights: ops.ExpertWeights) -> ops.Adapters:
+    if handover is None:
+        return ops.Adapters()
+    found = {link.name: link.low_rank(weights.transposed) for link in handover.chain()}
+    return ops.Adapters(found.get("gate_up_proj"), found.get("down_proj"))
+
+
+def _in_effect(wrapper: Any) -> list[str]:
+    """Disabled or merged, PEFT's own code only calls the experts."""
+    if wrapper.disable_adapters or wrapper.merged:
+        return []
+    factors = wrapper._modules["lora_A"]
+    return [adapter for adapter in wrapper.active_adapters if adapter in factors]
+
+
+def _misfit(chain: tuple[Handover, ...], module: Any) -> str | None:
+    """Only inside the experts' call are their weights gathered and on their device."""
+    for link in chain:
+        # A parametrized weight is not here, and would be computed once more for this check.
+        weight = module._parameters.get(link.name)
+        if weight is not None and not link.a.device == link.b.device == weight.device:
+            return "an adapter is not on the device of its experts"
+    return None
+
+
+@contextlib.contextmanager
+def _merged(chain: tuple[Handover, ...]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for link in chain:
+            stack.enter_context(link.wrapper._activate_lora(link.wrapper.active_adapters))
+        yield
+
+
+@torch.compiler.assume_constant_result
+def _why_not_ours(forward: Any) -> str | None:
+    """Any other forward would refuse the keyword, or run without the adapter."""
+    from moepatch.hf.replace import is_replacement
+
+    return None if is_replacement(forward) else f"the forward that it wraps, from {owner_of(forward)}, is not patched"
