@@ -15,21 +15,39 @@ from moepatch.integrations import compat, peft
 from moepatch.patching import records
 from moepatch.patching.manifest import Manifest
 from moepatch.patching.options import Names, Options, resolve
-from moepatch.patching.status import PatchStatus, Status, Unreached
+from moepatch.patching.status import PatchStatus, Sharded, Status, Unreached
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
     from moepatch.ops.log_probs import LogProbs
+    from moepatch.parallel.layer import ParallelForward
 
 
 def _publish() -> None:
-    records.publish(None if _manifest.options is None else Status(*_snapshot(), _unreached or None)._report())
+    idle = _manifest.options is None and not _parallel
+    records.publish(None if idle else Status(*_snapshot(), _unreached or None, _sharded(None))._report())
 
 
 def _snapshot() -> tuple[Options | None, list[PatchStatus]]:
     return _manifest.options, _manifest.statuses()
+
+
+def _sharded(model: Module | None) -> list[Sharded]:
+    """The expert-parallel modules of one model, or of all that are alive."""
+    if model is None:
+        return [forward.describe() for forward in list(_parallel)]
+    return [vars(m)[_PARALLEL].describe(name) for name, m in model.named_modules() if _PARALLEL in vars(m)]
+
+
+def _not_reached(model: Module, *, attached: bool = False) -> list[Unreached]:
+    """Expert-parallel modules run the kernels by themselves, and need no patch."""
+    from moepatch.hf import reach
+
+    found = reach.unreached(model, _manifest, attached=attached)
+    parallel = {sharded.module for sharded in _sharded(model)}
+    return [module for module in found if module.module not in parallel]
 
 
 def _configure(options: Options | None, *, quiet: bool = False) -> None:
@@ -49,6 +67,10 @@ def _configure(options: Options | None, *, quiet: bool = False) -> None:
 _attached: weakref.WeakSet[Module] = weakref.WeakSet()
 _unreached: list[Unreached] = []
 """Of the last model that `status` was asked about, for `moepatch doctor --pid`."""
+_parallel: weakref.WeakKeyDictionary[ParallelForward, None] = weakref.WeakKeyDictionary()
+"""In order of creation."""
+_PARALLEL = "_moepatch_parallel"
+"""The attribute of an expert-parallel module that holds its forward."""
 _manifest = Manifest([*patches.built_in(), peft.PATCHES, compat.PATCHES], on_news=_publish)
 
 
@@ -103,7 +125,7 @@ def attach(model: Module) -> Status:
     with _manifest.lock:
         if _manifest.options is None:
             raise PatchError("attach(model) needs moepatch.apply() first")
-        missed = [module for module in reach.unreached(model, _manifest, attached=True) if not module.expected]
+        missed = [module for module in _not_reached(model, attached=True) if not module.expected]
         if missed:
             first = missed[0]
             message = f"{len(missed)} modules stay unpatched, such as {first.module or 'the model'}: {first.reason}"
@@ -118,14 +140,12 @@ def attach(model: Module) -> Status:
 def status(model: Module | None = None) -> Status:
     """Each patch with its state and its calls; and, given a model, the modules that the patches do not reach."""
     if model is None:
-        return Status(*_snapshot())
-    from moepatch.hf import reach
-
-    unreached = reach.unreached(model, _manifest)
+        return Status(*_snapshot(), None, _sharded(None))
+    unreached = _not_reached(model)
     if _manifest.options is not None and unreached != _unreached:
         _unreached[:] = unreached
         _publish()
-    return Status(*_snapshot(), unreached)
+    return Status(*_snapshot(), unreached, _sharded(model))
 
 
 def register_family(module: str | ModuleType, *, like: str, prefix: str | None = None) -> None:

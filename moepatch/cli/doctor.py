@@ -18,7 +18,7 @@ from moepatch.hf.families import FAMILIES, OLDEST
 from moepatch.measure import devices, machine
 from moepatch.patching import records
 from moepatch.patching.gates import satisfies
-from moepatch.patching.options import VARIABLES, resolve
+from moepatch.patching.options import EXPERT_PARALLEL, VARIABLES, expert_parallel_degree, resolve
 from moepatch.patching.table import columns, render
 
 
@@ -42,6 +42,7 @@ def main(args: argparse.Namespace) -> int:
 def _examine() -> dict[str, Any]:
     """Apply as a trainer would, with the same variables, and import every family so that no patch stays pending."""
     options = resolve(None, None, None, None, None)
+    expert_parallel_degree()  # a bad value stops doctor as it would a job
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with moepatch.patched(strict=False):
@@ -57,7 +58,7 @@ def _examine() -> dict[str, Any]:
 
 
 def _misspelt_variables() -> list[machine.Problem]:
-    variables = {*VARIABLES, "MOEPATCH_VERL"}
+    variables = {*VARIABLES, "MOEPATCH_VERL", EXPERT_PARALLEL}
     known = [name.removeprefix("MOEPATCH_") for name in variables]
     return [
         {"what": name, "reason": "moepatch does not read it", "remedy": f"Set MOEPATCH_{meant} instead."}
@@ -108,12 +109,13 @@ def _process_table(processes: list[dict[str, Any]]) -> str:
     """The ranks of one job share a row for as long as they fare alike."""
     alike: dict[tuple[str, str], list[str]] = {}
     for record in processes:
-        patches = record["status"]["patches"]
+        patches, parallel = record["status"]["patches"], record["status"].get("parallel", [])
         active = sorted({p["group"] for p in patches if p["state"] == "active"})
-        ran = sorted({backend for p in patches for backend in p["calls"]})
+        ran = sorted({backend for p in (*patches, *parallel) for backend in p["calls"]})
         fell_back = sorted({p["group"] for p in patches if p["fallbacks"]})
         summary = f"active: {', '.join(active) or 'nothing'}; ran on: {', '.join(ran) or 'nothing yet'}"
         summary += f"; original code: {', '.join(fell_back)}" if fell_back else ""
+        summary += f"; experts on {parallel[0]['ranks']} ranks" if parallel else ""
         summary += "; has problems" if record["status"]["problems"] else ""
         alike.setdefault((os.path.basename(record["script"])[:30], summary), []).append(str(record["pid"]))
     rows = [

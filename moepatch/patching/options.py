@@ -13,6 +13,7 @@ DEFAULT_GROUPS = ("experts", "router", "rms_norm", "rope", "mlp", "lora", "compa
 GROUPS = (*DEFAULT_GROUPS, "loss")
 BACKENDS = ("auto", "triton", "npu", "reference")
 VARIABLES = ("MOEPATCH_ENABLE", "MOEPATCH_DISABLE", "MOEPATCH_BACKEND", "MOEPATCH_STRICT")
+EXPERT_PARALLEL = "MOEPATCH_EXPERT_PARALLEL"
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 Names = str | Iterable[str]
@@ -69,6 +70,14 @@ def resolve(
 def switch(variable: str) -> bool:
     """An on-or-off variable, which is off when unset or empty."""
     return _truth(word_of(os.environ.get(variable, "")) or "0", variable)
+
+
+def expert_parallel_degree() -> int:
+    """The number of ranks that share a layer's experts in verl. Unset, empty, 0 and 1 all mean off, and give 1."""
+    value = word_of(os.environ.get(EXPERT_PARALLEL, "")) or "1"
+    if not re.fullmatch("[0-9]+", value):
+        raise OptionError(f"{EXPERT_PARALLEL} must be a number of ranks, such as 8, not {value!r}")
+    return max(1, int(value))
 
 
 def _variable(name: str) -> str:

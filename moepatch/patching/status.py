@@ -32,13 +32,32 @@ class Unreached(NamedTuple):
     """The user's own choice, or a part that moepatch leaves stock by design."""
 
 
+class Sharded(NamedTuple):
+    """An expert-parallel module, as this rank holds it."""
+
+    module: str
+    dispatcher: str
+    ranks: int
+    experts: int
+    first_expert: int
+    local_experts: int
+    width_slices: int
+    calls: dict[str, int]
+    """Like `fallbacks`, counted over all modules of this class with this dispatcher."""
+    fallbacks: dict[str, int]
+
+
 class Status:
     """What moepatch has changed, and what has run. Prints as a table."""
 
     def __init__(
-        self, options: Options | None, patches: list[PatchStatus], unreached: list[Unreached] | None = None
+        self,
+        options: Options | None,
+        patches: list[PatchStatus],
+        unreached: list[Unreached] | None = None,
+        sharded: list[Sharded] | None = None,
     ) -> None:
-        self._options, self._patches, self._unreached = options, patches, unreached
+        self._options, self._patches, self._unreached, self._sharded = options, patches, unreached, sharded
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data; docs/api.md describes it."""
@@ -66,6 +85,8 @@ class Status:
         }
         if self._unreached is not None:
             report["unreached"] = [{"module": u.module, "type": u.type, "reason": u.reason} for u in self._unreached]
+        if self._sharded:
+            report["parallel"] = [module._asdict() for module in self._sharded]
         return report
 
     def __repr__(self) -> str:

@@ -22,6 +22,7 @@ def render(report: dict[str, Any], *, counts: bool = True) -> str:
     sections = (
         _states(report["patches"]),
         _calls(report["patches"], counts),
+        _parallel(report.get("parallel", ()), counts),
         _unreached(report.get("unreached", ())),
         _problems(report["problems"]),
     )
@@ -98,10 +99,31 @@ def _calls(patches: list[dict[str, Any]], counts: bool) -> list[str]:
     return columns([("group", "target", "calls" if counts else "", "ran on"), *rows]) if rows else []
 
 
+def _any_layer(module: str) -> str:
+    return re.sub(r"\.\d+(?=\.|$)", ".*", module) or "(the model)"
+
+
+def _parallel(modules: Iterable[dict[str, Any]], counts: bool) -> list[str]:
+    alike: dict[tuple[str, str, str], int] = {}
+    for module in modules:
+        first, last = module["first_expert"], module["first_expert"] + module["local_experts"] - 1
+        held = f"experts {first}-{last}" if last > first else f"expert {first}"
+        if module["width_slices"] > 1:
+            held = f"1/{module['width_slices']} of the width of {held}"
+        facts = [f"{module['experts']} experts on {module['ranks']} ranks, here {held}"]
+        ran = [(f"ran on {backend}", n) for backend, n in module["calls"].items()]
+        ran += [(f"fell back: {why}", n) for why, n in module["fallbacks"].items()]
+        facts += [f"{what} ({n} calls)" if counts else what for what, n in ran]
+        key = (_any_layer(module["module"]), module["dispatcher"], "; ".join(facts))
+        alike[key] = alike.get(key, 0) + 1
+    rows = [(name, str(n), dispatcher, layout) for (name, dispatcher, layout), n in alike.items()]
+    return columns([("expert-parallel", "modules", "dispatcher", "layout"), *rows]) if rows else []
+
+
 def _unreached(modules: Iterable[dict[str, str]]) -> list[str]:
     alike: dict[tuple[str, str], int] = {}
     for module in modules:
-        key = (re.sub(r"\.\d+(?=\.|$)", ".*", module["module"]) or "(the model)", module["reason"])
+        key = (_any_layer(module["module"]), module["reason"])
         alike[key] = alike.get(key, 0) + 1
     rows = [(name, str(n), reason) for (name, reason), n in alike.items()]
     return columns([("not reached", "modules", "reason"), *rows]) if rows else []

@@ -1,0 +1,96 @@
+"""Average, inside autograd, each gradient that no one else averages over the ranks of the mesh.
+
+Parameters come and go after `expert_parallelize`: `to_empty` and FSDP2 replace them, and PEFT adds some. So they are
+looked up anew in every forward pass. Averaging twice would be harmless, and is only avoided for its cost.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+
+class _Mean(NamedTuple):
+    """A tensor hook. It sees one backward's gradient before that is added to `.grad`."""
+
+    mesh: DeviceMesh
+    dims: tuple[int, ...]
+
+    def __call__(self, grad: Tensor) -> Tensor:
+        count = 1
+        for dim in self.dims:
+            count *= self.mesh.size(dim)
+        mean = (grad / count).contiguous()
+        for dim in self.dims:
+            dist.all_reduce(mean._local_tensor if isinstance(mean, DTensor) else mean, group=self.mesh.get_group(dim))
+        return mean
+
+
+class Averager:
+    """One for each model, shared by its expert-parallel layers."""
+
+    def __init__(self, model: nn.Module, mesh: DeviceMesh) -> None:
+        self._model, self._mesh = model, mesh
+        self._peers = [frozenset(dist.get_process_group_ranks(group)) for group in mesh.get_all_groups()]
+        self._uncovered: dict[DeviceMesh | None, tuple[int, ...]] = {}
+        self._last: int | None = None
+
+    def visit(self, layer: int) -> None:
+        """Called by each layer in turn. One that does not follow the one before it starts a pass."""
+        if torch._C._current_graph_task_id() != -1:  # a recompute
+            return
+        if self._mesh.size() > 1 and (self._last is None or layer <= self._last):
+            self._hook_parameters()
+        self._last = layer
+
+    def _hook_parameters(self) -> None:
+        managed: set[int] = set()
+        for module in self._model.modules():  # parents first
+            if isinstance(module, FSDPModule):
+                entries = list(_fsdp_entries(module))
+                managed.update(id(p) for entry in entries for p in (entry.sharded_param, _gathered(entry)))
+                if any(self._dims_for(entry.sharded_param) for entry in entries):
+                    self._hook_gathered(module)
+                    if self._hook_gathered not in module._forward_pre_hooks.values():
+                        module.register_forward_pre_hook(self._hook_gathered)
+            for parameter in module._parameters.values():
+                if parameter is not None and id(parameter) not in managed:
+                    self._hook(parameter, self._dims_for(parameter))
+
+    def _hook_gathered(self, module: Any, args: object = None) -> None:
+        """FSDP2 differentiates by a gathered parameter, which it makes in the module's first forward and keeps."""
+        for entry in _fsdp_entries(module):
+            if (gathered := _gathered(entry)) is not None:
+                self._hook(gathered, self._dims_for(entry.sharded_param))
+
+    def _dims_for(self, parameter: Tensor) -> tuple[int, ...]:
+        """The dimensions of the mesh along which ranks hold copies that know nothing of each other."""
+        own = parameter.device_mesh if isinstance(parameter, DTensor) else None
+        if own not in self._uncovered:
+            covered = {dist.get_rank()} if own is None else set(own.mesh.flatten().tolist())
+            self._uncovered[own] = tuple(dim for dim, peers in enumerate(self._peers) if not peers <= covered)
+        return self._uncovered[own]
+
+    def _hook(self, parameter: Tensor, dims: tuple[int, ...]) -> None:
+        hooks = parameter._backward_hooks or {}
+        if dims and parameter.requires_grad and not any(isinstance(hook, _Mean) for hook in hooks.values()):
+            parameter.register_hook(_Mean(self._mesh, dims))
+
+
+def _fsdp_entries(module: Any) -> Iterator[Any]:
+    """FSDP2's records of the module's parameters. Nothing public tells their mesh while they are gathered."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    for group in groups:
+        yield from group.fsdp_params if group is not None else ()
+
+
+def _gathered(entry: Any) -> Tensor | None:
+    return getattr(entry, "_unsharded_param", None)

@@ -1,0 +1,121 @@
+"""Move rows between tokens and ranks. Every move is linear, and its backward is the opposite move.
+
+Nothing here adds with atomics: a token gathers its own rows and sums them in a fixed order, so results repeat bitwise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from moepatch.ops.dispatch import FLOATS, is_pending
+
+Move = Callable[[Tensor], Tensor]
+
+
+class _Linear(torch.autograd.Function):
+    """The moves are kept on the node, and no tensor is saved: a recompute can then stop before the last exchange."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, move: Move, adjoint: Move) -> Tensor:
+        ctx.moves = adjoint, move
+        return move(tensor.trigger_wait() if is_pending(tensor) else tensor)  # type: ignore[attr-defined]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Linear.apply(grad, *ctx.moves), None, None
+
+
+def linear(tensor: Tensor, move: Move, adjoint: Move) -> Tensor:
+    return _Linear.apply(tensor, move, adjoint)
+
+
+def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: ProcessGroup) -> Tensor:
+    """The functional collective, without the tensor subclass that defers its wait and that kernels cannot read."""
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_to_all_single(rows.contiguous(), received, sent, group.group_name))
+
+
+def swap_counts(counts: Tensor, group: ProcessGroup) -> Tensor:
+    """counts [ranks, ...] for each rank -> [2, ranks, ...]: the same, and what each rank has for this one."""
+    ones = [1] * len(counts)
+    return torch.stack([counts, all_to_all(counts, ones, ones, group)])
+
+
+class Link(NamedTuple):
+    """An all-to-all whose sizes are known on the host."""
+
+    group: ProcessGroup
+    sent: list[int]
+    received: list[int]
+
+    def there(self, rows: Tensor) -> Tensor:
+        return linear(rows, self._there, self._back)
+
+    def back(self, rows: Tensor) -> Tensor:
+        return linear(rows, self._back, self._there)
+
+    def _there(self, rows: Tensor) -> Tensor:
+        return all_to_all(rows, self.sent, self.received, self.group)
+
+    def _back(self, rows: Tensor) -> Tensor:
+        return all_to_all(rows, self.received, self.sent, self.group)
+
+
+class Fan(NamedTuple):
+    """Which token each row copies. With token 0 in rows 0 and 2, token 1 in none and token 2 in row 1:
+
+    token_of_row   [0, 2, 0]
+    rows_of_token  [[0, 2], [-1, -1], [1, -1]]
+    """
+
+    token_of_row: Tensor
+    rows_of_token: Tensor
+    """int32, contiguous."""
+    triton: bool = False
+    """Sum with the kernel that the experts use, which reads each row once."""
+
+    def spread(self, tokens: Tensor) -> Tensor:
+        """[T, D] -> [rows, D]"""
+        return linear(tokens, self._spread, self._collect)
+
+    def collect(self, rows: Tensor) -> Tensor:
+        """[rows, D] -> [T, D], summed in fp32."""
+        return linear(rows, self._collect, self._spread)
+
+    def _spread(self, tokens: Tensor) -> Tensor:
+        return tokens.index_select(0, self.token_of_row)
+
+    def _collect(self, rows: Tensor) -> Tensor:
+        if self.triton and rows.dtype in FLOATS and len(rows):
+            return _collect_with_kernel(rows.contiguous(), self.rows_of_token)
+        padded, columns = F.pad(rows, (0, 0, 1, 0)), (self.rows_of_token + 1).T.contiguous()
+        total = padded.index_select(0, columns[0]).to(torch.promote_types(rows.dtype, torch.float32))
+        for column in columns[1:]:
+            total += padded.index_select(0, column)
+        return total.to(rows.dtype)
+
+
+def _collect_with_kernel(rows: Tensor, rows_of_token: Tensor) -> Tensor:
+    from moepatch.cuda.experts.combine import combine
+    from moepatch.cuda.experts.sort import Order
+
+    order = Order(*[rows_of_token] * len(Order._fields))  # the sum reads `row_of_slot` alone
+    with torch.cuda.device_of(rows):
+        return combine(rows, None, order, rows_of_token.shape[1], rows.dtype)
+
+
+def number(chosen: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """Count off the true entries of `chosen`, of which there are at most `most`, without a host sync.
+
+    Returns each entry's number as int32, or -1; and each number's flat index, followed by zeros up to `most`.
+    """
+    flat = chosen.flatten()
+    from_one = flat.cumsum(0) * flat
+    index = from_one.new_zeros(most + 1).scatter_(0, from_one, torch.arange(len(flat), device=flat.device))
+    return (from_one - 1).int().view(chosen.shape), index[1:]

@@ -1,0 +1,106 @@
+"""The forward of an expert-parallel module. It is set on the instance, so it needs no patch and outlives them all."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from moepatch import api
+from moepatch.errors import OptionError
+from moepatch.ops.dispatch import _BACKEND_OF_DEVICE, product_dtype
+from moepatch.parallel import eager, fused, mc2
+from moepatch.parallel.averaging import Averager
+from moepatch.parallel.modules import NO_ADAPTERS, Found, is_adapter
+from moepatch.parallel.plan import Dispatcher
+from moepatch.parallel.sharding import Layout, local_weights
+from moepatch.parallel.share import Share
+from moepatch.patching.options import Options
+from moepatch.patching.site import Site, site_of
+from moepatch.patching.status import Sharded
+
+_BUILT_IN: dict[str, Callable[[Tensor, Tensor, Tensor, Share], Tensor]] = {
+    "fused": fused.dispatch,
+    "eager": eager.dispatch,
+    "mc2": mc2.dispatch,
+}
+
+
+class ParallelForward:
+    """An object rather than a closure, so that a deep copy of the model gets one that leads to the copy."""
+
+    def __init__(
+        self, found: Found, index: int, layout: Layout, mesh: DeviceMesh, dispatcher: str | Dispatcher,
+        averager: Averager, unapplied: Options,
+    ) -> None:  # fmt: skip
+        """`unapplied` holds the options that count while moepatch is not applied."""
+        self._name, self._module, self._form = found
+        self._index, self._layout, self._mesh, self._averager = index, layout, mesh, averager
+        self._dispatcher, self._unapplied = dispatcher, unapplied
+        parameters = list(inspect.signature(type(found.module).forward).parameters.values())[1:]
+        self.__signature__ = inspect.Signature(parameters)
+        self._label = dispatcher if isinstance(dispatcher, str) else _name_of(dispatcher)
+        self._target = f"{type(found.module).__name__} (expert-parallel, {self._label})"
+
+    @torch.compiler.disable  # the sizes of the exchanges depend on the routing
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        if kwargs or len(args) != 3:
+            if unknown := kwargs.keys() - self.__signature__.parameters.keys():
+                raise OptionError(f"{self._name} was called with {', '.join(sorted(unknown))}, and {NO_ADAPTERS}")
+            args = self.__signature__.bind(*args, **kwargs).args
+        hidden, ids, scores = (args[0], args[2], args[1]) if self._form.ids_last else args
+        x = hidden.flatten(0, -2)
+        if self._form.dense_scores:
+            scores = _chosen_scores(scores, ids)
+        if ids.ndim != 2 or ids.shape != scores.shape or len(ids) != len(x):
+            shapes = ", ".join(str(list(tensor.shape)) for tensor in (x, ids, scores))
+            raise OptionError(f"{self._name} takes input, ids and scores of [T, H], [T, K] and [T, K], not {shapes}")
+        if torch.is_grad_enabled() or self._module.training:  # reentrant checkpointing turns grad off
+            self._averager.visit(self._index)
+        group = self._mesh.get_group()
+        share = Share(group, self._layout, local_weights(self._module, self._form, self._layout, group), self._site(x))
+        if isinstance(self._dispatcher, str):  # under autocast, rows travel in the narrower dtype
+            out = _BUILT_IN[self._dispatcher](x.to(product_dtype(x)), ids, scores, share)
+        else:
+            out = self._dispatcher(x, ids, scores, share)
+            if not isinstance(out, Tensor) or out.shape != x.shape:
+                got = list(out.shape) if isinstance(out, Tensor) else type(out).__name__
+                raise OptionError(f"the dispatcher {self._label} must return a tensor of {list(x.shape)}, not {got}")
+        out = out.to(hidden.dtype)
+        return out if hidden.ndim == 2 else out.view(hidden.shape)
+
+    def _site(self, x: Tensor) -> Site:
+        """The backend is that of `apply()`, except that plain PyTorch stands in for the original code."""
+        options, site = api._manifest.options or self._unapplied, site_of(self._target)
+        backend = _BACKEND_OF_DEVICE.get(x.device.type, "reference") if options.backend == "auto" else options.backend
+        site.backend, site.strict = "reference" if options.why_off("experts") else backend, options.strict
+        site.on_news = api._publish
+        return site
+
+    def describe(self, name: str | None = None) -> Sharded:
+        layout, site = self._layout, site_of(self._target)
+        held = layout.held_by(self._mesh.get_local_rank())
+        return Sharded(
+            self._name if name is None else name, self._label, layout.ranks, layout.experts, held.start, len(held),
+            layout.slices, dict(site.calls), dict(site.fallbacks),
+        )  # fmt: skip
+
+
+def refuse_adapters(block: nn.Module, args: object) -> None:
+    """A hook of the experts' parent. PEFT would fail before their forward, with an error that names no cause."""
+    for child in block.children():
+        if is_adapter(child) and any(api._PARALLEL in vars(inner) for inner in child.modules()):
+            raise OptionError(f"{type(child).__name__} wraps expert-parallel experts, and {NO_ADAPTERS}")
+
+
+def _chosen_scores(dense: Tensor, ids: Tensor) -> Tensor:
+    """[T, E] -> [T, K]. The score of a slot without an expert is never used."""
+    return dense.gather(1, ids.clamp(0, dense.shape[1] - 1))
+
+
+def _name_of(function: object) -> str:
+    return getattr(function, "__qualname__", type(function).__qualname__)

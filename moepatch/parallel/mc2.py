@@ -1,0 +1,63 @@
+"""The `mc2` dispatcher: one row for each slot, through Ascend's fused all-to-all and matmul operators.
+
+They are collectives, so all ranks must agree on whether a call is within their limits.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from moepatch.errors import OptionError
+from moepatch.npu import mc2
+from moepatch.npu.slots import filler_tokens
+from moepatch.parallel import eager, fused
+from moepatch.parallel.exchange import Link, all_to_all
+from moepatch.parallel.modules import Found
+from moepatch.parallel.sharding import Layout
+from moepatch.parallel.share import Share
+
+
+def check(found: Found, layout: Layout, mesh: DeviceMesh) -> None:
+    longest_side = max(found.module.get_parameter("gate_up_proj").shape[1:])
+    if reason := mc2.layout_problem(mesh.device_type, layout.ranks, layout.experts, longest_side):
+        raise OptionError(f'the mc2 dispatcher cannot serve {found.name or "the model"}: {reason}. Use "fused".')
+
+
+def dispatch(x: Tensor, ids: Tensor, scores: Tensor, share: Share) -> Tensor:
+    (tokens, choices), layout, site = ids.shape, share.layout, share.site
+    if site.backend != "npu":
+        site.count_fallback(f"the backend is {site.backend}, so the fused dispatcher runs", expected=True)
+        return fused.dispatch(x, ids, scores, share)
+    if reason := mc2.call_problem(x, choices, share.weights):
+        site.count_fallback(f"{reason}, so the fused dispatcher runs")
+        return fused.dispatch(x, ids, scores, share)
+
+    # Tokens of zeros, with scores of zero, give every expert a row: the operators promise nothing for empty groups.
+    fillers = filler_tokens(layout.experts, choices)
+    filler_ids = torch.arange(fillers * choices, dtype=ids.dtype, device=ids.device) % layout.experts
+    ids = torch.cat([ids, filler_ids.view(fillers, choices)])
+    x, scores = F.pad(x, (0, 0, 0, fillers)), F.pad(scores, (0, 0, 0, fillers))
+    order, ones = eager.sort_slots(ids, layout), [1] * layout.ranks
+    everyone = all_to_all(order.counts.expand(layout.ranks, -1, -1), ones, ones, share.group)  # [from, to, expert]
+
+    on_host, rank = everyone.cpu(), share.group.rank()
+    sent, received = on_host[rank], on_host[:, rank]
+    fewest = min(int(on_host.sum((1, 2)).min()), int(on_host.sum((0, 2)).min()))
+    if fewest * x.shape[1] * x.dtype.itemsize < mc2.MIN_BYTES:
+        site.count_fallback("a rank exchanges less than 2 MiB, so the eager dispatcher runs", expected=True)
+        return eager.run(x, scores, order, sent.tolist(), received.tolist(), share)[:tokens]
+
+    site.count_call("mc2")
+    weights = share.weights
+    if weights.down_bias is not None:
+        each = [layout.per_rank] * layout.ranks
+        weights = weights._replace(
+            down_bias=Link(share.group, each, each).there(weights.down_bias.repeat(layout.ranks, 1))
+        )
+    ends = order.counts.flatten().cumsum(0), everyone[:, rank].sum(0).cumsum(0)
+    traffic = mc2.Traffic(share.group, sent.flatten().tolist(), received.flatten().tolist(), *ends)
+    rows = mc2.experts(order.fan(sum(traffic.sent)).spread(x), weights, traffic)
+    return order.combine(rows, scores)[:tokens]

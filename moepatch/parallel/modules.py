@@ -1,0 +1,144 @@
+"""Find a model's experts modules, and make sure that they compute what the experts op does."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from moepatch import ops
+from moepatch.errors import OptionError
+from moepatch.hf import captures
+from moepatch.hf.adapters import ADAPTERS, Adapter, experts
+from moepatch.hf.adapters.obstacles import stacked_obstacle
+from moepatch.hf.recognise import recognise
+from moepatch.hf.replace import is_replacement
+from moepatch.patching.fingerprint import definitions, fingerprint
+from moepatch.patching.gates import Refusal
+
+TENSORS = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
+"""In the order of `ExpertWeights`."""
+NO_ADAPTERS = (
+    "expert parallelism does not take adapters on the experts. Leave the experts' tensors out of the adapter's "
+    "targets, or merge the adapter before the model is made parallel."
+)
+
+
+class Form(NamedTuple):
+    """How a class of experts modules stores its weights and is called."""
+
+    transposed: bool = False
+    gpt_oss: bool = False
+    """Gate and up are interleaved, there are biases, and the activation is clamped."""
+    dense_scores: bool = False
+    """transformers 4 passes x as [B, S, H], and the scores as [T, E]."""
+    ids_last: bool = False
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return TENSORS if self.gpt_oss else TENSORS[:2]
+
+    def weights(self, module: Any, tensors: Sequence[Tensor]) -> ops.ExpertWeights:
+        gate_up, down, gate_up_bias, down_bias = tensors if self.gpt_oss else (*tensors, None, None)
+        clamp = ops.Clamp(float(module.alpha), float(module.limit)) if self.gpt_oss else None
+        return ops.ExpertWeights(gate_up, down, gate_up_bias, down_bias, self.transposed, self.gpt_oss, clamp)
+
+
+_FORMS: dict[Adapter, Form] = {
+    experts.stacked: Form(),
+    experts.gpt_oss: Form(transposed=True, gpt_oss=True),
+    experts.gpt_oss_v4: Form(transposed=True, gpt_oss=True, dense_scores=True),
+    experts.qwen3_vl_v4: Form(transposed=True, dense_scores=True, ids_last=True),
+}
+
+
+class Found(NamedTuple):
+    name: str
+    module: nn.Module
+    form: Form
+
+
+def find(model: nn.Module, patterns: Sequence[str] | None) -> list[Found]:
+    """The experts modules that the patterns name, each once and in the model's order. Changes nothing."""
+    everything = dict(model.named_modules())
+    candidates = [name for name, module in everything.items() if _holds_experts(name, module)]
+    for pattern in patterns or ():
+        if not any(fnmatchcase(name, pattern) for name in candidates):
+            other = next((name for name in everything if fnmatchcase(name, pattern)), None)
+            what = "no module" if other is None else f"no experts module, only others such as {other or 'the model'}"
+            hint = f"; the experts have names like {candidates[0]!r}" if candidates else ""
+            raise OptionError(f"the pattern {pattern!r} matches {what}{hint}")
+    if not candidates:
+        raise OptionError(f"{type(model).__name__} has no experts modules")
+    found, known = [], dict[type, Form | str]()
+    for name in candidates:
+        if patterns is None or any(fnmatchcase(name, pattern) for pattern in patterns):
+            module = everything[name]
+            if type(module) not in known:
+                known[type(module)] = _form_of_class(type(module))
+            form = known[type(module)]
+            wrapper = everything.get(name.rpartition(".")[0])
+            if is_adapter(module) or is_adapter(wrapper) or parametrize.is_parametrized(module):
+                raise OptionError(f"{name} has an adapter or a parametrization, and {NO_ADAPTERS}")
+            reason = form if isinstance(form, str) else _obstacle(module, form)
+            if reason or isinstance(form, str):
+                raise OptionError(f"cannot split {name or 'the model'} ({type(module).__name__}): {reason}")
+            found.append(Found(name, module, form))
+    return found
+
+
+def is_adapter(module: object) -> bool:
+    """One of PEFT's wrappers around a layer."""
+    return any(kind.__name__ in ("BaseTunerLayer", "AuxiliaryTrainingWrapper") for kind in type(module).__mro__)
+
+
+def _holds_experts(name: str, module: nn.Module) -> bool:
+    if isinstance(module, nn.ModuleList) or is_adapter(module):
+        return name.rpartition(".")[2] == "experts"
+    stacked = module._parameters.get("gate_up_proj")
+    return (stacked is not None and stacked.ndim == 3) or bool(re.search("(Experts|NaiveMoe)$", type(module).__name__))
+
+
+def _form_of_class(kind: type) -> Form | str:
+    """By the class's code, as for a patch, but whether or not moepatch is applied."""
+    if issubclass(kind, nn.ModuleList):
+        return "it is a list of experts, as transformers 4 builds them. Use transformers 5, which stacks them."
+    owner: Any = next(base for base in kind.__mro__ if "forward" in vars(base))
+    home, attribute = sys.modules[owner.__module__], f"{owner.__name__}.forward"
+    if is_replacement(owner.forward):  # recognised when it was patched
+        adapter = ADAPTERS[fingerprint(definitions(inspect.getsource(home)), attribute).digest]
+    elif isinstance(recognised := recognise(home, attribute), Refusal):
+        return f"moepatch cannot stand in for {owner.__module__}.{attribute}, because {recognised.reason}"
+    else:
+        adapter = recognised.adapter
+    if getattr(kind, "_apply_gate", None) is not getattr(owner, "_apply_gate", None):
+        return "its _apply_gate has been overridden"
+    return _FORMS.get(adapter, "it is not a module of stacked experts")
+
+
+def _obstacle(module: nn.Module, form: Form) -> str | None:
+    state = vars(module)
+    if obstacle := stacked_obstacle(module):
+        return obstacle[0]
+    if "forward" in state and getattr(state["forward"], "__func__", None) is not type(module).forward:
+        return f"{captures.owner(module)} has set a forward on the instance"
+    if "_apply_gate" in state:
+        return "its _apply_gate has been overridden"
+    flags = {
+        "has_gate": True,
+        "has_post_expert_norm": False,
+        "has_bias": form.gpt_oss,
+        "is_transposed": form.transposed,
+        "is_concatenated": not form.gpt_oss,
+    }
+    if wrong := [flag for flag, value in flags.items() if state.get(flag, value) != value]:
+        return f"its {wrong[0]} is not {flags[wrong[0]]}"
+    if {name for name, _ in module.named_parameters()} != set(form.tensors):
+        return f"its parameters are not exactly {', '.join(form.tensors)}"
+    return None

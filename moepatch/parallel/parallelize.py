@@ -1,0 +1,92 @@
+"""`expert_parallelize`: check everything, then shard."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from moepatch import api
+from moepatch.errors import OptionError
+from moepatch.parallel import mc2, modules, sharding
+from moepatch.parallel.averaging import Averager
+from moepatch.parallel.layer import ParallelForward, refuse_adapters
+from moepatch.parallel.plan import Plan
+from moepatch.patching.options import resolve
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def expert_parallelize(model: Model, mesh: DeviceMesh, plan: Plan | None = None) -> Model:
+    """Shard the model's experts over the ranks of `mesh`, in place and for good, and return the model.
+
+    Call it on every rank, with the same weights or on the meta device, before FSDP2 and before the optimizer is made.
+    Each rank then trains on its own batch, and every gradient is that of the mean of the ranks' losses.
+
+    Args:
+        model: The outermost module: gradients are averaged for the parameters inside it.
+        mesh: One-dimensional, or with a dimension named "ep". Its other dimensions are taken as data-parallel.
+        plan: Which modules, and which dispatcher. By default all experts modules, and "fused".
+
+    Raises:
+        OptionError: With the cause, if the model cannot be split this way. Nothing has changed then.
+    """
+    plan = Plan() if plan is None else plan
+    for name, value, kind in (("model", model, nn.Module), ("mesh", mesh, DeviceMesh), ("plan", plan, Plan)):
+        if not isinstance(value, kind):
+            raise OptionError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+    unapplied, experts_mesh = resolve(None, None, None, None, None), _experts_dimension(mesh)
+    _refuse_parallel(model)
+    found = modules.find(model, plan.modules)
+    layouts = [sharding.layout_of(one, experts_mesh.size()) for one in found]
+    if plan.dispatcher == "mc2":
+        for one, layout in zip(found, layouts, strict=True):
+            mc2.check(one, layout, experts_mesh)
+    meshes = {layout: sharding.mesh_for(layout, experts_mesh) for layout in dict.fromkeys(layouts)}
+
+    averager = Averager(model, mesh)
+    for index, (one, layout) in enumerate(zip(found, layouts, strict=True)):
+        sharding.shard(one, meshes[layout])
+        forward = ParallelForward(one, index, layout, experts_mesh, plan.dispatcher, averager, unapplied)
+        # Under a second name too, by which `status` finds it when someone has wrapped the forward.
+        vars(one.module).update({"forward": forward, api._PARALLEL: forward})
+        api._parallel[forward] = None
+        if one.name:
+            model.get_submodule(one.name.rpartition(".")[0]).register_forward_pre_hook(refuse_adapters)
+    api._publish()
+    return model
+
+
+def _experts_dimension(mesh: DeviceMesh) -> DeviceMesh:
+    if mesh.get_coordinate() is None:
+        raise OptionError("this rank is not in the mesh")
+    if mesh.ndim == 1:
+        return mesh
+    if "ep" not in (mesh.mesh_dim_names or ()):
+        raise OptionError(f'the mesh has {mesh.ndim} dimensions, so one must be named "ep": {mesh.mesh_dim_names}')
+    return mesh["ep"]
+
+
+def _refuse_parallel(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if reason := _how_parallel(module):
+            raise OptionError(f"the model is already parallel: {name or 'it'} {reason}")
+
+
+def _how_parallel(module: nn.Module) -> str | None:
+    parameters = list(module.parameters(recurse=False))
+    if api._PARALLEL in vars(module):
+        return "has been through expert_parallelize"
+    if isinstance(module, FSDPModule) or getattr(module, "_is_fsdp_managed_module", False):
+        return "is sharded by FSDP. Call expert_parallelize first, and then FSDP2's fully_shard."
+    if isinstance(module, FullyShardedDataParallel | DistributedDataParallel):
+        return f"is a {type(module).__name__}. Leave that out: expert_parallelize averages the gradients itself."
+    if getattr(module, "_is_expert_parallel", False) or getattr(module, "_hf_tp_plan", None):
+        return "is split by transformers' own expert or tensor parallelism"
+    if any(isinstance(parameter, DTensor) for parameter in parameters):
+        return "holds DTensors"
+    return "is partitioned by ZeRO-3" if any(hasattr(parameter, "ds_id") for parameter in parameters) else None

@@ -1,0 +1,137 @@
+"""Where each expert lives, as DTensor placements, and how a rank's shards become weights that it can compute with."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from moepatch import ops
+from moepatch.errors import OptionError
+from moepatch.parallel.exchange import Link, linear
+from moepatch.parallel.modules import Form, Found
+
+
+class Layout(NamedTuple):
+    """Experts go to ranks in order. With more ranks than experts, adjacent ranks split one expert's width."""
+
+    experts: int
+    ranks: int
+
+    @property
+    def per_rank(self) -> int:
+        return max(1, self.experts // self.ranks)
+
+    @property
+    def slices(self) -> int:
+        return max(1, self.ranks // self.experts)
+
+    def held_by(self, rank: int) -> range:
+        first = rank // self.slices * self.per_rank
+        return range(first, first + self.per_rank)
+
+
+def layout_of(found: Found, ranks: int) -> Layout:
+    """Or `OptionError`, if the module cannot be split evenly."""
+    name, down = found.name or "the model", found.module.get_parameter("down_proj")
+    experts, hidden, width = (down.mT if found.form.transposed else down).shape
+    layout = Layout(experts, ranks)
+    if max(experts, ranks) % min(experts, ranks):
+        raise OptionError(
+            f"the {experts} experts of {name} are not divisible by the degree {ranks}; "
+            "the number of ranks must divide the number of experts, or be a multiple of it"
+        )
+    for what, size in [("expert width", width), *[("hidden size", hidden)] * found.form.gpt_oss]:
+        if size % layout.slices:
+            raise OptionError(
+                f"{ranks} ranks split each of the {experts} experts of {name} {layout.slices} ways, "
+                f"and the {what} {size} is not divisible by that"
+            )
+    return layout
+
+
+def mesh_for(layout: Layout, mesh: DeviceMesh) -> DeviceMesh:
+    """A split width needs a second dimension. It stays under the same root mesh, as FSDP2 requires."""
+    if layout.slices == 1:
+        return mesh
+    names = (f"ep_experts_{layout.experts}", f"ep_width_{layout.slices}")
+    if mesh.mesh_dim_names is None:
+        return DeviceMesh(mesh.device_type, mesh.mesh.view(layout.experts, -1), mesh_dim_names=names)
+    return mesh._unflatten(0, (layout.experts, layout.slices), names)
+
+
+def shard(found: Found, mesh: DeviceMesh) -> None:
+    """Each rank keeps a copy of its own part, and nothing is sent. `mesh` comes from `mesh_for`."""
+    for name in found.form.tensors:
+        whole = found.module.get_parameter(name)
+        axes = (0, _width_axis(name, found.form))[: mesh.ndim]
+        part = whole.detach()
+        for dim, axis in enumerate(axes):
+            part = part.chunk(mesh.size(dim), axis)[mesh.get_local_rank(dim)]
+        part = part.to("meta" if part.is_meta else mesh.device_type, memory_format=torch.contiguous_format, copy=True)
+        sharded = nn.Parameter(DTensor.from_local(part, mesh, [Shard(axis) for axis in axes]), whole.requires_grad)
+        if hasattr(whole, "_is_hf_initialized"):  # or `init_weights()` would overwrite what was loaded
+            sharded._is_hf_initialized = whole._is_hf_initialized  # type: ignore[attr-defined]
+        found.module.register_parameter(name, sharded)
+
+
+def _width_axis(name: str, form: Form) -> int:
+    """The down bias has no width. It is split along H, so that no two ranks hold the same value."""
+    if name.endswith("bias"):
+        return 1
+    return 2 if (name == "gate_up_proj") == form.transposed else 1
+
+
+def local_weights(module: nn.Module, form: Form, layout: Layout, group: ProcessGroup) -> ops.ExpertWeights:
+    """Read on every call: FSDP2 swaps the parameters."""
+    tensors = []
+    for name in form.tensors:
+        parameter = getattr(module, name)
+        if not isinstance(parameter, DTensor) or parameter.device_mesh.size() != layout.ranks:
+            raise OptionError(
+                f"{name} of expert-parallel experts is no longer a DTensor on their mesh. Load weights in place or "
+                "with torch.distributed.checkpoint, and under FSDP2 call the module that was sharded."
+            )
+        tensors.append(_mean_gradient(parameter.to_local(), layout.ranks))
+    weights = form.weights(module, tensors)
+    if layout.slices == 1:
+        return weights
+    if not weights.interleaved:
+        axis = _width_axis("gate_up_proj", form)
+        weights = weights._replace(gate_up=_pair_up(weights.gate_up, axis, layout, group))
+    if weights.down_bias is not None:
+        size, position = weights.down_bias.shape[1], group.rank() % layout.slices
+        padding = (position * size, (layout.slices - 1 - position) * size)
+        weights = weights._replace(down_bias=F.pad(weights.down_bias, padding))
+    return weights
+
+
+def _mean_gradient(weight: Tensor, ranks: int) -> Tensor:
+    """An expert's gradient sums over the losses of all ranks, where data parallelism takes their mean."""
+    if ranks == 1 or not weight.requires_grad:
+        return weight
+    return linear(weight, lambda same: same.view_as(same), lambda grad: grad / ranks)
+
+
+def _pair_up(gate_up: Tensor, axis: int, layout: Layout, group: ProcessGroup) -> Tensor:
+    """Trade a contiguous piece of [gate; up] for matching pieces of gate and of up.
+
+    Storing those instead would take a strided placement, which checkpoints cannot address. With two slices:
+
+        stored    rank 0: gate0 gate1    rank 1: up0 up1
+        computed  rank 0: gate0 up0      rank 1: gate1 up1
+    """
+    slices = layout.slices
+    position = group.rank() % slices
+    first = group.rank() - position
+    targets = [first + (2 * position + half) % slices for half in range(2)]
+    sources = [first + (position + half * slices) // 2 for half in range(2)]
+    halves = torch.stack(gate_up.chunk(2, axis)[:: 1 if targets[0] < targets[1] else -1])
+    ranks = range(layout.ranks)
+    link = Link(group, [targets.count(rank) for rank in ranks], [sources.count(rank) for rank in ranks])
+    return torch.cat(link.there(halves).unbind(), axis)

@@ -1,0 +1,53 @@
+"""One rank's experts for the length of one call, as the dispatchers see them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from moepatch import ops
+from moepatch.ops.dispatch import _why_unavailable
+from moepatch.ops.experts import reference
+from moepatch.parallel.sharding import Layout
+from moepatch.patching.site import Site
+
+
+class Share(NamedTuple):
+    """The `LocalExperts` that a user's dispatcher gets. The built-in ones also read the other fields."""
+
+    group: ProcessGroup
+    layout: Layout
+    weights: ops.ExpertWeights
+    site: Site
+
+    @property
+    def num_experts(self) -> int:
+        return self.layout.experts
+
+    def held_by(self, rank: int) -> range:
+        return self.layout.held_by(rank)
+
+    def __call__(self, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+        return self.run(x, ids - self.first, scores)
+
+    @property
+    def first(self) -> int:
+        return self.held_by(self.group.rank()).start
+
+    def run(self, x: Tensor, local_ids: Tensor, scores: Tensor) -> Tensor:
+        """A call that the backend declines runs the reference op: the module's own code cannot read shards."""
+        out = ops.experts(self.site, x, local_ids, scores, self.weights)
+        if out is None:
+            self.site.count_call("reference")
+            out = reference(x, local_ids, scores, self.weights)
+        return out
+
+    def has_triton(self, x: Tensor) -> bool:
+        """Whether rows like x may go through Triton kernels."""
+        if self.site.backend != "triton" or _why_unavailable("triton"):
+            return False
+        from moepatch import cuda
+
+        return cuda.declines("combine", [x], ()) is None

@@ -1,0 +1,156 @@
+"""One layer, with routings that are hard on the exchanges."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import moepatch
+from tests.parallel.harness import assert_layer_matches, assert_ran, call, gradients, layer_pair, random_ids
+from tests.parallel.ranks import on_ranks
+
+
+class Exchange(torch.autograd.Function):
+    """An all-to-all of equal parts."""
+
+    @staticmethod
+    def forward(ctx, rows, group):
+        ctx.group, out = group, torch.empty(rows.shape, dtype=rows.dtype)
+        dist.all_to_all_single(out, rows.contiguous(), group=group)
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        return Exchange.apply(grad, ctx.group), None
+
+
+def to_everyone(x, ids, scores, experts):
+    """A user's dispatcher: every token goes to every rank."""
+    group, longest = experts.group, torch.tensor(len(x))
+    held = [e for rank in range(group.size()) for e in experts.held_by(rank)]
+    assert sorted(set(held)) == list(range(experts.num_experts))
+    dist.all_reduce(longest, dist.ReduceOp.MAX, group)
+
+    def send(tensor):
+        padded = torch.nn.functional.pad(tensor, (0, 0, 0, int(longest) - len(x)))
+        return Exchange.apply(padded.repeat(group.size(), 1), group)
+
+    terms = Exchange.apply(experts(send(x), send(ids), send(scores)), group)
+    return terms.unflatten(0, (group.size(), -1)).sum(0)[: len(x)]
+
+
+def routings(ranks, experts):
+    """For each case, every rank's ids."""
+    some = [random_ids(3 + 5 * rank, experts, seed=rank) for rank in range(ranks)]
+    dropped = [ids.clone() for ids in some]
+    for ids in dropped:
+        ids[::2, 0], ids[::3, 1] = experts, -1
+    return {
+        "unequal": some,
+        "one rank has no tokens": [some[0][:0], *some[1:]],
+        "one token in all": [ids[: int(rank == 1)] for rank, ids in enumerate(some)],
+        "one expert, twice for each token": [torch.zeros_like(ids) for ids in some],
+        "slots without an expert": dropped,
+        "int32": [ids.int() for ids in some],
+    }
+
+
+@on_ranks()
+@pytest.mark.parametrize("dispatcher", ["fused", "eager", to_everyone])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize(("ranks", "experts"), [(2, 8), (4, 8), (4, 2), (6, 2), (6, 3)])
+def test_hard_routings(ranks, experts, family, dispatcher):
+    if family == "gpt_oss" and ranks == 3 * experts:
+        with pytest.raises(moepatch.OptionError, match="3 ways, and the expert width 40 is not divisible"):
+            layer_pair(family, experts, dispatcher)
+        return
+    stock, parallel = layer_pair(family, experts, dispatcher)
+    for ids in routings(ranks, experts).values():
+        assert_layer_matches(stock, parallel, ids)
+    assert_ran(parallel, "reference")
+
+
+@on_ranks()
+@pytest.mark.parametrize(("ranks", "experts", "family"), [(2, 8, "qwen3_moe"), (4, 8, "gpt_oss"), (4, 2, "qwen3_moe")])
+def test_hard_routings_on_the_kernels(ranks, experts, family):
+    """Fresh memory holds NaN in the ranks, and most slots that a rank gets are for the others."""
+    stock, parallel = layer_pair(family, experts)
+    moepatch.apply(backend="triton", strict=True)
+    stock.forward = type(stock).forward.__wrapped__.__get__(stock)
+    cases = routings(ranks, experts)
+    for case in ("one token in all", "slots without an expert"):
+        assert_layer_matches(stock, parallel, cases[case])
+    assert_ran(parallel, "triton")
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("dispatcher", ["fused", "eager"])
+def test_no_tokens_anywhere(dispatcher):
+    _, parallel = layer_pair(dispatcher=dispatcher)
+    assert call(parallel, random_ids(0, 8), 0)["out"].shape == (0, 32)
+    assert all(not grad.any() for grad in gradients(parallel).values())
+
+
+class Watch(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if any(kind is not torch.Tensor for kind in types):
+            return NotImplemented
+        self.calls.append((function.__name__.partition(".")[0], args))
+        return function(*args, **(kwargs or {}))
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(("dispatcher", "rows"), [("fused", [5, 5]), ("eager", [15, 5])])
+def test_rows_sent(dispatcher, rows):
+    _, parallel = layer_pair(dispatcher=dispatcher)
+    with Watch() as watch:
+        call(parallel, torch.tensor([[0, 1, 2, 7]] * 5), 0)
+    sent = [args[2] for name, args in watch.calls if name == "all_to_all_single" and args[0].shape[-1] == 32]
+    assert len(sent) == 4 and sent[0] == sent[2] == rows, sent
+
+
+@contextlib.contextmanager
+def reads_by_the_host():
+    """What would be a sync on a device: a value read back, or a shape that depends on values."""
+    reads, tolist = [], torch.Tensor.tolist
+    with pytest.MonkeyPatch.context() as patch, Watch() as watch:
+        patch.setattr(torch.Tensor, "tolist", lambda self: reads.append("tolist") or tolist(self))
+        yield reads
+    syncing = ("_local_scalar_dense", "nonzero", "masked_select", "bincount", "repeat_interleave", "_unique2")
+    reads += [name for name, _ in watch.calls if name in syncing]
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("dispatcher", ["fused", "eager"])
+def test_one_host_sync(dispatcher):
+    _, parallel = layer_pair(dispatcher=dispatcher)
+    moepatch.apply(backend="triton", strict=True)
+    with reads_by_the_host() as reads:
+        call(parallel, random_ids(3, 8), 0)
+    assert reads == ["tolist"], reads
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("dispatcher", ["fused", "eager"])
+def test_results_repeat_bitwise(dispatcher):
+    _, parallel = layer_pair(dispatcher=dispatcher)
+    runs = []
+    for _ in range(2):
+        parallel.zero_grad()
+        runs.append({**call(parallel, random_ids(50, 8, 4, dist.get_rank()), 0), **gradients(parallel)})
+    assert all(torch.equal(runs[0][name], runs[1][name]) for name in runs[0])
+
+
+@on_ranks(2)
+def test_wrong_calls_name_their_fault():
+    _, parallel = layer_pair(dispatcher=lambda x, ids, scores, experts: x[1:])
+    with pytest.raises(moepatch.OptionError, match=r"must return a tensor of \[3, 32\], not \[2, 32\]"):
+        call(parallel, random_ids(3, 8), 0)
+    with pytest.raises(moepatch.OptionError, match=r"not \[3, 32\], \[3, 2\], \[3, 8\]"):
+        parallel(torch.zeros(3, 32), top_k_weights=torch.zeros(3, 8), top_k_index=random_ids(3, 8))
