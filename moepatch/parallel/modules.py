@@ -45,9 +45,11 @@ class Form(NamedTuple):
         return TENSORS if self.gpt_oss else TENSORS[:2]
 
     def weights(self, module: Any, tensors: Sequence[Tensor]) -> ops.ExpertWeights:
-        gate_up, down, gate_up_bias, down_bias = tensors if self.gpt_oss else (*tensors, None, None)
-        clamp = ops.Clamp(float(module.alpha), float(module.limit)) if self.gpt_oss else None
-        return ops.ExpertWeights(gate_up, down, gate_up_bias, down_bias, self.transposed, self.gpt_oss, clamp)
+        if not self.gpt_oss:
+            return ops.ExpertWeights(tensors[0], tensors[1], transposed=self.transposed)
+        gate_up, down, gate_up_bias, down_bias = tensors
+        clamp = ops.Clamp(float(module.alpha), float(module.limit))
+        return ops.ExpertWeights(gate_up, down, gate_up_bias, down_bias, transposed=True, interleaved=True, clamp=clamp)
 
 
 _FORMS: dict[Adapter, Form] = {

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moepatch
@@ -99,7 +100,7 @@ class Watch(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if any(kind is not torch.Tensor for kind in types):
+        if DTensor in types:
             return NotImplemented
         self.calls.append((function.__name__.partition(".")[0], args))
         return function(*args, **(kwargs or {}))
@@ -130,6 +131,7 @@ def reads_by_the_host():
 @pytest.mark.parametrize("dispatcher", ["fused", "eager"])
 def test_one_host_sync(dispatcher):
     _, parallel = layer_pair(dispatcher=dispatcher)
+    call(parallel, random_ids(3, 8), 0)  # the first call reads the mesh, which is on the host
     moepatch.apply(backend="triton", strict=True)
     with reads_by_the_host() as reads:
         call(parallel, random_ids(3, 8), 0)
