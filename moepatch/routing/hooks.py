@@ -1,0 +1,67 @@
+"""Additions to a module that leave nothing active in a copy or a pickle of it, and that can be taken off."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+Undo = Callable[[], None]
+
+
+class Hook:
+    """Copies are inert: a reference model that was copied from a steered one must route freely."""
+
+    def __init__(self, function: Callable[..., Any] | None = None) -> None:
+        self._function = function
+
+    # The tools keep Python state, which compiled code would freeze.
+    @torch.compiler.disable
+    def __call__(self, *args: Any) -> Any:
+        return None if self._function is None else self._function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hook, ()
+
+
+def before(module: nn.Module, function: Callable[..., Any]) -> Undo:
+    """`function(module, args, kwargs)`"""
+    return module.register_forward_pre_hook(Hook(function), with_kwargs=True).remove
+
+
+def after(module: nn.Module, function: Callable[..., Any], *, always: bool = False) -> Undo:
+    """`function(module, args, kwargs, output)`. It goes first, while a sharded module still has its weights."""
+    return module.register_forward_hook(Hook(function), with_kwargs=True, prepend=True, always_call=always).remove
+
+
+def around(module: nn.Module, name: str, function: Callable[..., Any]) -> Undo:
+    """Have `function(original, *args, **kwargs)` stand in for a method of this one instance."""
+    state = vars(module)
+    key = "_old_forward" if name == "forward" and "_hf_hook" in state and "_old_forward" in state else name
+    previous = state.get(key)
+    active, uncompiled = True, torch.compiler.disable(function)
+
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if previous is None or self is not module:
+            original = getattr(type(self), name).__get__(self)
+        else:
+            original = previous
+        if active and self is module:
+            return uncompiled(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    method.__name__ = name  # a bound method is pickled by name, and so comes back as the class's own
+    ours = state[key] = MethodType(method, module)
+
+    def undo() -> None:
+        nonlocal active
+        active = False
+        if state.get(key) is ours:
+            del state[key]
+            if previous is not None:
+                state[key] = previous
+
+    return undo

@@ -1,0 +1,222 @@
+"""Record the experts that a forward chooses, and force them on another."""
+
+from __future__ import annotations
+
+import warnings
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from moepatch.errors import MoepatchError, MoepatchWarning, OptionError
+from moepatch.routing import checkpoints
+from moepatch.routing.layers import Layer, Routing
+from moepatch.routing.tools import REPLAY, Forward, Tool
+from moepatch.routing.towers import Handle, Tower, only_tower
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+NO_RECORD = -1
+_SIGNED = (torch.int16, torch.int32, torch.int64)
+
+
+class Recording(Handle):
+    """What `record` returns."""
+
+    def __init__(self, tower: Tower) -> None:
+        super().__init__()
+        self._recorder, self._experts = _Recorder(tower), tower.experts
+        self._attach(tower, self._recorder)
+
+    @property
+    def ids(self) -> Tensor:
+        """int16 [batch, seq, MoE layers, k], on the model's device."""
+        return self._recorder.collect()
+
+
+class Replay(Handle):
+    """What `replay` returns."""
+
+    def __init__(self, tower: Tower, ids: Recording | Tensor | ArrayLike) -> None:
+        super().__init__()
+        if any(tool.stage == REPLAY for tool in tower.tools):
+            raise OptionError("the model is already replaying; end that replay first")
+        self._player = _Player(tower, _accept(ids, tower))
+        self._attach(tower, self._player)
+
+    @property
+    def mismatch(self) -> float:
+        """The share of recorded (token, layer) pairs whose router would have chosen another set of experts.
+
+        Padding and recomputations are left out. Reading it waits for the device.
+        """
+        differed, recorded = self._player.totals().sum(0).tolist()
+        return differed / max(recorded, 1)
+
+    @property
+    def mismatch_by_layer(self) -> Tensor:
+        """The same share for each MoE layer, on the CPU."""
+        differed, recorded = self._player.totals().unbind(1)
+        return differed / recorded.clamp(min=1)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.remove()
+        if kind is None and not self._player.tallies:
+            message = "moepatch: nothing was replayed: the model did not run in the block, or was compiled before it"
+            warnings.warn(message, MoepatchWarning, stacklevel=2)
+
+
+def record(model: nn.Module) -> Recording:
+    """Record the experts of one forward, or of one `generate()`: `with record(model) as recording: ...`"""
+    return Recording(only_tower(model, "record"))
+
+
+def replay(model: nn.Module, ids: Recording | Tensor | ArrayLike) -> Replay:
+    """Force experts on the model's forwards: `with replay(model, ids): ...`. Backward may follow the block.
+
+    The weights come from the live router, which gets its gradient.
+
+    Args:
+        ids: A `Recording`, or integers [batch, seq, layers, k] or packed [tokens, layers, k]. The layers are the MoE
+            layers, or all decoder layers. A row of -1 routes freely, and so does a row of zeros if k > 1.
+
+    Raises:
+        OptionError: For ids or shapes that do not fit the model; at the forward, for those that do not fit the batch.
+    """
+    return Replay(only_tower(model, "replay"), ids)
+
+
+class _Recorder(Tool):
+    def __init__(self, tower: Tower) -> None:
+        self._pieces: list[list[Tensor]] = [[] for _ in tower.layers]
+        """For each layer, [batch, seq, K] from each forward."""
+        self._length = 0
+
+    def begin(self, forward: Forward) -> None:
+        first = self._pieces[0]
+        if not first or checkpoints.in_backward():
+            return
+        past = forward.cache.get_seq_length() if hasattr(forward.cache, "get_seq_length") else 0
+        if forward.shape is not None and (forward.shape[0], past) != (len(first[0]), self._length):
+            raise OptionError(
+                "a recording holds one batch, and this forward does not continue the last through its cache; "
+                "use a record() block for each"
+            )
+
+    def route(self, forward: Forward, layer: Layer, slot: int, routing: Routing) -> Routing:
+        ids, shape = routing.ids, forward.shape
+        batch = shape[0] if shape is not None and shape[0] * shape[1] == len(ids) else 1
+        self._pieces[slot].append(ids.to(torch.int16).view(batch, -1, layer.top_k))
+        self._length += len(ids) // batch if slot == 0 else 0
+        return routing
+
+    def collect(self) -> Tensor:
+        if not all(self._pieces) or len({len(pieces) for pieces in self._pieces}) > 1:
+            raise MoepatchError(
+                "no whole forward has been recorded: the model did not run in the block, or was compiled before it"
+            )
+        device = self._pieces[0][0].device
+        return torch.stack([torch.cat(pieces, 1).to(device) for pieces in self._pieces], 2)
+
+
+class _Player(Tool):
+    stage = REPLAY
+    needs_logits = True
+
+    def __init__(self, tower: Tower, ids: Tensor) -> None:
+        self._ids, self._layers = ids, len(tower.layers)
+        self.tallies: dict[int, Tensor] = {}
+        """By slot: how many rows differed, and how many had a record."""
+
+    def begin(self, forward: Forward) -> None:
+        given = tuple(self._ids.shape[:-2])
+        if len(given) == 2 and forward.shape not in (None, given):
+            raise OptionError(
+                f"the ids are for a [batch, seq] of {list(given)}, but the input's is {list(forward.shape or ())}"
+            )
+
+    def route(self, forward: Forward, layer: Layer, slot: int, routing: Routing) -> Routing:
+        free, logits = routing.ids, routing.logits
+        assert logits is not None
+        if self not in forward.notes:
+            forward.notes[self] = self._lay_out(forward, free)
+        forced = forward.notes[self][:, slot].to(free.device, torch.int64)
+        recorded = forced[:, 0] >= 0
+        differs = recorded & (forced[:, :, None] != free[:, None, :]).all(2).any(1)
+        if not checkpoints.in_backward():
+            rows, real = torch.stack([differs, recorded]), forward.real(free)
+            self.tallies[slot] = (rows if real is None else rows & real).sum(1) + self.tallies.get(slot, 0)
+        # Where the router agrees, its own weights stay, so that replaying a model's own choices changes no bit.
+        ids = torch.where(differs[:, None], forced, free)
+        weights = torch.where(differs[:, None], layer.weigh(logits, ids).to(routing.weights.dtype), routing.weights)
+        return Routing(ids.to(free.dtype), weights, logits)
+
+    def totals(self) -> Tensor:
+        totals = torch.zeros(self._layers, 2, dtype=torch.int64, device="cpu")
+        for slot, tally in self.tallies.items():
+            totals[slot] = tally
+        return totals
+
+    def _lay_out(self, forward: Forward, free: Tensor) -> Tensor:
+        """[T, layers, K], beside the tokens that the first layer routes."""
+        ids = self._ids.flatten(0, -3).to(free.device, non_blocking=self._ids.is_cpu)
+        if len(ids) == len(free):
+            return ids
+        real = forward.real(free)
+        if self._ids.ndim == 3 and real is not None and int(real.sum()) == len(ids):
+            return ids.new_full((len(free), *ids.shape[1:]), NO_RECORD).masked_scatter_(real[:, None, None], ids)
+        without = "" if real is None else f" ({int(real.sum())} without padding)"
+        raise OptionError(f"the ids are for {len(ids)} tokens, but the forward has {len(free)}{without}")
+
+
+def _accept(given: Any, tower: Tower) -> Tensor:
+    """int16 [..., MoE layers, K] of our own, with `NO_RECORD` in the rows that route freely."""
+    if isinstance(given, Recording):
+        ids = _with_layers(given.ids, tower)
+        # A recording's values need no check, which would wait for the device.
+        return ids if given._experts == tower.experts else _with_values(ids, tower)
+    try:
+        if isinstance(given, Tensor):
+            ids = given.contiguous().values() if given.is_nested and given.layout == torch.jagged else given
+        else:
+            ids = torch.tensor(given)
+        integers = not (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool or ids.is_nested)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise OptionError(f"ids must be a Recording or an array of integers, not {type(given).__name__}") from error
+    if not integers:
+        raise OptionError(f"ids must be integers in a dense or jagged tensor, not {ids.dtype}")
+    return _with_values(_with_layers(ids if ids.dtype in _SIGNED else ids.long(), tower), tower)
+
+
+def _with_layers(ids: Tensor, tower: Tower) -> Tensor:
+    count = len(tower.layers)
+    if ids.ndim not in (3, 4) or ids.shape[-2] not in (count, tower.depth) or ids.shape[-1] != tower.top_k:
+        layers = count if count == tower.depth else f"{count} or {tower.depth}"
+        raise OptionError(
+            f"ids must be [batch, seq, layers, k] or [tokens, layers, k] with {layers} layers and k = {tower.top_k}, "
+            f"not {list(ids.shape)}"
+        )
+    if ids.shape[-2] == count:
+        return ids
+    return torch.stack([ids[..., layer.number, :] for layer in tower.layers], -2)
+
+
+def _with_values(ids: Tensor, tower: Tower) -> Tensor:
+    low, high = ids.amin(-1), ids.amax(-1)
+    empty = (low == high) & ((low == NO_RECORD) | ((low == 0) & (tower.top_k > 1)))
+    outside = (low < 0) | (high >= tower.experts)
+    repeats = torch.zeros_like(empty)
+    for shift in range(1, tower.top_k):
+        repeats |= (ids[..., shift:] == ids[..., :-shift]).any(-1)
+    wrong = (outside | repeats) & ~empty
+    if wrong.any():
+        *position, slot = where = tuple(wrong.nonzero()[0].tolist())
+        what = f"an expert outside 0 to {tower.experts - 1}" if outside[where] else "an expert twice"
+        raise OptionError(
+            f"the ids at {position}, layer {tower.layers[slot].number}, name {what}: {ids[where].tolist()}"
+        )
+    return ids.to(torch.int16).masked_fill(empty[..., None], NO_RECORD)

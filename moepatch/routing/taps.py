@@ -1,0 +1,189 @@
+"""Reach one layer between its router and its experts, in whichever style its block is written."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from moepatch.patching.gates import satisfies
+from moepatch.routing import hooks
+from moepatch.routing.inline import InlineBlock, RunExperts
+from moepatch.routing.layers import Layer, Routing, Style, unsupported, unwrapped
+from moepatch.routing.tools import Forward
+
+_checked: set[tuple[type, bool, bool, float]] = set()
+"""The blocks outside the built-in families that have been seen to weigh their experts as `Layer.weigh` does."""
+
+
+class Tap:
+    """`current` gives the forward that is under way, or `None` if no tool takes part in it."""
+
+    def __init__(self, layer: Layer, slot: int, current: Callable[[], Forward | None]) -> None:
+        self._layer, self._slot, self._current = layer, slot, current
+        self._inline = InlineBlock(layer) if layer.style is Style.INLINE else None
+        self._version_4 = satisfies(transformers.__version__, "<5")
+        # Until 5.6 most router modules return probabilities, or nothing like logits at all.
+        self._old_routers = satisfies(transformers.__version__, "<5.6") and layer.style is not Style.SORTED
+        self._undo: list[hooks.Undo] = []
+        self._children: list[nn.Module | None] = []
+        self._needs = (False, False, False)
+        self._logits: Tensor | None = None
+
+    def fit(self, needs: tuple[bool, bool, bool]) -> None:
+        """Hook what the tools need: the router's input, its logits, the experts' gradient.
+
+        Hooks sit outside wrappers, to see an adapter's effect, so they move when PEFT or FSDP wraps a module.
+        """
+        layer, block = self._layer, self._layer.block
+        children = list(block._modules.values())
+        if self._undo and needs == self._needs and children == self._children:
+            return
+        self.remove()
+        self._needs, self._children = needs, children
+        router_input, logits, gradient = needs
+        add = self._undo.append
+        if router_input:
+            add(hooks.before(layer.router, self._before_router))
+        if layer.style is Style.SORTED:
+            add(hooks.after(layer.router, self._resort))
+            if gradient:
+                add(hooks.before(block.get_submodule("input_linear"), self._before_projection))
+                add(hooks.after(block.get_submodule("output_linear"), self._after_experts))
+            return
+        if logits:
+            inner = unwrapped(layer.router)
+            # An adapter on a router's weight is in effect only inside its wrapper.
+            inside = self._old_routers and not isinstance(inner, nn.Linear)
+            add(hooks.after(inner if inside else layer.router, self._after_router))
+        if layer.style is Style.INLINE:
+            add(hooks.around(block, "forward", self._instead_of_block))
+        elif layer.style is Style.METHOD:
+            add(hooks.around(block, "moe", lambda run, *args: self._steer(run)(*args)))
+        else:
+            add(hooks.before(block.get_submodule("experts"), self._before_experts))
+            if gradient:
+                add(hooks.after(block.get_submodule("experts"), self._after_experts))
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        self._logits = None
+
+    def _before_router(self, router: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        forward = self._current()
+        return None if forward is None else ((forward.router_input(args[0]), *args[1:]), kwargs)
+
+    def _after_router(self, router: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        forward = self._current()
+        if forward is None or not forward.needs_logits:
+            return
+        if isinstance(output, Tensor):
+            logits = output
+        elif not self._old_routers:
+            logits = output[0] if output[0].is_floating_point() else output[-1]
+        elif self._layer.sigmoid:
+            logits = F.linear(args[0].float(), router.weight.float())
+        else:
+            logits = F.linear(args[0], router.weight, getattr(router, "bias", None))
+        self._logits = logits.reshape(-1, logits.shape[-1])
+
+    def _route(self, forward: Forward, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        routing, self._logits = Routing(ids, weights, self._logits), None
+        if forward.needs_logits:
+            self._check(routing)
+        routing = forward.route(self._layer, self._slot, routing)
+        return routing.ids, routing.weights
+
+    def _check(self, routing: Routing) -> None:
+        layer = self._layer
+        if routing.logits is None or routing.logits.shape != (len(routing.ids), layer.experts):
+            raise unsupported(layer.block, "it does not get one logit per token and expert from its router module")
+        key = type(layer.block), layer.sigmoid, layer.renormalize, layer.scale
+        if not layer.built_in and key not in _checked:
+            expected = layer.weigh(routing.logits.detach(), routing.ids.long())
+            if not torch.allclose(routing.weights.float(), expected, rtol=0.02, atol=1e-4):  # bf16 rounds by 0.4%
+                raise unsupported(layer.block, "its routing weights are not a softmax or a sigmoid of its logits")
+            _checked.add(key)
+
+    def _before_experts(self, experts: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        forward = self._current()
+        if forward is None:
+            return None
+        values: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        keys = [key for key, value in values.items() if isinstance(value, Tensor)]
+        if len(keys) != 3 or values[keys[1]].is_floating_point() == values[keys[2]].is_floating_point():
+            raise unsupported(self._layer.block, "its experts are not called with an input, ids and weights")
+        x, ids, weights = keys if values[keys[2]].is_floating_point() else (keys[0], keys[2], keys[1])
+        given = values[weights]
+        dense = self._version_4 and given.shape[-1] == self._layer.experts  # [T, E], with zeros
+        chosen = given.gather(1, values[ids]) if dense else given
+        values[ids], routed = self._route(forward, values[ids], chosen)
+        if routed is not chosen:
+            values[weights] = torch.zeros_like(given).scatter(1, values[ids], routed) if dense else routed
+        for key in (x, weights):
+            values[key] = _scale_gradient(values[key], 1 / forward.gradient_scale)
+        return tuple(values[at] for at in range(len(args))), {key: values[key] for key in kwargs}
+
+    def _after_experts(self, experts: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor) -> Any:
+        forward = self._current()
+        return None if forward is None else _scale_gradient(out, forward.gradient_scale)
+
+    def _steer(self, run: RunExperts) -> RunExperts:
+        forward = self._current()
+        return run if forward is None else functools.partial(self._run_steered, forward, run)
+
+    def _run_steered(self, forward: Forward, run: RunExperts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        ids, weights = self._route(forward, ids, weights)
+        scale = forward.gradient_scale
+        return _scale_gradient(run(_scale_gradient(x, 1 / scale), ids, _scale_gradient(weights, 1 / scale)), scale)
+
+    def _instead_of_block(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._inline is None or self._current() is None:
+            return original(*args, **kwargs)
+        return self._inline.forward(self._steer, *args, **kwargs)
+
+    def _resort(self, router: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        """This router keeps its ids to itself, so choose again. Like it, this waits for the device."""
+        forward, layer = self._current(), self._layer
+        if forward is None:
+            return None
+        logits = self._logits = output[-1]
+        top, free = logits.topk(layer.top_k)
+        chosen = top.softmax(1).to(output[2].dtype)
+        ids, weights = self._route(forward, free, chosen)
+        if ids is free and weights is chosen:
+            return None
+        order = ids.flatten().argsort(stable=True)
+        sizes = ids.flatten().bincount(minlength=layer.experts).tolist()
+        return order, order // layer.top_k, weights.flatten()[order], sizes, logits
+
+    def _before_projection(self, linear: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        forward = self._current()
+        return None if forward is None else ((_scale_gradient(args[0], 1 / forward.gradient_scale), *args[1:]), kwargs)
+
+
+def _scale_gradient(tensor: Tensor, scale: float) -> Tensor:
+    """Scaling on the way into the experts and back on the way out reaches just their parameters and adapters.
+
+    Hooks on the parameters would not survive sharding, which swaps them.
+    """
+    if scale == 1 or not (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor
+    return _ScaleGradient.apply(tensor, scale)
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, scale: float) -> Tensor:
+        ctx.scale = scale
+        return tensor.detach()  # a view could not be added to in place, as some blocks do
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.scale, None

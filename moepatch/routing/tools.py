@@ -1,0 +1,106 @@
+"""What a tool can do to a tower, and what it knows of the forward that is under way."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from torch import Tensor
+
+from moepatch.errors import MoepatchError, MoepatchWarning
+from moepatch.routing import checkpoints
+from moepatch.routing.layers import Layer, Routing
+
+REPLAY, CONTROL, OBSERVE = range(3)
+"""The stages, in the order in which they see a layer's routing."""
+
+
+class Tool:
+    """A tool's part in one tower."""
+
+    stage = OBSERVE
+    needs_router_input = False
+    needs_logits = False
+    gradient_scale = 1.0
+
+    def begin(self, forward: Forward) -> None:
+        """Before the first layer."""
+
+    def router_input(self, forward: Forward, x: Tensor) -> Tensor:
+        return x
+
+    def route(self, forward: Forward, layer: Layer, slot: int, routing: Routing) -> Routing:
+        """`slot` is the layer's place among the tower's MoE layers. Observers are spared recomputations."""
+        return routing
+
+
+class Forward:
+    """One call of a tower. Recomputations of its layers get this very object."""
+
+    def __init__(
+        self,
+        tools: tuple[Tool, ...],
+        training: bool,
+        shape: tuple[int, ...] | None = None,
+        real: Tensor | None = None,
+        cache: Any = None,
+    ) -> None:
+        self.tools = tools
+        self.training = training
+        """The tower's mode."""
+        self.learning = training and checkpoints.gradient_wanted()
+        self.shape = shape
+        """(batch, sequence), where the call shows them."""
+        self.cache = cache
+        """The call's key-value cache, if any."""
+        self.notes: dict[Tool, Any] = {}
+        """What each tool keeps for the layers and their recomputations."""
+        self.routed = False
+        self.dropped: Tensor | None = None
+        """How many slots the present layer has dropped."""
+        self.needs_logits = any(tool.needs_logits for tool in tools)
+        self.gradient_scale = next((tool.gradient_scale for tool in tools if tool.stage == CONTROL), 1.0)
+        self._differentiated = checkpoints.gradient_wanted()
+        self._real = real
+        self._counted: Tensor | None = None
+        for tool in tools:
+            tool.begin(self)
+
+    def real(self, ids: Tensor) -> Tensor | None:
+        """Which rows of `ids` are not padding, as bool [T] on their device. `None` means all."""
+        if self._real is not None and len(self._real) != len(ids):
+            message = "moepatch: the attention mask does not match the tokens that are routed; padding is not left out"
+            warnings.warn(message, MoepatchWarning, stacklevel=2)
+            self._real = None
+        if self._real is not None and self._real.device != ids.device:
+            self._real = self._real.to(ids.device)
+        return self._real
+
+    def count(self, ids: Tensor, into: Tensor) -> Tensor:
+        """Add the real tokens' choices to `into`, int64 [E, K], in one launch.
+
+        A column per choice spreads the atomic additions over K times as many addresses.
+        """
+        counted = self._counted
+        if counted is None or counted.shape != ids.shape or counted.device != ids.device:
+            real = self.real(ids)
+            counted = self._counted = (into.new_ones(()) if real is None else real.long()[:, None]).expand(ids.shape)
+        return into.scatter_add_(0, ids.long(), counted)
+
+    def router_input(self, x: Tensor) -> Tensor:
+        for tool in self.tools:
+            x = tool.router_input(self, x)
+        return x
+
+    def route(self, layer: Layer, slot: int, routing: Routing) -> Routing:
+        self.routed, self.dropped = True, None
+        recomputing = checkpoints.in_backward()
+        if self._differentiated and self.tools[0].stage != OBSERVE and not checkpoints.gradient_wanted():
+            raise MoepatchError(
+                "a layer runs without gradients inside a forward that has them, as under a checkpointer other than "
+                "torch.utils.checkpoint, whose recomputation moepatch.routing cannot steer"
+            )
+        for tool in self.tools:
+            if tool.stage != OBSERVE or not recomputing:
+                routing = tool.route(self, layer, slot, routing)
+        return routing

@@ -1,0 +1,243 @@
+"""A stack of MoE layers and the tools on it. Its hooks are there only for as long as a tool needs them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from types import TracebackType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from moepatch.errors import MoepatchError, OptionError
+from moepatch.routing import checkpoints, hooks, layers
+from moepatch.routing.taps import Tap
+from moepatch.routing.tools import Forward, Tool
+
+_Handle = TypeVar("_Handle", bound="Handle")
+
+
+@dataclass
+class _State:
+    tools: tuple[Tool, ...] = ()
+    forward: Forward | None = None
+    real: Tensor | None = None
+
+
+class _Thread(threading.local):
+    restored: Mapping[Tower, _State] | None = None
+    """Set during a recomputation. Backward has a thread for each device."""
+
+
+_thread = _Thread()
+_lock = threading.RLock()
+_known: weakref.WeakValueDictionary[int, Tower] = weakref.WeakValueDictionary()
+_hooked: weakref.WeakSet[Tower] = weakref.WeakSet()
+
+
+class Tower:
+    def __init__(self, stack: layers.Stack) -> None:
+        self.module, self.depth, self.layers = stack.path[-1], stack.depth, stack.layers
+        self.experts, self.top_k = stack.layers[0].experts, stack.layers[0].top_k
+        self._taps = [Tap(layer, slot, self._current) for slot, layer in enumerate(stack.layers)]
+        self._arguments = list(inspect.signature(type(self.module).forward).parameters)[1:]
+        self._present = _State()
+        self._holds: dict[object, tuple[Tool, ...]] = {}
+        self._needs = (False, False, False)
+        self._undo: list[hooks.Undo] = []
+
+    @staticmethod
+    def of(stack: layers.Stack) -> Tower:
+        """Tools that were attached through different wrappers of a model meet in one tower."""
+        tower = _known.get(id(stack.path[-1]))
+        if tower is None or [layer.block for layer in tower.layers] != [layer.block for layer in stack.layers]:
+            tower = _known[id(stack.path[-1])] = Tower(stack)
+        return tower
+
+    @property
+    def tools(self) -> tuple[Tool, ...]:
+        return self._present.tools
+
+    def add(self, tool: Tool) -> None:
+        self._hold(tool, (tool,))
+        tools = sorted((*self.tools, tool), key=lambda tool: tool.stage)
+        self._present.tools, self._present.forward = tuple(tools), None
+
+    def discard(self, tool: Tool) -> None:
+        self._present.tools, self._present.forward = tuple(other for other in self.tools if other is not tool), None
+        self._release(tool)
+
+    @contextmanager
+    def padding(self, real: Tensor | None) -> Iterator[None]:
+        """For a caller that pads packed sequences and passes no mask. `real` is bool [T]."""
+        self._present.real = real
+        try:
+            yield
+        finally:
+            self._present.real = None
+
+    def _hold(self, key: object, tools: tuple[Tool, ...]) -> None:
+        with _lock:
+            self._holds[key] = tools
+            self._fit()
+
+    def _release(self, key: object) -> None:
+        with _lock:
+            if self._holds.pop(key, None) is not None:
+                self._fit()
+
+    def _fit(self) -> None:
+        tools = [tool for held in list(self._holds.values()) for tool in held]
+        if not tools:
+            while self._undo:
+                self._undo.pop()()
+            for tap in self._taps:
+                tap.remove()
+            _hooked.discard(self)
+            if not _hooked:
+                _binding.remove()
+            return
+        if not self._undo:
+            self._undo = [hooks.before(self.module, self._begin), hooks.after(self.module, self._end, always=True)]
+            _hooked.add(self)
+            _binding.install()
+        self._needs = (
+            any(tool.needs_router_input for tool in tools),
+            any(tool.needs_logits for tool in tools),
+            any(tool.gradient_scale != 1 for tool in tools),
+        )
+        for tap in self._taps:
+            tap.fit(self._needs)
+
+    def _state(self) -> _State | None:
+        if _thread.restored is not None:
+            state = _thread.restored.get(self)
+        else:  # a recomputation with nothing to restore is of a forward from before any tool
+            state = None if checkpoints.in_backward() else self._present
+        return state if state is not None and state.tools else None
+
+    def _current(self) -> Forward | None:
+        state = self._state()
+        if state is None:
+            return None
+        return state.forward or Forward(state.tools, self.module.training)  # someone calls the layers one by one
+
+    def _begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        state = self._state()
+        if state is None:
+            return
+        if module is not self.module and getattr(module, "_is_replica", False):
+            raise MoepatchError("moepatch.routing does not support nn.DataParallel; start one process for each device")
+        for tap in self._taps:
+            tap.fit(self._needs)
+        given = {**dict(zip(self._arguments, args, strict=False)), **kwargs}
+        shape = _shape(given, args)
+        mask, real = given.get("attention_mask"), state.real
+        if real is None and shape is not None and isinstance(mask, Tensor) and mask.ndim == 2:
+            real = (mask[:, -shape[1] :] != 0).flatten()  # with a cache, the mask covers the past too
+        cache = given.get("cache") if given.get("past_key_values") is None else given["past_key_values"]
+        state.forward = Forward(state.tools, module.training, shape, real, cache)
+        state.forward.cache = None  # recomputations must not keep it alive
+
+    def _end(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        state = self._state()
+        if state is None:
+            return
+        forward, state.forward = state.forward, None
+        if output is not None and forward is not None and not forward.routed:
+            raise MoepatchError(
+                f"no layer of {type(module).__name__} reached its experts module, so moepatch.routing saw nothing: "
+                "another library has replaced the MoE blocks, or they were compiled before the tool was attached"
+            )
+
+
+def _shape(given: dict[str, Any], args: tuple[Any, ...]) -> tuple[int, ...] | None:
+    for value in (given.get("input_ids"), given.get("inputs_embeds"), given.get("hidden_states"), *args[:1]):
+        if isinstance(value, Tensor) and value.ndim == 2 + value.is_floating_point():
+            return tuple(value.shape[:2])
+    return None
+
+
+def _capture() -> checkpoints.Restore | None:
+    states = {tower: replace(state) for tower in list(_thread.restored or _hooked) if (state := tower._state())}
+    return functools.partial(_restore, states) if states else None
+
+
+@contextmanager
+def _restore(states: Mapping[Tower, _State]) -> Iterator[None]:
+    loans = [
+        _Loan(tower, state.tools)
+        for tower, state in states.items()
+        if not any(set(state.tools) <= set(held) for held in (tower.tools, *list(tower._holds.values())))
+    ]
+    before, _thread.restored = _thread.restored, {tower: replace(state) for tower, state in states.items()}
+    try:
+        yield
+    finally:
+        _thread.restored = before
+        for loan in loans:
+            if checkpoints.in_backward():  # hook the tower once for a backward, not once for each of its layers
+                torch.autograd.Variable._execution_engine.queue_callback(loan)
+            else:
+                loan()
+
+
+class _Loan:
+    """The hooks of tools that have been removed, until it is called, or dropped by a backward that fails."""
+
+    def __init__(self, tower: Tower, tools: tuple[Tool, ...]) -> None:
+        key = object()
+        tower._hold(key, tools)
+        self._release = weakref.finalize(self, tower._release, key)
+
+    def __call__(self) -> None:
+        self._release()
+
+
+_binding = checkpoints.Binding(_capture)
+
+
+def only_tower(model: nn.Module, action: str) -> Tower:
+    stacks = layers.find(model)
+    if not stacks:
+        raise OptionError(f"{type(model).__name__} has no MoE layers, so there is nothing to {action}")
+    if len(stacks) > 1:
+        names = ", ".join(stack.name for stack in stacks)
+        raise OptionError(f"the model has several MoE towers ({names}); pass the submodule of the one to {action}")
+    return Tower.of(stacks[0])
+
+
+def recompile(model: nn.Module) -> None:
+    """Compiled code does not notice hooks that were added after it was made."""
+    if any("_orig_mod" in module._modules or module._compiled_call_impl is not None for module in model.modules()):
+        torch.compiler.reset()
+
+
+class Handle:
+    """Active from its creation until `remove()`, or the end of a `with` block."""
+
+    def __init__(self) -> None:
+        self._undo: list[hooks.Undo] = []
+
+    def _attach(self, tower: Tower, tool: Tool) -> None:
+        tower.add(tool)
+        self._undo.append(functools.partial(tower.discard, tool))
+
+    def remove(self) -> None:
+        """Take the tool off the model. A backward that is still to come runs as its forward did."""
+        while self._undo:
+            self._undo.pop()()
+
+    def __enter__(self: _Handle) -> _Handle:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.remove()
