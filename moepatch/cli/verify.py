@@ -116,7 +116,9 @@ def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -
     loaded = args.model is not None and not args.layers
     model = models.load(args.model, config, dtype, device) if loaded else models.build(config, dtype, device)
     models.use_experts_backend(model, "eager")
-    return model.eval()  # no dropout or jitter, which would differ between the runs
+    model.eval()  # no dropout or jitter, which would differ between the runs
+    model.training = True  # of the outermost module alone, whose loss is fused only in training
+    return model
 
 
 def _train(model: Any, steps: int, tokens: int, backend: str) -> dict[str, Any]:
@@ -175,7 +177,13 @@ def _not_fused(status: dict[str, Any], backend: str) -> list[str]:
     if not any(p["calls"].get(backend) for p in patches):
         why = "" if status["environment"]["groups"] else ": MOEPATCH_DISABLE turns every group off"
         failures.append(f"nothing ran on backend {backend}{why}")
+    elif "loss" in status["environment"]["groups"] and not _fused_loss(status):
+        failures.append("the loss group is on, and the model's loss did not go through it")
     return failures
+
+
+def _fused_loss(status: dict[str, Any]) -> bool:
+    return any(patch["calls"] for patch in status["patches"] if patch["group"] == "loss")
 
 
 def _as_text(report: dict[str, Any]) -> str:
@@ -189,7 +197,8 @@ def _as_text(report: dict[str, Any]) -> str:
     status = report["status"]
     used = [patch for patch in status["patches"] if patch["calls"] or patch["fallbacks"]]
     failures = report["failures"]
-    verdict = ["PASSED: the loss, the logits and every gradient match stock transformers."]
+    compared = "the fused loss" if _fused_loss(status) else "the loss, the logits"
+    verdict = [f"PASSED: {compared} and every gradient match stock transformers."]
     if failures:
         verdict = ["FAILED:", *(f"  {failure}" for failure in failures[:12])]
         verdict += [f"  and {len(failures) - 12} more"] if len(failures) > 12 else []

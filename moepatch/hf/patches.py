@@ -8,13 +8,14 @@ from typing import Any
 
 from moepatch.errors import OptionError
 from moepatch.hf.families import FAMILIES, FUSE_THE_HEAD, Family, Part
+from moepatch.hf.head import trainer
 from moepatch.patching.gates import BackendInstalled, Gate, NeedsGroup, Refusal, Requires
 from moepatch.patching.patch import Change, Patch, PatchSet
 from moepatch.patching.site import Site
 
 
 def built_in() -> list[PatchSet]:
-    return [_for_family(family) for family in FAMILIES]
+    return [*(_for_family(family) for family in FAMILIES), trainer.PATCHES]
 
 
 def _for_family(family: Family) -> PatchSet:

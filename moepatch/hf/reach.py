@@ -12,7 +12,9 @@ from moepatch.errors import OptionError
 from moepatch.hf import captures
 from moepatch.hf.adapters import lists
 from moepatch.hf.adapters.obstacles import mlp_obstacle, stacked_obstacle
-from moepatch.hf.replace import is_replacement
+from moepatch.hf.families import FUSE_THE_HEAD
+from moepatch.hf.head.forward import HeadChange, is_served
+from moepatch.hf.head.obstacles import head_obstacle, loss_obstacle
 from moepatch.patching.changes import MethodChange, owner_of
 from moepatch.patching.manifest import Entry, Manifest
 from moepatch.patching.options import Options
@@ -38,6 +40,13 @@ def unreached(model: nn.Module, manifest: Manifest, *, attached: bool = False) -
         any_target = any_target or entry is not None
         if entry is None:
             why = _why_no_target(module, homes, manifest.options) or _who_runs_the_head(module, homes)
+        elif entry.patch.group == "loss" and (host := _host_of_head(module)):
+            served = is_served(getattr(module.forward, "__func__", None))
+            why = (
+                _why_declined(module, entry)
+                if served
+                else (f"{host} has replaced its forward, and runs the head", True)
+            )
         elif (status := entry.status(manifest.options)).state != "active" and not _still_patched(entry):
             why = f"its patch is {status.state}: {status.reason}", status.remedy is None
         else:
@@ -123,6 +132,12 @@ def _who_runs_the_head(module: nn.Module, homes: set[str]) -> tuple[str, bool] |
     return f"{owner} has replaced its forward, and runs the head", True
 
 
+def _host_of_head(module: nn.Module) -> str | None:
+    """From the outside in: TRL's forward holds on to ours, and calls it only for generation."""
+    owners = [owner_of(function) for function in (*captures.functions(module), module.forward, type(module).forward)]
+    return next((owner for owner in owners if owner.partition(".")[0] in FUSE_THE_HEAD), None)
+
+
 def _why_bypassed(module: nn.Module, entry: Entry, attached: bool) -> tuple[str, bool] | None:
     change = entry.changes[0]
     if not isinstance(change, MethodChange):
@@ -134,7 +149,7 @@ def _why_bypassed(module: nn.Module, entry: Entry, attached: bool) -> tuple[str,
     functions = captures.functions(module)
     if change.method != "forward":
         functions = [change.replacement for function in functions if function is type(module).forward]
-    if any(is_replacement(function) for function in functions):
+    if any(captures.is_replacement(function) for function in functions):
         return None
     if change.replacement.__wrapped__ in functions:
         return None if attached else ("its forward was captured before apply(); call moepatch.attach(model)", False)
@@ -172,5 +187,11 @@ def _why_declined(module: nn.Module, entry: Entry) -> tuple[str, bool] | None:
         return (matrices, False) if isinstance(matrices, str) else None
     if group == "experts":
         return stacked_obstacle(module)
-    reason = mlp_obstacle(module) if group == "mlp" else None
+    reason = _why_logits_stay(module, entry) if group == "loss" else mlp_obstacle(module) if group == "mlp" else None
     return (reason, False) if reason else None
+
+
+def _why_logits_stay(model: Any, entry: Entry) -> str | None:
+    change = entry.changes[0] if entry.changes else None
+    callees = change.callees if isinstance(change, HeadChange) and not _host_of_head(model) else ()
+    return head_obstacle(model.lm_head) or loss_obstacle(model, entry.patch.module, callees)

@@ -7,6 +7,7 @@ Errors are relative L2 errors against stock in fp32. In fp32 they must stay unde
 from __future__ import annotations
 
 import copy
+import functools
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -54,19 +55,20 @@ def compare_step(model: nn.Module, batch: dict[str, Any], *, backend: str, loss_
     with moepatch.patched(backend=backend):
         loss = _run(model, batch, tape.record(), ours.__setitem__, loss_scale)
         status = moepatch.status(model).to_dict()
+    run = functools.partial(_run, loss_scale=loss_scale, logits="logits" in ours)  # the loss group withholds them
     dtype = next(model.parameters()).dtype
     our_errors, stock_errors = _Errors(), _Errors()
     exact: dict[str, Tensor] = {}
     with moepatch.patched(disable="all"):
         if dtype == torch.float32:
             # Each gradient is compared and dropped as it appears, so memory holds two copies of the model, not three.
-            stock_loss = _run(model, batch, tape.replay(), lambda n, t: our_errors.add(n, ours.get(n), t), loss_scale)
+            stock_loss = run(model, batch, tape.replay(), lambda n, t: our_errors.add(n, ours.get(n), t))
         else:
             wide = {key: _widen(value) for key, value in batch.items()}
-            _run(copy.deepcopy(model).float(), wide, tape.replay(), exact.__setitem__, loss_scale)
+            run(copy.deepcopy(model).float(), wide, tape.replay(), exact.__setitem__)
             for name, tensor in exact.items():
                 our_errors.add(name, ours.get(name), tensor)
-            stock_loss = _run(model, batch, tape.replay(), lambda n, t: stock_errors.add(n, t, exact[n]), loss_scale)
+            stock_loss = run(model, batch, tape.replay(), lambda n, t: stock_errors.add(n, t, exact[n]))
     for name in ours.keys() - our_errors.names:  # transformers 4 leaves None where an idle expert's gradient is zero
         our_errors.add(name, ours[name], torch.zeros_like(ours[name]))
     checks = [Check("choice of experts", tape.wrong, 0), *_judge(our_errors, stock_errors, dtype)]
@@ -79,7 +81,12 @@ def _widen(value: Any) -> Any:
 
 
 def _run(
-    model: nn.Module, batch: dict[str, Any], routing: AbstractContextManager[None], sink: _Sink, loss_scale: float
+    model: nn.Module,
+    batch: dict[str, Any],
+    routing: AbstractContextManager[None],
+    sink: _Sink,
+    loss_scale: float,
+    logits: bool = True,
 ) -> float:
     """Hand the loss, the logits and every gradient to `sink`."""
 
@@ -97,7 +104,8 @@ def _run(
         with routing, _SliceOnce():
             output = model(**batch)
         sink("loss", output.loss.detach())
-        sink("logits", output.logits.detach())
+        if logits and isinstance(output.logits, Tensor):
+            sink("logits", output.logits.detach())
         (output.loss * loss_scale).backward()
     finally:
         for handle in handles:

@@ -53,6 +53,18 @@ def test_without_triton_the_reference_backend_is_checked(without):
     assert "Triton is not installed" in result.stderr
 
 
+@pytest.mark.parametrize("factor", [1.0, 1.01], ids=["right", "wrong"])
+def test_the_fused_loss_is_checked_when_it_is_on(factor, cli, monkeypatch):
+    kernel = cuda.cross_entropy
+    monkeypatch.setattr(cuda, "cross_entropy", lambda *args: factor * kernel(*args))
+    monkeypatch.setenv("MOEPATCH_ENABLE", "loss")
+    monkeypatch.setenv("MOEPATCH_DISABLE", ",".join(GROUPS))
+    report = cli(*QUICK, "--dtype", "fp32").json
+    assert groups_run(report, "triton") == {"loss"}
+    assert report["passed"] == (factor == 1)
+    assert any("lm_head.weight" in failure for failure in report["failures"]) == (factor != 1)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_right_kernels_pass(dtype, cli):
     result = cli("verify", "--layers", 2, "--steps", 1, "--dtype", dtype, "--json")

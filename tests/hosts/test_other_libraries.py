@@ -177,6 +177,24 @@ def test_ligers_forward_under_a_device_map_hook_is_credited_to_liger(liger):
     assert model.model.norm._old_forward is theirs
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("order", ["liger_first", "liger_last", "on_the_instance"])
+def test_the_loss_group_leaves_the_head_to_liger(liger, order):
+    model = one_layer()
+    stock = step(model)
+    if order == "liger_first":
+        liger.apply(())
+    moepatch.apply(disable="all", enable="loss", backend="triton", strict=True)
+    if order != "liger_first":
+        liger.apply((), model if order == "on_the_instance" else None)
+    assert_same(step(model), stock)
+    assert_fused(())
+    assert unreached(model)[""] == LIGERS_HEAD
+    assert not moepatch.status().to_dict()["problems"]
+    moepatch.revert()
+    assert model.forward.__func__.__module__.startswith("liger_kernel.")
+
+
 def dense_block(block, hidden):
     """A block as a kernel library writes it: it reads the experts' weights and never calls their module."""
     x = hidden.flatten(0, 1)

@@ -17,6 +17,7 @@ from tests.hosts.harness import (
     tiny_model,
     tokens,
     training_arguments,
+    unreached,
 )
 from tests.models.zoo import SPECIMENS
 
@@ -84,6 +85,32 @@ def test_sft(trl, tmp_path, build, loss_type):
     moepatch.apply(backend="triton")
     assert_same(train(), stock)
     assert_fused()
+
+
+@pytest.mark.parametrize("reads_logits", [False, True], ids=["as_installed", "reading_the_logits"])
+def test_the_loss_group_steps_aside(trl, tmp_path, reads_logits):
+    """Newer releases run the head themselves. Older ones, and the distillation trainers, do as `Reading` does."""
+
+    class Reading(trl.SFTTrainer):
+        def compute_loss(self, model, inputs, **rest):
+            outputs = model(input_ids=inputs["input_ids"], labels=inputs["labels"])
+            return outputs.loss + outputs.logits.square().mean()
+
+    def train():
+        model, recorder = text_model(), Recorder()
+        settings = trl.SFTConfig(**training_arguments(tmp_path, max_steps=1), gradient_checkpointing=False)
+        parts = {"train_dataset": dataset("text", [3, 6]), "processing_class": tokenizer(), "callbacks": [recorder]}
+        (Reading if reads_logits else trl.SFTTrainer)(model, settings, **parts).train()
+        return model, recorder.steps
+
+    stock = train()[1]
+    moepatch.apply(disable="all", enable="loss", backend="triton", strict=True)
+    model, ours = train()
+    assert_same(ours, stock)
+    assert_fused((), loss="TRL's SFTTrainer runs the head itself or reads the logits")
+    if "forward" in vars(model):
+        assert unreached(model)[""].startswith("trl.") and unreached(model)[""].endswith("runs the head")
+    assert not isinstance(text_model()(input_ids=tokens(), labels=tokens()).logits, torch.Tensor)
 
 
 def grpo(trl, folder, reward, **settings):

@@ -26,7 +26,7 @@ def test_family(name):
         trained = {n for n, _ in model.named_parameters() if ".indexer." not in n and "audio_tower." not in n}
         assert trained - {n for n, gradient in step.gradients.items() if gradient.any() or ".experts." in n} == set()
         called |= {patch["target"] for patch in step.status["patches"] if patch["calls"]}
-    parts = [part for part in family.parts if release(part.versions)]
+    parts = [part for part in family.parts if release(part.versions) and part.group != "loss"]
     assert called == {f"{family.module}.{part.attribute.format(family.prefix)}" for part in parts}
 
 

@@ -1,5 +1,6 @@
 """A user's own modeling module: a renamed copy of a built-in one, with or without changes."""
 
+import contextlib
 import importlib
 import inspect
 import re
@@ -16,7 +17,7 @@ from moepatch.hf.families import FAMILIES
 from moepatch.measure.parity import compare_step
 from moepatch.patching.manifest import Manifest
 from tests.machine import DEVICE, GPU, ROOT, succeed
-from tests.models.checks import assert_fused, assert_parity, assert_same, calls, train_step
+from tests.models.checks import assert_fused, assert_parity, assert_same, calls, take_gradients, train_step
 from tests.models.zoo import SPECIMENS, cases, release, text_batch
 
 FAMILY = {family.name: family for family in FAMILIES}
@@ -204,3 +205,76 @@ def test_the_example_patches_remote_code(tmp_path):
     assert "not reached" not in output
     stock, patched = map(float, re.search(r"loss: stock (\S+), patched (\S+)", output).groups())
     assert patched == pytest.approx(stock, rel=1e-4)
+
+
+HEAD = """
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import Qwen3ForCausalLM
+from transformers.modeling_outputs import CausalLMOutput
+
+
+class AcmeForCausalLM(Qwen3ForCausalLM):
+    def forward(self, input_ids, attention_mask, labels=None):
+        hidden = self.model(input_ids, attention_mask).last_hidden_state
+        {}
+        return CausalLMOutput(loss=loss, logits=logits)
+"""
+LOGITS, LOSS = "logits = self.lm_head(hidden)", "loss = self.loss_function(logits, labels, self.vocab_size)"
+OWN_LOSS = "loss = F.cross_entropy(logits[:, :-1].reshape(-1, logits.size(-1)), labels[:, 1:].reshape(-1), {})"
+HEADS = {
+    "scaled": ([f"{LOGITS} * 3 / 2", LOSS], None),
+    "own_loss": ([LOGITS, OWN_LOSS.format("reduction='sum'")], None),
+    "smoothed": ([LOGITS, OWN_LOSS.format("label_smoothing=0.1")], "smoothed"),
+    "learnt_scale": ([f"{LOGITS} / self.model.norm.weight[0]", LOSS], "other than a positive number"),
+    "capped": ([f"{LOGITS}.tanh()", LOSS], r"needs the logits .*tanh"),
+    "z_loss": ([LOGITS, f"{LOSS} + torch.logsumexp(logits, -1).mean()"], "needs the logits .*logsumexp"),
+    "masked_in_place": ([LOGITS, "logits[..., 5] = 0", LOSS], r"needs the logits .*\[\.\.\., 5\]"),
+    "asked_its_type": ([LOGITS, f"{LOSS} * isinstance(logits, torch.Tensor)"], "needs the logits .*isinstance"),
+    "another_mode": ([f"with torch.autocast('cpu', enabled=False): {LOGITS}", LOSS], "needs the logits .*autocast"),
+}
+
+
+def head_of_its_own(write_module, lines):
+    module = write_module(HEAD.format("\n        ".join(lines)))
+    model = build(module, "qwen3")
+    moepatch.register_family(module, like="qwen3")
+    return model
+
+
+def loss_step(model):
+    output = model(**text_batch())
+    output.loss.backward()
+    return output.logits, {"loss": output.loss.detach(), **take_gradients(model)}
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_a_forks_head_is_fused_or_gives_its_own_result(head, write_module):
+    lines, words = HEADS[head]
+    model = head_of_its_own(write_module, lines)
+    stock_logits, stock = loss_step(model)
+    with pytest.warns(moepatch.MoepatchWarning, match=words) if words else contextlib.nullcontext():
+        moepatch.apply(disable="all", enable="loss", backend="triton")
+        logits, ours = loss_step(model)
+    assert_same(ours, stock)
+    assert calls("loss") == (0 if words else 1)
+    assert torch.equal(logits, stock_logits) if words else not isinstance(logits, torch.Tensor)
+
+
+def test_a_head_whose_input_is_overwritten_before_the_loss_is_an_error(write_module):
+    model = head_of_its_own(write_module, [LOGITS, "hidden.mul_(2)", LOSS])
+    moepatch.apply(enable="loss", backend="reference")
+    with pytest.raises(moepatch.PatchError, match="overwrites lm_head's input"):
+        model(**text_batch())
+
+
+@pytest.mark.parametrize("like", cases(["qwen3_vl_moe"]))
+def test_a_forks_copied_head_is_fused(like, write_module):
+    module = write_module(forked_source(like))
+    model = build(module, like)
+    moepatch.register_family(module, like=like)
+    moepatch.apply(enable="loss")
+    step = compare_step(model, SPECIMENS[like].batch(model), backend="reference")
+    assert_fused(step.status, {**SPECIMENS[like].calls, "loss": 1}, "reference")
+    assert_parity(step)

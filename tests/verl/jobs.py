@@ -90,7 +90,41 @@ def engine(library):
         doctor = subprocess.run([sys.executable, "-m", "moepatch", "doctor", "--json"], capture_output=True, text=True)
         result["workers"] = json.loads(doctor.stdout)["processes"]
     torch.distributed.barrier()
-    return result
+    return {**result, "heads": heads(library, worker)}
+
+
+def heads(library, worker):
+    """With the `loss` group alone: an eval pass, and a step on a loss that takes the entropy too, for each setting."""
+    visual = TrainingWorker(worker_config(library, "visual"))
+    visual.reset()
+    temperatures = torch.linspace(0.5, 1.4, len(sequences()))
+    cases = {
+        "packed": (worker, {}),
+        "padded": (worker, {"use_remove_padding": False}),
+        "packed, a temperature each": (worker, {"temperature": temperatures}),
+        "padded, a temperature each": (worker, {"temperature": temperatures, "use_remove_padding": False}),
+        "visual": (visual, {}),
+        "needs the logits": (worker, {"calculate_sum_pi_squared": True}),
+    }
+
+    def loss(model_output, **rest):
+        value, metrics = sft_loss(None, model_output, **rest)
+        return value - 0.1 * model_output["entropy"].values().mean(), metrics
+
+    def data(settings, **more):
+        made = batch(calculate_entropy=True, **{k: v for k, v in settings.items() if k != "temperature"}, **more)
+        return made.set("temperature", settings["temperature"]) if "temperature" in settings else made
+
+    results = {}
+    for name, (one, settings) in cases.items():
+        if library:
+            sys.modules["moepatch"].revert()
+            sys.modules["moepatch"].apply(disable="all", enable="loss", strict=True)
+        one.set_loss_fn(loss)
+        out = one.infer_batch(data(settings, compute_loss=False))
+        one.train_batch(data(settings))
+        results[name] = {key: out[key].values() for key in ("log_probs", "entropy")} | {"status": model_status(one)}
+    return results
 
 
 def shared(library):
@@ -104,6 +138,8 @@ def shared(library):
             # Liger's norm takes rsqrt from libdevice, which Triton's interpreter lacks.
             language = importlib.import_module("triton.language")
             importlib.import_module("liger_kernel.ops.rms_norm").rsqrt = lambda x, tl=language: tl.rsqrt(x)
+        if library:
+            sys.modules["moepatch"].apply(enable="loss")  # it must leave the head to verl
         worker = TrainingWorker(worker_config(library, model, **(settings if library else {})))
         results.append({**train(worker), "status": model_status(worker)})
     return results

@@ -23,11 +23,12 @@ class Rank(NamedTuple):
 
 
 def write_models(folder):
-    """Tiny Qwen3-MoEs with a tokenizer; and chats to train on."""
+    """Tiny Qwen3-MoEs and a Qwen3-VL-MoE, with a tokenizer; and chats to train on."""
     import pandas
     import tokenizers
     import transformers
 
+    from tests.models.zoo import SPECIMENS
     from tests.tiny import tiny_model
 
     words = ["[pad]", "[end]", "user", "assistant", *(f"w{i}" for i in range(28))]
@@ -43,6 +44,8 @@ def write_models(folder):
         model = tiny_model(vocab_size=32, num_experts=4, initializer_range=0.1, **settings)
         model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
+    SPECIMENS["qwen3_vl_moe"].build().save_pretrained(folder / "visual")
+    tokenizer.save_pretrained(folder / "visual")
     turns = [{"user": f"w{i} w{2 * i}", "assistant": f"w{3 * i} " * (i + 1)} for i in range(4)]
     chats = [[{"role": role, "content": text} for role, text in turn.items()] for turn in turns]
     pandas.DataFrame({"messages": chats}).to_parquet(folder / "chats.parquet")

@@ -31,11 +31,11 @@ def assert_same_outputs(ours, theirs):
     assert_close(ours["entropy"], theirs["entropy"])
 
 
-def assert_same_gradients(patched, stock, steps):
+def assert_same_gradients(patched, stock, steps, nonzero=slice(None)):
     assert len(patched.steps) == len(stock.steps) == steps
     for ours, theirs in zip(patched.steps, stock.steps, strict=True):
         assert theirs["status"] is None
-        assert all(gradient.any() for gradient in theirs["gradients"])
+        assert all(gradient.any() for gradient in theirs["gradients"][nonzero])
         for got, want in zip(ours["gradients"], theirs["gradients"], strict=True):
             assert_close(got, want)
 
@@ -55,8 +55,18 @@ def summaries(rank):
     return [line for line in rank.log.splitlines() if "moepatch" in line and " in rank " in line]
 
 
-def test_the_fsdp2_engine_on_two_ranks(models):
-    stock_ranks, patched_ranks = stock_and_patched("engine", models, ranks=2)
+@pytest.fixture(scope="module")
+def engine(models):
+    """Two steps with the default groups, then one for each case of the `loss` group."""
+    return stock_and_patched("engine", models, ranks=2)
+
+
+def steps_of(ranks, which):
+    return [rank._replace(steps=rank.steps[which]) for rank in ranks]
+
+
+def test_the_fsdp2_engine_on_two_ranks(engine):
+    stock_ranks, patched_ranks = (steps_of(ranks, slice(2)) for ranks in engine)
     for stock, patched in zip(stock_ranks, patched_ranks, strict=True):
         assert_fused(patched)
         assert_same_outputs(patched.result, stock.result)
@@ -68,11 +78,28 @@ def test_the_fsdp2_engine_on_two_ranks(models):
         for name in before:
             assert torch.equal(before[name], stock_before[name])
             assert_close(after[name], stock_after[name])
-        assert [line.endswith(SUMMARY) for line in summaries(patched)] == [True]
+        assert [line.endswith(SUMMARY) for line in summaries(patched) if "Qwen3VL" not in line] == [True]
         assert not summaries(stock)
     workers = patched_ranks[0].result["workers"]
     assert sorted(worker["rank"] for worker in workers) == ["0", "1"]
     assert all(any(patch["calls"] for patch in worker["status"]["patches"]) for worker in workers)
+
+
+def test_log_probs_and_entropy_without_the_logits(engine):
+    """The head is untied, so FSDP2 shards it apart."""
+    for stock, patched in zip(*(steps_of(ranks, slice(2, None)) for ranks in engine), strict=True):
+        assert_same_gradients(patched, stock, steps=6, nonzero=slice(-2, None))  # the vision tower sees no image
+        for name, ours in patched.result["heads"].items():
+            assert_same_outputs(ours, stock.result["heads"][name])
+            status = ours["status"]
+            ran = {p["target"].rpartition(".")[2]: p["calls"] for p in status["patches"] if p["calls"]}
+            reasons = [reason for p in status["patches"] for reason in p["fallbacks"]]
+            if name == "needs the logits":
+                assert not ran and "verl needs the logits for calculate_sum_pi_squared" in reasons
+            else:
+                assert ran == {"forward_with_normal_backend" if name == "visual" else "forward": {"triton": 2}}
+                assert not reasons
+            assert not status["problems"] and "" not in [module["module"] for module in status["unreached"]]
 
 
 def test_the_sft_trainer(models):
@@ -103,6 +130,10 @@ def test_with_verls_fused_head_and_with_liger(models):
     assert_same_gradients(patched, stock, steps=2)
     fused_head, liger = (result["status"] for result in patched.result)
     assert {patch["group"] for patch in model_patches(fused_head) if patch["calls"]} == GROUPS
+    assert [list(patch["fallbacks"]) for patch in fused_head["patches"] if patch["fallbacks"]] == [
+        ["verl runs the head itself (use_fused_kernels)"]
+    ]
+    assert not fused_head["problems"]
     (head,) = fused_head["unreached"]
     assert head["reason"].startswith("verl.") and head["reason"].endswith("runs the head")
     assert {module["type"] for module in liger["unreached"]} >= {"Qwen3MoeRMSNorm", "Qwen3MoeExperts"}

@@ -9,6 +9,8 @@ from __future__ import annotations
 import ast
 from typing import NamedTuple
 
+from moepatch.patching.fingerprint import fingerprint
+
 LOSS_MODULE, LOSS_FUNCTION = "transformers.loss.loss_utils", "ForCausalLMLoss"
 MODELS_LOSS = "self.loss_function"
 _HEAD = "self.lm_head"
@@ -41,27 +43,44 @@ class _Reader:
 
     def read(self) -> Flow:
         unknown = [self._escape(node) for node in self._nodes] if self._in_model else []
-        unknown += [self._use(node, False) for node in self._nodes if self._in_model and _calls(node) == _HEAD]
+        unknown += [self._read(node, False) for node in self._nodes if self._in_model and _calls(node) == _HEAD]
         for name, packed in self._names:  # grows as assignments are found
             reads = [n for n in self._nodes if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Load)]
-            unknown += [self._use(node, packed) for node in reads]
-            changes = [n for n in self._nodes if isinstance(n, ast.AugAssign) and ast.unparse(n.target) == name]
-            unknown += changes
+            unknown += [self._read(node, packed) for node in reads]
+            unknown += [n for n in self._nodes if isinstance(n, ast.AugAssign) and ast.unparse(n.target) == name]
         first = next((node for node in unknown if node is not None), None)
         code = None if first is None else ast.unparse(first).partition("\n")[0][:60]
         return Flow(tuple(dict.fromkeys(self._callees)), code)
 
     def _escape(self, node: ast.AST) -> ast.AST | None:
-        """The forward gets a view of the model as `self`, which no other code may see."""
+        """The forward gets a view of the model as `self`, which code that we have not read must not see."""
         if _calls(node) == "super":
             return node
         parent = self._parents.get(node)
         if isinstance(node, ast.Name) and node.id == "self" and not isinstance(parent, ast.Attribute):
-            return None if _calls(parent) in ("getattr", "hasattr") else parent
+            callee = _calls(parent) or ""
+            return None if callee in ("getattr", "hasattr") or self._leaves_head_alone(callee) else parent
         if isinstance(node, ast.Attribute) and ast.unparse(node) == _HEAD:
             called = isinstance(parent, ast.Call) and parent.func is node and len(parent.args) == 1
+            called = called and not getattr(parent, "keywords", None)
             return None if called or (isinstance(parent, ast.Attribute) and parent.attr == "weight") else parent
         return None
+
+    def _leaves_head_alone(self, helper: str) -> bool:
+        if helper not in self._others:
+            return False
+        return not any(
+            "lm_head" in ast.unparse(self._others[name]) for name in fingerprint(self._others, helper).covers
+        )
+
+    def _read(self, node: ast.AST, packed: bool) -> ast.AST | None:
+        """The product is put off until the loss, so it must not be moved into or out of `no_grad` or `autocast`."""
+        around = node
+        while around in self._parents:
+            around = self._parents[around]
+            if isinstance(around, ast.With | ast.FunctionDef):
+                return around
+        return self._use(node, packed)
 
     def _use(self, node: ast.AST, packed: bool) -> ast.AST | None:
         """The code around `node` that is not understood, if any."""
@@ -85,10 +104,11 @@ class _Reader:
                 return self._use(parent, False)
             case ast.Subscript(ctx=ast.Load()) if parent.value is node:
                 return self._use(parent, False)
-            case ast.Attribute(attr="device"):
+            case ast.Attribute(attr="device" | "shape" | "size"):
                 return None
-            case ast.Attribute(attr=method) if method in _METHODS and _calls(self._parents[parent]):
-                return self._use(self._parents[parent], False)
+            case ast.Attribute(attr=method) if isinstance(call := self._parents[parent], ast.Call):
+                plain = call.func is parent and not call.keywords
+                return self._use(call, False) if plain and method in _METHODS else call
             case ast.Call() | ast.keyword():
                 return self._passed(node)
         return parent

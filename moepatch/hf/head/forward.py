@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
@@ -18,7 +19,7 @@ from moepatch.hf.head.obstacles import caller_obstacle, head_obstacle, loss_obst
 from moepatch.hf.head.pending import HeadCall, PendingLogits
 from moepatch.hf.head.withheld import WithheldLogits
 from moepatch.hf.recognise import _as_written, _definitions
-from moepatch.patching.changes import MethodChange, owner_of
+from moepatch.patching.changes import BodyChange, MethodChange, owner_of
 from moepatch.patching.gates import Refusal
 from moepatch.patching.patch import Change
 from moepatch.patching.site import Site
@@ -32,12 +33,21 @@ _UNKNOWN = (
 )
 
 
+_sites: weakref.WeakKeyDictionary[Callable[..., Any], Site] = weakref.WeakKeyDictionary()
+
+
+def is_served(forward: Any) -> bool:
+    """Whether this function is a patched forward that is switched on, and so takes `READER`."""
+    return isinstance(forward, FunctionType) and forward in _sites and _sites[forward].enabled
+
+
 class HeadChange(MethodChange):
     def __init__(self, module: ModuleType, name: str, site: Site, written: FunctionType, flow: Flow) -> None:
-        self.callees = flow.callees
         super().__init__(
             module, name, getattr(module, name), "forward", lambda original: _wrap(original, site, written, flow)
         )
+        self.callees = flow.callees
+        _sites[self.replacement] = site
 
 
 def wrap_head(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
@@ -47,6 +57,28 @@ def wrap_head(module: ModuleType, attribute: str, site: Site) -> Change | Refusa
         return Refusal("the module no longer defines it", _UNKNOWN)
     if (owner := owner_of(kind.forward)).partition(".")[0] in FUSE_THE_HEAD:
         return Refusal(f"{owner} has replaced it, and runs the head")
+    found = _read(module, attribute)
+    if isinstance(found, Refusal):
+        return found
+    written, flow = found
+    if not flow.callees or "labels" not in inspect.signature(written).parameters:
+        return Refusal("it makes no loss of labels and lm_head's logits", _UNKNOWN)
+    return HeadChange(module, name, site, written, flow)
+
+
+def wrap_hosts_forward(module: ModuleType, name: str, site: Site) -> Change | Refusal:
+    """For a function that a host makes the forward of model classes, and that returns the logits."""
+    if not hasattr(module, name):
+        return Refusal("this release of the host lacks it")
+    found = _read(module, name)
+    if isinstance(found, Refusal):
+        return found
+    written, flow = found
+    _sites[written] = site
+    return BodyChange(module, name, lambda original: _wrap(original, site, written, flow))
+
+
+def _read(module: ModuleType, attribute: str) -> tuple[FunctionType, Flow] | Refusal:
     written = _as_written(module, attribute)
     if isinstance(written, Refusal):
         return written
@@ -54,11 +86,9 @@ def wrap_head(module: ModuleType, attribute: str, site: Site) -> Change | Refusa
         flow = _flow(inspect.getsource(module), attribute)
     except (OSError, TypeError):
         return Refusal("its source is not available to check", "Install the package with its .py files.")
-    if flow.unknown:
-        return Refusal(f"it needs the logits or the head for `{flow.unknown}`", _UNKNOWN)
-    if not flow.callees or "labels" not in inspect.signature(written).parameters:
-        return Refusal("it makes no loss of labels and lm_head's logits", _UNKNOWN)
-    return HeadChange(module, name, site, written, flow)
+    return (
+        Refusal(f"it needs the logits or the head for `{flow.unknown}`", _UNKNOWN) if flow.unknown else (written, flow)
+    )
 
 
 @functools.lru_cache(maxsize=64)

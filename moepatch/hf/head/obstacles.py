@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from moepatch.hf.head.flow import LOSS_FUNCTION, LOSS_MODULE, MODELS_LOSS, Flow, follow
@@ -50,6 +50,10 @@ def head_obstacle(head: Any) -> str | None:
         return f"lm_head is a {kind.__module__}.{kind.__name__} (an adapter, or quantised?), not a plain Linear"
     if head.bias is not None:
         return "lm_head has a bias"
+    weight = head._parameters.get("weight")
+    if weight is not None and type(weight) not in (Tensor, nn.Parameter):
+        if type(weight).__name__ != "DTensor":  # FSDP2 gathers it for the call
+            return f"lm_head's weight is a {type(weight).__name__} (quantised?), not a plain tensor"
     if every_module._global_forward_hooks or not all(_only_shards(hook) for hook in _hooks(head)):
         return "lm_head has a hook, which would not see the logits"
     name = inner_forward(head)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moepatch import ops
+from moepatch.errors import PatchError
 from moepatch.hf.head.obstacles import inner_forward, is_hooked
 from moepatch.hf.head.withheld import WithheldLogits
 from moepatch.patching.site import Site
@@ -27,9 +28,11 @@ class HeadCall:
         self.site, self.head, self.hidden = site, head, hidden
         self.fused = False
         self._logits: Tensor | None = None
+        self._version = _version(hidden)
 
     def logits(self) -> Tensor:
         if self._logits is None:
+            self._check_unchanged()
             self._logits = self.head(self.hidden)
         return self._logits
 
@@ -37,10 +40,17 @@ class HeadCall:
         """`compute(hidden, weight)`, where the head would multiply them. After `None`, `logits` has stock's."""
         if self._logits is not None:
             return None
+        self._check_unchanged()
         head: Any = self.head
         results = self._inside_hooks(compute) if is_hooked(head) else compute(self.hidden, head.weight)
         self.fused = self.fused or results is not None
         return results
+
+    def _check_unchanged(self) -> None:
+        if _version(self.hidden) != self._version:
+            raise PatchError(
+                f"{self.site.target} overwrites lm_head's input before the loss. Leave loss out of enable."
+            )
 
     def _inside_hooks(self, compute: Callable[[Tensor, Tensor], Results | None]) -> Results | None:
         """A sharded or offloaded weight is there only during the module's own call, so that call does the work."""
@@ -77,6 +87,14 @@ class PendingLogits(WithheldLogits):
         self.call, self.steps = call, steps
         self.device = call.hidden.device
 
+    @property
+    def shape(self) -> torch.Size:
+        rows = _arranged(self.call.hidden[..., :0], self.steps).shape[:-1]
+        return torch.Size((*rows, self.call.head.out_features))  # type: ignore[arg-type]
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
     def float(self) -> PendingLogits:
         return self._then("float")
 
@@ -92,8 +110,9 @@ class PendingLogits(WithheldLogits):
 
     def __getitem__(self, index: Any) -> PendingLogits | Tensor:
         parts = index if isinstance(index, tuple) else ()
-        if len(parts) > 1 and all(part is ... or isinstance(part, slice) for part in parts):
-            if parts[-1] == slice(None):
+        if parts and all(part is ... or isinstance(part, slice) for part in parts):
+            short = len(parts) < len(self.shape) and not any(part is ... for part in parts)
+            if short or parts[-1] == slice(None):
                 return self._then("index", index)
         return self._give_way("picks among the logits")[index]
 
@@ -125,12 +144,20 @@ class PendingLogits(WithheldLogits):
         return logits
 
     def log_probs(self, labels: Tensor, temperature: Any, entropy: bool) -> Results | None:
-        """Each label's log-prob and, if asked for, each entropy, under these logits over `temperature`."""
+        """Each label's log-prob and, if asked for, each entropy, under these logits over `temperature`.
+
+        That is a number, or a tensor that broadcasts against `labels`.
+        """
 
         def compute(hidden: Tensor, weight: Tensor) -> Results | None:
-            x, scale = _arranged(hidden, self.steps), self._temperature() * temperature
+            x, scale = _arranged(hidden, self.steps), self._temperature()
+            if isinstance(temperature, Tensor):
+                x = (x / temperature[..., None]).to(x.dtype)  # the head is linear
+            else:
+                scale *= temperature
             results = ops.token_log_probs(self.call.site, x, weight, labels.to(x.device), scale, -100, entropy)
-            return results and tuple(result for result in results if result is not None)
+            # They are views, which FSDP2 warns of.
+            return results and tuple(result.clone() for result in results if result is not None)
 
         return self.call.fuse(compute)
 
@@ -140,7 +167,7 @@ class PendingLogits(WithheldLogits):
         site, hidden = self.call.site, self.call.hidden
         if label_smoothing or reduction not in ("mean", "sum") or any(value is not None for value in more.values()):
             return ops.decline(site, "its cross-entropy is smoothed, weighted or not reduced")
-        if labels.ndim != 1 or _arranged(hidden[..., :0], self.steps).shape[:-1] != labels.shape:
+        if labels.ndim != 1 or self.shape[:-1] != labels.shape:
             return ops.decline(site, "the labels are not one for each row of the logits", expected=True)
 
         def compute(hidden: Tensor, weight: Tensor) -> Results | None:
@@ -174,6 +201,10 @@ class PendingLogits(WithheldLogits):
 
 
 _ODD_SCALE = "scales the logits by something other than a positive number"
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version
 
 
 def _is_scale(value: object) -> bool:

@@ -1,0 +1,371 @@
+"""The `loss` group among other code: who gets the logits, what is never bypassed, and the hosts of one process."""
+
+import copy
+import functools
+import inspect
+import os
+import pickle
+from types import MethodType
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from transformers.loss import loss_utils
+
+import moepatch
+from moepatch.measure.parity import STOCK_FACTOR, compare_step
+from tests.hosts.harness import (
+    Recorder,
+    assert_fused,
+    assert_same,
+    calls,
+    logged,
+    need,
+    patches,
+    step,
+    tiny_model,
+    tokens,
+    training_arguments,
+    unreached,
+)
+from tests.hosts.test_trainer import pad
+from tests.machine import DEVICE, GPU
+
+
+def loss_only(**options):
+    return moepatch.apply(disable="all", enable="loss", **{"backend": "triton", **options})
+
+
+def head_reason(model):
+    return unreached(model).get("")
+
+
+def forward(model):
+    return model(input_ids=tokens(), labels=tokens())
+
+
+def test_plain_apply_returns_the_logits_and_leaves_the_head_alone():
+    model = tiny_model()
+    functions = type(model).forward, transformers.Trainer.training_step
+    moepatch.apply(backend="reference", strict=True)
+    assert (type(model).forward, transformers.Trainer.training_step) == functions
+    assert isinstance(forward(model).logits, torch.Tensor)
+    assert not unreached(model)
+
+
+def test_evaluation_and_calls_without_labels_return_the_logits():
+    model = tiny_model()
+    stock = forward(model).logits
+    loss_only(strict=True)
+    with torch.no_grad():
+        assert torch.equal(forward(model).logits, stock)
+    assert_fused(())
+    assert torch.equal(model(input_ids=tokens()).logits, stock)
+    assert torch.equal(forward(model.eval()).logits, stock)
+    reasons = [reason for patch in patches() for reason in patch["fallbacks"]]
+    assert not calls() and ["without labels" in reasons[0], "eval mode" in reasons[1]] == [True, True]
+
+
+@pytest.mark.skipif(GPU, reason="needs CPU tensors")
+def test_auto_leaves_the_logits_on_a_cpu():
+    loss_only(backend="auto", strict=True)
+    assert isinstance(forward(tiny_model()).logits, torch.Tensor)
+    assert_fused((), loss="no kernels for cpu")
+
+
+def test_reading_withheld_logits_names_the_cause():
+    loss_only(backend="reference")
+    logits = forward(tiny_model()).logits
+    reads = (
+        lambda: logits.shape,
+        lambda: logits.float(),
+        lambda: logits[..., :-1, :],
+        lambda: logits / 2,
+        lambda: 1 - logits,
+        lambda: len(logits),
+        lambda: list(logits),
+        lambda: torch.argmax(logits, -1),
+        lambda: F.cross_entropy(logits, tokens()),
+    )
+    for read in reads:
+        with pytest.raises(moepatch.MoepatchError, match=r"`loss` group .* without the logits"):
+            read()
+    assert "withheld" in repr(pickle.loads(pickle.dumps(copy.deepcopy(logits))))
+
+
+def test_the_model_shows_no_trace_during_a_call_or_after_a_failed_one():
+    model, seen = tiny_model(), []
+    stock, signature = step(model), inspect.signature(model.forward)
+    state = [set(vars(module)) for module in model.modules()]
+    loss_only(strict=True)
+    assert inspect.signature(model.forward) == signature
+    # As a logit lens would, or another thread.
+    lens = model.model.register_forward_hook(lambda _, args, out: seen.append(model.lm_head(out[0]).shape))
+    with pytest.raises(moepatch.OptionError, match="the label 99"):
+        model(input_ids=tokens(), labels=torch.full_like(tokens(), 99))
+    lens.remove()
+    assert seen == [(2, 7, 32)] and [set(vars(module)) for module in model.modules()] == state
+    for twin in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_same(step(twin), stock)
+    assert calls() == {"loss": 3}
+
+
+def test_labels_by_position_and_labels_that_do_not_fit():
+    model = tiny_model()
+    before = list(inspect.signature(model.forward).parameters).index("labels") - 1
+    stock = forward(model).loss
+    loss_only(strict=True)
+    torch.testing.assert_close(model(tokens(), *[None] * before, tokens()).loss, stock)
+    assert_fused({"loss"})
+    with pytest.raises(ValueError, match="batch_size"):
+        model(input_ids=tokens(), labels=tokens(), logits_to_keep=2)
+
+
+def adapted(**settings):
+    def change(model, monkeypatch):
+        peft = need("peft")
+        peft.get_peft_model(model, peft.LoraConfig(r=4, init_lora_weights=False, **settings))
+
+    return change
+
+
+def with_bias(model, monkeypatch):
+    model.lm_head.bias = torch.nn.Parameter(torch.randn(32, device=DEVICE))
+
+
+def with_accelerate_hook(model, monkeypatch):
+    hooks = need("accelerate.hooks")
+    doubling = type("Doubling", (hooks.ModelHook,), {"post_forward": lambda self, module, output: 2 * output})
+    hooks.add_hook_to_module(model.lm_head, hooks.SequentialHook(hooks.AlignDevicesHook(), doubling()))
+
+
+def with_own_forward(model, monkeypatch):
+    model.lm_head.forward = MethodType(lambda head, x: F.linear(x, head.weight).tanh(), model.lm_head)
+
+
+def with_own_loss(model, monkeypatch):
+    model.loss_function = lambda logits, *args, **kwargs: logits.logsumexp(-1).square().mean()
+
+
+def rebinding(holder, name):
+    def change(model, monkeypatch):
+        theirs = getattr(holder, name)
+        monkeypatch.setattr(holder, name, functools.wraps(theirs)(lambda x, *a, **k: theirs(x.tanh(), *a, **k)))
+
+    return change
+
+
+def hooked(register, hook):
+    return lambda model, monkeypatch: getattr(model.lm_head, register)(hook)
+
+
+OBSTACLES = {
+    "lora": (adapted(target_modules=["lm_head", "q_proj"]), "peft.tuners.lora"),
+    "modules_to_save": (adapted(target_modules=["q_proj"], modules_to_save=["lm_head"]), "ModulesToSaveWrapper"),
+    "bias": (with_bias, "has a bias"),
+    "hook": (hooked("register_forward_hook", lambda head, args, logits: logits.tanh()), "has a hook"),
+    "backward_hook": (hooked("register_full_backward_pre_hook", lambda _, grads: (grads[0].sign(),)), "has a hook"),
+    "accelerate_hook": (with_accelerate_hook, "more than move"),
+    "instance_forward": (with_own_forward, "a forward set on the instance"),
+    "loss_function": (with_own_loss, "its own loss_function"),
+    "rebound_helper": (rebinding(loss_utils, "fixed_cross_entropy"), "has replaced fixed_cross_entropy"),
+    "rebound_torch": (rebinding(F, "cross_entropy"), "has replaced nn.functional.cross_entropy"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding)")
+@pytest.mark.parametrize("obstacle", OBSTACLES)
+def test_nothing_on_the_head_is_bypassed(obstacle, monkeypatch):
+    (change, words), model = OBSTACLES[obstacle], tiny_model()
+    loss_only()
+    change(model, monkeypatch)
+    with pytest.warns(moepatch.MoepatchWarning, match=words):
+        ours = step(model)
+    assert_fused((), loss=words)
+    assert words in head_reason(model)
+    assert isinstance(forward(model).logits, torch.Tensor)
+    moepatch.apply(strict=True)
+    with pytest.raises(moepatch.FallbackError, match=words):
+        forward(model)
+    moepatch.revert()
+    assert_same(ours, step(model))
+
+
+@pytest.mark.slow
+def test_a_quantised_head_is_left_alone():
+    bitsandbytes, model = need("bitsandbytes"), tiny_model()
+    head = bitsandbytes.nn.Linear4bit(model.config.hidden_size, 32, bias=False, quant_type="nf4")
+    model.lm_head = head.to(DEVICE)
+    stock = step(model)
+    loss_only()
+    with pytest.warns(moepatch.MoepatchWarning, match="Linear4bit"):
+        assert_same(step(model), stock)
+    assert_fused((), loss="Linear4bit")
+
+
+@pytest.mark.parametrize("hook", [False, True], ids=["bare", "under_a_hook"])
+def test_a_call_that_the_op_declines_gets_stocks_loss_and_logits(hook):
+    model = tiny_model(mlp_only_layers=[0, 1]).double()
+    if hook:
+        hooks = need("accelerate.hooks")
+        hooks.add_hook_to_module(model.lm_head, hooks.AlignDevicesHook())
+    stock, logits = step(model), forward(model).logits
+    loss_only()
+    with pytest.warns(moepatch.MoepatchWarning, match="float64"):
+        assert_same(step(model), stock)
+    assert torch.equal(forward(model).logits, logits)
+
+
+def test_peft_with_the_head_frozen():
+    peft = need("peft")
+    config = peft.LoraConfig(r=4, init_lora_weights=False, target_modules=["q_proj"], task_type="CAUSAL_LM")
+    model = peft.get_peft_model(tiny_model(), config)
+    stock = step(model)
+    loss_only(strict=True)
+    assert_same(step(model), stock)
+    assert_fused({"loss"})
+    assert "base_model.model" not in unreached(model)
+
+
+@pytest.mark.parametrize("first", ["hooks", "apply"])
+def test_an_offloaded_head(first):
+    """Its weight is on the meta device but for the length of the head's own call."""
+    accelerate = need("accelerate")
+
+    def offloaded():
+        model = tiny_model().requires_grad_(False)
+        model.model.requires_grad_(True)
+        accelerate.cpu_offload(model.lm_head, DEVICE)
+        return accelerate.hooks.add_hook_to_module(
+            model, accelerate.hooks.AlignDevicesHook(DEVICE, io_same_device=True)
+        )
+
+    stock = step(offloaded())
+    if first == "apply":
+        loss_only(strict=True)
+    model = offloaded()
+    inner = model.lm_head._old_forward
+    if first == "hooks":
+        loss_only(strict=True)
+        assert "call moepatch.attach(model)" in head_reason(model)
+        moepatch.attach(model)
+    assert_same(step(model), stock)
+    assert_fused({"loss"})
+    with pytest.raises(moepatch.OptionError, match="the label 99"):
+        model(input_ids=tokens(), labels=torch.full_like(tokens(), 99))
+    assert model.lm_head._old_forward is inner and head_reason(model) is None
+
+
+def test_data_parallels_replicas_keep_their_logits():
+    replica = tiny_model()
+    replica._is_replica = True  # as `torch.nn.parallel.replicate`, which needs several GPUs, marks them
+    loss_only(strict=True)
+    assert isinstance(forward(replica).logits, torch.Tensor)
+    assert_fused((), loss="DataParallel")
+
+
+@pytest.mark.parametrize("broken", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["one_graph", "broken"])
+def test_compiled(broken):
+    model = tiny_model(num_hidden_layers=0, use_cache=False)  # tracing is slow, and layers have their own tests
+    if broken:
+        model.model.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    stock = step(model)
+    torch._dynamo.reset()
+    loss_only(strict=True)
+    model.compile(fullgraph=not broken, backend="aot_eager")
+    assert_same(step(model), stock)
+    assert_fused({"loss"})
+    with pytest.raises(moepatch.MoepatchError, match="without the logits"):
+        forward(model).logits.sum()
+    if not broken:
+        moepatch.revert()
+        assert isinstance(forward(model).logits, torch.Tensor)
+
+
+def test_fp16_gradients_survive_under_a_loss_scale():
+    """Unscaled, this head's gradient is below fp16's smallest number for most of the vocabulary."""
+    model = tiny_model(vocab_size=1003).half()
+    batch = {"input_ids": tokens(shape=(2, 32)), "labels": tokens(1, (2, 32)), "num_items_in_batch": 2**20}
+    loss_only(strict=True)
+    compared = compare_step(model, batch, backend="triton", loss_scale=2.0**24)
+    assert [check for check in compared.checks if not check.passed] == []
+    assert compared.gradients["lm_head.weight"].any(1).all()
+    assert_fused({"loss"})
+
+
+def train(folder, trainer_settings=(), **settings):
+    data = [{"input_ids": tokens(n, (n,)).cpu()} for n in (3, 8, 2, 6, 5, 4, 7, 3)]
+    model, recorder = tiny_model(output_router_logits=True, router_aux_loss_coef=0.1), Recorder()
+    settings = training_arguments(folder, per_device_train_batch_size=2, gradient_accumulation_steps=2, **settings)
+    arguments = transformers.TrainingArguments(**settings)
+    trainer = transformers.Trainer(
+        model, arguments, data_collator=pad, train_dataset=data, callbacks=[recorder], **dict(trainer_settings)
+    )
+    trainer.train()
+    return trainer, [*recorder.steps, logged(trainer, "loss")]
+
+
+@pytest.fixture
+def accelerate_state():
+    """accelerate keeps the precision of the first Trainer for the process."""
+    state = need("accelerate.state").AcceleratorState
+    with mock.patch.dict(os.environ):
+        yield lambda: state._reset_state(True)
+    state._reset_state(True)
+
+
+def test_trainer_with_accumulation_and_the_aux_loss(tmp_path):
+    need("accelerate")
+
+    def run():
+        trainer, steps = train(tmp_path)
+        trainer.model.config.output_router_logits = False
+        logits = trainer.predict(trainer.train_dataset[:2]).predictions
+        return [*steps, {"logits": torch.tensor(logits[0] if isinstance(logits, tuple) else logits)}]
+
+    stock = run()
+    loss_only(strict=True)
+    assert_same(run(), stock)
+    assert_fused({"loss"})
+    assert calls()["loss"] == 4
+
+
+def own_loss(outputs, labels, num_items_in_batch):
+    return outputs.logits.square().sum() / num_items_in_batch
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"label_smoothing_factor": 0.1}, {"trainer_settings": {"compute_loss_func": own_loss}}],
+    ids=["label_smoothing", "compute_loss_func"],
+)
+def test_a_trainer_that_computes_the_loss_gets_the_logits(tmp_path, settings):
+    need("accelerate")
+    stock = train(tmp_path, **settings)[1]
+    loss_only(strict=True)
+    assert_same(train(tmp_path, **settings)[1], stock)
+    assert_fused((), loss="without labels")
+
+
+def test_trainer_in_mixed_precision(tmp_path, accelerate_state):
+    """accelerate wraps the model's forward, and looks into every field of the output for something to widen."""
+    exact = train(tmp_path, max_steps=1)[1][0]["lm_head.weight"]
+    accelerate_state()
+    trainer, stock = train(tmp_path, max_steps=1, bf16=True)
+    backend = "triton" if GPU else "reference"  # the interpreter cannot do bf16
+    loss_only(backend=backend, strict=True)
+    fused, ours = train(tmp_path, max_steps=1, bf16=True)
+    errors = [(steps[0]["lm_head.weight"] - exact).norm() for steps in (ours, stock)]
+    assert 0 < errors[0] <= STOCK_FACTOR * errors[1]
+    assert [(p["calls"], p["fallbacks"]) for p in patches() if p["calls"] or p["fallbacks"]] == [({backend: 2}, {})]
+    assert head_reason(fused.model) is None
+
+    earlier = trainer.model.train()
+    assert "call moepatch.attach(model)" in head_reason(earlier)
+    moepatch.attach(earlier)
+    assert not isinstance(forward(earlier).logits, torch.Tensor)
+    moepatch.revert()
+    loss_only(backend=backend)
+    assert isinstance(forward(earlier).logits, torch.Tensor)
