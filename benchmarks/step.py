@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("--kinds", choices=KINDS, nargs="+", default=KINDS)
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--liger", action="store_true")
-    parser.add_argument("--profile", action="store_true", help="list the kernels of the step with the fused loss")
+    parser.add_argument("--profile", action="store_true", help="list the kernels; the profiler slows all later steps")
     args = parser.parse_args()
     stock = {}
     for kind, side, model in cells(args):
@@ -106,7 +106,7 @@ def main() -> None:
                     f"  loss {loss:.4f}  {' '.join(sorted(calls()))}",
                     flush=True,
                 )
-                if args.profile and "loss" in side:
+                if args.profile and side == 'enable="loss"':
                     profile(workload)
         del model, workload
 

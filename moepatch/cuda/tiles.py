@@ -127,7 +127,7 @@ def low_rank_tiles(gpu: Gpu, rank: int, itemsize: int) -> LowRankTiles:
     if gpu.interpreted:
         return LowRankTiles(Tile(ROW_TILE, ranks, 256, 4, 1), *[Tile(256, ranks, ROW_TILE, 4, 1)] * 2)
     return LowRankTiles(
-        narrow=Tile(ROW_TILE, ranks, depth, 4, 4),
+        narrow=Tile(ROW_TILE, ranks, depth, 8, 3),
         sorted_grad=Tile(128, ranks, depth, 4, 3),
         gathered_grad=Tile(128, ranks, depth, 4, 5),
     )
@@ -177,8 +177,8 @@ def rope_tile(q_heads: int, k_heads: int, width: int, half: int) -> RopeTile:
 
 @cache
 def vocabulary_tile(gpu: Gpu, vocabulary: int) -> RowTile:
-    cols = min(next_power_of_2(vocabulary), 2**16 if gpu.interpreted else 2**14)
-    return RowTile(1, cols, min(32, max(1, cols // 512)))
+    cols = min(next_power_of_2(vocabulary), 2**16 if gpu.interpreted else 2**13)
+    return RowTile(1, cols, min(8, max(1, cols // 512)))
 
 
 def head_chunk(tokens: int, row_bytes: int) -> int:

@@ -141,6 +141,14 @@ class Block:
 def test_no_compilation_sync_or_growth_as_the_token_count_varies(monkeypatch):
     import triton
 
+    from moepatch.cuda import launch
+
+    # Forget what earlier tests of this process have compiled.
+    monkeypatch.setattr(launch, "_variants", {})
+    for module in [module for name, module in sys.modules.items() if name.startswith("moepatch.cuda.")]:
+        for kernel in vars(module).values():
+            if isinstance(kernel, triton.JITFunction):
+                kernel.device_caches.clear()
     block, compiled = Block(), []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"]))
     block(big(1000, 2048))

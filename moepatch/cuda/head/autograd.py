@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moepatch.cuda.guards import incoming, needs_backward
+from moepatch.cuda.head.scale import scaled
 from moepatch.cuda.head.sweep import sweep
 from moepatch.ops.cross_entropy import labelled
 from moepatch.ops.dispatch import product_dtype
@@ -56,14 +57,8 @@ class _SummedLoss(torch.autograd.Function):
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
         d_loss = incoming(d_loss)
         parts = zip(ctx.saved_tensors, ctx.dtypes, ctx.needs_input_grad[:2], strict=True)
-        grads = [_scaled(grad, d_loss, dtype) if want else None for grad, dtype, want in parts]
+        grads = [scaled(grad, d_loss, dtype) if want else None for grad, dtype, want in parts]
         return *grads, None, None, None, None
-
-
-def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    if torch.compiler.is_compiling():
-        return (grad * factor).to(dtype)
-    return torch.mul(grad, factor, out=torch.empty_like(grad, dtype=dtype))  # without an fp32 copy between
 
 
 def token_log_probs(
