@@ -16,7 +16,7 @@ from torch import Tensor
 from moepatch.npu import limits
 from moepatch.npu.calls import refuse_second_order
 from moepatch.npu.experts import _activation
-from moepatch.npu.products import _BIAS_DEPTH, _BY_DEPTH, _multiply, grouped_linear
+from moepatch.npu.products import _BY_DEPTH, _TILE, _multiply, grouped_linear
 from moepatch.ops import ExpertWeights
 
 DEGREES = (8, 16, 32, 64)
@@ -102,8 +102,8 @@ def _add_bias(rows: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:
     """As a product with ones, whose gradient is summed in fp32 and in a fixed order."""
     if bias is None:
         return rows
-    matrix = F.pad(bias[:, None], (0, 0, 0, _BIAS_DEPTH - 1))
-    return rows + grouped_linear(rows.new_ones(len(rows), _BIAS_DEPTH), ends, [matrix], transposed=True)
+    matrix = F.pad(bias[:, None], (0, 0, 0, _TILE - 1))
+    return rows + grouped_linear(rows.new_ones(len(rows), _TILE), ends, [matrix], transposed=True)
 
 
 class _Up(torch.autograd.Function):
