@@ -16,6 +16,7 @@ from tests.hosts.harness import (
     BLOCK,
     GROUPS,
     HALF,
+    RELEASE,
     STACKED,
     VOCABULARY,
     assert_fused,
@@ -30,8 +31,10 @@ from tests.hosts.harness import (
     whole,
 )
 from tests.hosts.ranks import on_two_ranks, saved
+from tests.hosts.test_model_parallel import load
 
-STEPS = 5
+STEPS = {False: 5, True: 2}
+"""Without and with LoRA, whose steps take the interpreter three times as long. ZeRO-3 replays from the second."""
 RATE = 0.02
 
 
@@ -58,18 +61,18 @@ def one_process(lora=False):
         lambda gate, args, out: chosen.append(out[2] if STACKED else out.topk(2).indices)
     )
     optimizer, steps = torch.optim.SGD(model.parameters(), RATE), []
-    for index in range(STEPS):
+    for index in range(STEPS[lora]):
         step(model, torch.cat([batch(index, 0), batch(index, 1)]))
         steps.append(gradients(model))
         optimizer.step()
-    by_rank = torch.stack(chosen).view(STEPS, 2, -1).transpose(0, 1)
+    by_rank = torch.stack(chosen).view(STEPS[lora], 2, -1).transpose(0, 1)
     assert [ids.unique().tolist() for ids in by_rank] == [[0, 1], [2, 3]]
     return steps
 
 
-def train(wrapped, model):
+def train(wrapped, model, lora=False):
     optimizer, steps = torch.optim.SGD(model.parameters(), RATE), []
-    for index in range(STEPS):
+    for index in range(STEPS[lora]):
         step(wrapped, batch(index, dist.get_rank()))
         steps.append(gradients(model))
         optimizer.step()
@@ -104,7 +107,7 @@ def test_fsdp2(variant):
     for module in [*model.model.layers, model]:
         fully_shard(module, mesh=mesh)
     moepatch.apply(backend="triton")
-    assert_complete_and_same(train(model, model), stock)
+    assert_complete_and_same(train(model, model, lora), stock)
     assert_fused(GROUPS | {"lora"} if lora else GROUPS)
     assert not unreached(model)
 
@@ -123,6 +126,32 @@ def test_fsdp1():
     with FullyShardedDataParallel.summon_full_params(wrapped):
         assert_same({name: whole(p) for name, p in wrapped.named_parameters()}, stock[0])
     assert_fused()
+
+
+@on_two_ranks
+def test_lora_under_transformers_own_parallelism():
+    """Here for the sake of one launch. Where PEFT cannot train this, it fails as it does without moepatch."""
+    from tests.hosts import lora
+
+    if not STACKED:
+        pytest.skip("PEFT refuses transformers 4's parallelism")
+
+    def outcome():
+        base = load("all_reduce" if RELEASE >= (5, 23) else "tensor", "norm_topk_prob")
+        model = lora.adapted(base, target_modules=[])
+        try:
+            return step(model)
+        except RuntimeError as error:
+            return str(error)
+
+    stock = outcome()
+    lora.apply()
+    ours = outcome()
+    if isinstance(stock, str):
+        assert ours == stock
+    else:
+        assert_same(ours, stock)
+    lora.assert_left_to_peft("parallel")
 
 
 # Last in the file: DeepSpeed changes torch for the rest of the process.
@@ -160,7 +189,7 @@ def test_zero3(variant):
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(trained.values(), RATE), config=config)
     steps, looped = [], not STACKED and not leaves
     with warns_if(looped, "ZeRO-3"):
-        for index in range(STEPS):
+        for index in range(STEPS[lora]):
             ids = batch(index, dist.get_rank())
             engine.backward(engine(input_ids=ids, labels=ids).loss)
             steps.append({name: whole(deepspeed.utils.safe_get_full_grad(p)) for name, p in trained.items()})

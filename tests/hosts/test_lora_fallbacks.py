@@ -288,6 +288,21 @@ def test_listed_experts_are_called(build, change, words, monkeypatch):
     assert_same(ours, results(model))
 
 
+class Tagged(torch.nn.Parameter):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+@pytest.mark.filterwarnings("ignore:.*Tagged:moepatch.MoepatchWarning")
+def test_a_factor_that_is_a_tensor_subclass():
+    model = adapted(parts=["down_proj"])
+    stock = results(model)
+    factor = (experts_of(model) if STACKED else last_adapter(model)).lora_A["default"]
+    factor.weight = Tagged(factor.weight.detach())
+    apply()
+    assert_same(results(model), stock)
+    assert_left_to_peft("Tagged")
+
+
 @lists_only
 def test_dropout_is_no_obstacle_in_evaluation():
     model = adapted(lora_dropout=0.5).eval()

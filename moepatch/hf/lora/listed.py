@@ -85,6 +85,18 @@ def read(wrapper: Any, state: dict[str, Any]) -> Factors | str | None:
     return (a, b, scale) if isinstance(scale, (int, float)) else "an adapter's scale is not a plain number"
 
 
+def stack_obstacle(factors: list[Factors | None], device: torch.device) -> str | None:
+    """Not part of `read`, which `status(model)` also calls: between steps FSDP2 and ZeRO-3 hold only shards."""
+    for entry in factors:
+        for factor in entry[:2] if entry is not None else ():
+            kind = type(factor)
+            if kind is not nn.Parameter and kind is not Tensor:
+                return f"an adapter's factor is a {kind.__name__} (sharded?), not a plain tensor"
+            if factor.ndim != 2 or factor.device != device:
+                return "an adapter's factor is partitioned, or is not on the input's device"
+    return None
+
+
 def stack(factors: list[Factors | None]) -> ops.Adapters:
     """`factors` runs gate, up, down for each expert in turn. The stacks are of the adapters' size, not the weights'."""
     return ops.Adapters(_join(_stack(factors[0::3]), _stack(factors[1::3])), _stack(factors[2::3]))
@@ -98,11 +110,7 @@ def _matrix(factor: Any) -> Tensor | str:
     if parameters.get("bias", True) is not None:
         return "an adapter has a bias (lora_bias)"
     # FSDP1 keeps views of its flat parameter as plain attributes.
-    weight = parameters["weight"] if "weight" in parameters else factor.weight  # noqa: SIM401
-    kind = type(weight)
-    if kind is not nn.Parameter and kind is not Tensor:
-        return f"an adapter's factor is a {kind.__name__}, not a plain tensor"
-    return weight if weight.ndim == 2 else "an adapter's factors are partitioned"
+    return parameters["weight"] if "weight" in parameters else factor.weight  # noqa: SIM401
 
 
 def _stack(factors: list[Factors | None]) -> ops.LowRank | None:
