@@ -17,6 +17,7 @@ from transformers.loss import loss_utils
 import moepatch
 from moepatch.measure.parity import STOCK_FACTOR, compare_step
 from tests.hosts.harness import (
+    GROUPS,
     Recorder,
     assert_fused,
     assert_same,
@@ -52,6 +53,16 @@ def test_plain_apply_returns_the_logits_and_leaves_the_head_alone():
     moepatch.apply(backend="reference", strict=True)
     assert (type(model).forward, transformers.Trainer.training_step) == functions
     assert isinstance(forward(model).logits, torch.Tensor)
+    assert not unreached(model)
+
+
+def test_with_every_other_group_checkpointing_and_the_aux_loss():
+    model = tiny_model(router_aux_loss_coef=0.1)
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    stock = step(model, output_router_logits=True)
+    moepatch.apply(enable="loss", backend="triton", strict=True)
+    assert_same(step(model, output_router_logits=True), stock)
+    assert_fused(GROUPS | {"loss"})
     assert not unreached(model)
 
 

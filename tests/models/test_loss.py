@@ -11,7 +11,7 @@ import moepatch
 from moepatch.hf.families import FAMILIES
 from tests.machine import DEVICE
 from tests.models.checks import assert_same, take_gradients
-from tests.models.zoo import SPECIMENS, cases, randomise, text_batch
+from tests.models.zoo import SPECIMENS, cases, only, randomise, text_batch
 
 FAMILY = {family.name: family for family in FAMILIES}
 IDS = text_batch()["input_ids"]
@@ -67,7 +67,7 @@ ARGUMENTS = {
 
 @pytest.mark.parametrize("case", ARGUMENTS)
 def test_the_arguments_of_the_loss(case):
-    model = SPECIMENS["qwen3_moe"].build()
+    model = SPECIMENS["qwen3_moe"].build(mlp_only_layers=[])  # the aux loss of 4.51 fails on a dense layer
     plain = model(**text_batch()).loss
     stock, _ = assert_fused_like_stock(model, {**text_batch(), **ARGUMENTS[case]})
     assert not torch.isclose(stock.loss, plain)
@@ -95,7 +95,9 @@ def test_tied_and_frozen_heads(head):
     assert model.lm_head.weight.grad is None
 
 
-@pytest.mark.parametrize("name", cases(["qwen3_moe", "qwen3_vl_moe"]))
+@pytest.mark.parametrize(
+    "name", ["qwen3_moe", pytest.param("qwen3_vl_moe", marks=only(">=5.17", "earlier ones drop num_items_in_batch"))]
+)
 def test_micro_batches_add_up_to_the_batch(name):
     """One of them has no label at all."""
     model, ids = SPECIMENS[name].build(), torch.randint(3, 60, (4, 41), device=DEVICE)

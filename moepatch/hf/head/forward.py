@@ -86,9 +86,9 @@ def _read(module: ModuleType, attribute: str) -> tuple[FunctionType, Flow] | Ref
         flow = _flow(inspect.getsource(module), attribute)
     except (OSError, TypeError):
         return Refusal("its source is not available to check", "Install the package with its .py files.")
-    return (
-        Refusal(f"it needs the logits or the head for `{flow.unknown}`", _UNKNOWN) if flow.unknown else (written, flow)
-    )
+    if flow.unknown:
+        return Refusal(f"it needs the logits or the head for `{flow.unknown}`", _UNKNOWN)
+    return written, flow
 
 
 @functools.lru_cache(maxsize=64)
