@@ -10,9 +10,21 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolic
 from torch.nn.parallel import DistributedDataParallel
 
 import moepatch
-from tests.hosts.harness import assert_fused, assert_same, gradients, need, step, tiny_model, tokens, unreached, whole
+from tests.hosts.harness import (
+    STACKED,
+    assert_fused,
+    assert_same,
+    gradients,
+    need,
+    step,
+    tiny_model,
+    tokens,
+    unreached,
+    whole,
+)
 from tests.hosts.ranks import on_two_ranks
 
+pytestmark = pytest.mark.skipif(not STACKED, reason="the head is sharded alike on every release, so once is enough")
 STEPS, RATE = 2, 0.05
 
 

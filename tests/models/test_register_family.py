@@ -13,12 +13,12 @@ import torch
 import moepatch
 from moepatch import api
 from moepatch.hf import patches
-from moepatch.hf.families import FAMILIES
+from moepatch.hf.families import FAMILIES, NEWEST_TESTED
 from moepatch.measure.parity import compare_step
 from moepatch.patching.manifest import Manifest
 from tests.machine import DEVICE, GPU, ROOT, succeed
 from tests.models.checks import assert_fused, assert_parity, assert_same, calls, take_gradients, train_step
-from tests.models.zoo import SPECIMENS, cases, release, text_batch
+from tests.models.zoo import SPECIMENS, cases, only, release, text_batch
 
 FAMILY = {family.name: family for family in FAMILIES}
 
@@ -236,6 +236,9 @@ HEADS = {
 }
 
 
+on_the_newest = only(f">={NEWEST_TESTED}", "these heads are the same on every release")
+
+
 def head_of_its_own(write_module, lines):
     module = write_module(HEAD.format("\n        ".join(lines)))
     model = build(module, "qwen3")
@@ -249,6 +252,7 @@ def loss_step(model):
     return output.logits, {"loss": output.loss.detach(), **take_gradients(model)}
 
 
+@on_the_newest
 @pytest.mark.parametrize("head", HEADS)
 def test_a_forks_head_is_fused_or_gives_its_own_result(head, write_module):
     lines, words = HEADS[head]
@@ -262,9 +266,10 @@ def test_a_forks_head_is_fused_or_gives_its_own_result(head, write_module):
     assert torch.equal(logits, stock_logits) if words else not isinstance(logits, torch.Tensor)
 
 
+@on_the_newest
 def test_a_head_whose_input_is_overwritten_before_the_loss_is_an_error(write_module):
     model = head_of_its_own(write_module, [LOGITS, "hidden.mul_(2)", LOSS])
-    moepatch.apply(enable="loss", backend="reference")
+    moepatch.apply(disable="all", enable="loss", backend="reference")
     with pytest.raises(moepatch.PatchError, match="overwrites lm_head's input"):
         model(**text_batch())
 
