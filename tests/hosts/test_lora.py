@@ -209,9 +209,9 @@ class NewTensors(TorchDispatchMode):
 @pytest.mark.skipif(not STACKED, reason="on transformers 4 the experts' weights are stacked for each call")
 def test_no_merged_weight_or_weight_gradient_is_built():
     """With these sizes nothing else has as many elements as a weight, or as one expert's part of it."""
-    block = block_of(adapted(one_layer(hidden_size=48, moe_intermediate_size=40, num_experts=3)))
-    x = torch.randn(1, 5, 48, device=DEVICE, requires_grad=True)
-    sizes = {matrices * 48 * 40 for matrices in (1, 2, 3, 6)}
+    block = block_of(adapted(one_layer(hidden_size=56, moe_intermediate_size=40, num_experts=3)))
+    x = torch.randn(1, 5, 56, device=DEVICE, requires_grad=True)
+    sizes = {matrices * 56 * 40 for matrices in (1, 2, 3, 6)}
 
     def tensors_like_a_weight():
         with NewTensors() as made:
