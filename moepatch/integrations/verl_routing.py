@@ -1,7 +1,88 @@
-"""Routing replay and load statistics in verl's FSDP engine."""
+"""Routing replay and load statistics in verl's FSDP engine. Like the hook, this imports neither torch nor verl."""
 
 from __future__ import annotations
 
-from moepatch.patching.patch import PatchSet
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
 
-PATCHES = PatchSet((), ())
+from moepatch.errors import OptionError
+from moepatch.patching.changes import MethodChange
+from moepatch.patching.gates import Refusal
+from moepatch.patching.options import switch, word_of
+from moepatch.patching.patch import Change, Patch, PatchSet
+from moepatch.patching.site import Site
+
+_STATE = "_moepatch_routing"
+
+
+def _mode(engine: Any) -> str:
+    """verl has this field for every engine, and reads it for Megatron and VeOmni. Hydra leaves ours a mapping."""
+    setting = getattr(engine.engine_config, "router_replay", None)
+    mode = setting.get("mode", "disabled") if isinstance(setting, dict) else getattr(setting, "mode", setting)
+    modes = {"r2": "R2", "r3": "R3", "disabled": "", "none": ""}
+    if word_of(str(mode)) not in modes:
+        raise OptionError(f"router_replay.mode must be R2, R3 or disabled, not {mode!r}")
+    return modes[word_of(str(mode))]
+
+
+def _forward_step(original: Callable[..., Any], engine: Any, micro_batch: Any, *args: Any, **kwargs: Any) -> Any:
+    # VeOmni's engine inherits this method, and has a replay of its own.
+    if engine.engine_config.strategy not in ("fsdp", "fsdp2"):
+        return original(engine, micro_batch, *args, **kwargs)
+    mode, count = _mode(engine), switch("MOEPATCH_VERL_LOAD")
+    if not mode and not count:
+        return original(engine, micro_batch, *args, **kwargs)
+    from moepatch.integrations.verl_routing_engine import EngineRouting
+
+    state = getattr(engine, _STATE, None)
+    if state is None or state.module is not engine.module:
+        state = EngineRouting(engine, mode, count)
+        setattr(engine, _STATE, state)
+    forward_only = kwargs["forward_only"] if "forward_only" in kwargs else args[1]
+    return state.step(engine, micro_batch, forward_only, lambda: original(engine, micro_batch, *args, **kwargs))
+
+
+def _train_batch(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """Every rank comes through here, so this is where they sum their counts."""
+    output = original(engine, *args, **kwargs)
+    if (state := getattr(engine, _STATE, None)) is not None:
+        state.finish_batch()
+    return output
+
+
+def _postprocess_output(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+    """After verl has gathered its metrics into lists, which the SFT trainer's loggers would not take."""
+    output = original(worker, *args, **kwargs)
+    state = getattr(worker.engine, _STATE, None)
+    if state is not None and not kwargs.get("forward_only"):
+        output["metrics"].update(state.metrics)
+    return output
+
+
+def _patch(module_name: str, attribute: str, around: Callable[..., Any]) -> Patch:
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        return method
+
+    def make(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
+        name, _, method = attribute.partition(".")
+        if not hasattr(getattr(module, name, None), method):
+            return Refusal("this release of verl lacks it")
+        return MethodChange(module, name, getattr(module, name), method, wrap)
+
+    return Patch("compat", module_name, attribute, make, serves_all=True)
+
+
+PATCHES = PatchSet(
+    (),
+    (
+        _patch("verl.workers.engine.fsdp.transformer_impl", "FSDPEngineWithLMHead.forward_step", _forward_step),
+        _patch("verl.workers.engine.base", "BaseEngine.train_batch", _train_batch),
+        _patch("verl.workers.engine_workers", "TrainingWorker._postprocess_output", _postprocess_output),
+    ),
+)

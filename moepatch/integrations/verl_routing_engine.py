@@ -1,0 +1,122 @@
+"""Record, replay and count around one micro-batch of verl's FSDP engine, in the layout that its model sees."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moepatch.errors import OptionError
+from moepatch.routing import LoadMonitor, Recording, Replay, layers, ranks
+from moepatch.routing.tape import NO_RECORD
+from moepatch.routing.towers import Tower, only_tower
+
+_KEY = "routed_experts"
+_SOURCES = {
+    "R2": "R2 records them in the actor's log-prob pass, which has not run on this batch (bypass mode, or SFT?)",
+    "R3": "R3 takes them from the rollout; set actor_rollout_ref.rollout.enable_rollout_routing_replay=True",
+}
+
+
+class EngineRouting:
+    def __init__(self, engine: Any, mode: str, count: bool) -> None:
+        self.module, self._mode = engine.module, mode
+        self._towers = [only_tower(self.module, "replay")] if mode else [*map(Tower.of, layers.find(self.module))]
+        self._monitor = LoadMonitor(self.module) if count and not engine.engine_config.forward_only else None
+        self._adapter = next((module for module in self.module.modules() if "_disable_adapters" in vars(module)), None)
+        self._mismatch = torch.zeros(2, dtype=torch.int64, device="cpu")
+        self.metrics: dict[str, float] = {}
+        """Of the last training batch, over all ranks."""
+
+    def step(self, engine: Any, batch: Any, forward_only: bool, run: Callable[[], Any]) -> Any:
+        layout = _Layout(engine, batch)
+        # With LoRA, the reference policy is the actor without its adapter. It must not overwrite the actor's record.
+        reference = self._adapter is not None and self._adapter._disable_adapters
+        mode = "" if reference or not _setting(batch, "enable_routing_replay", True) else self._mode
+        recording = replaying = None
+        with ExitStack() as stack:
+            for tower in self._towers:
+                stack.enter_context(tower.padding(layout.real()))
+            if mode == "R2" and forward_only:
+                recording = stack.enter_context(Recording(self._towers[0]))
+            elif mode:
+                replaying = stack.enter_context(Replay(self._towers[0], layout.for_model(self._given(batch, layout))))
+            loss, output = run()
+        if recording is not None:
+            output["model_output"][_KEY] = layout.for_verl(recording.ids)
+        if replaying is not None and not forward_only:
+            self._mismatch += replaying._player.totals().sum(0)
+        return loss, output
+
+    def finish_batch(self) -> None:
+        self.metrics = {} if self._monitor is None else self._monitor.read(cumulative=False).scalars()
+        if self._mode:
+            differed, recorded = ranks.total(self._mismatch, None).tolist()
+            self.metrics["routing/replay_mismatch"] = differed / max(recorded, 1)
+            self._mismatch = torch.zeros_like(self._mismatch)
+
+    def _given(self, batch: Any, layout: _Layout) -> Tensor:
+        """The batch's ids, packed as [tokens, layers, k]."""
+        given = batch.get(_KEY, None)
+        if not isinstance(given, Tensor):
+            raise OptionError(f"router_replay is on, but the batch has no {_KEY}: {_SOURCES[self._mode]}")
+        rows = given.unbind()
+        lengths = [len(row) for row in rows] if given.ndim == 4 else None
+        if lengths != layout.lengths:
+            found = f"{given.ndim} dimensions" if lengths is None else f"the lengths {lengths}"
+            raise OptionError(f"{_KEY} must be [batch, seq, layers, k] with the lengths {layout.lengths}, not {found}")
+        ids = torch.cat(rows).to(layout.device)
+        ids = ids if ids.dtype.is_signed else ids.int()
+        # verl fills with zeros where it has no record. For k = 1, only a position that is all zeros can mean that.
+        return ids.masked_fill((ids == 0).flatten(1).all(1)[:, None, None], NO_RECORD)
+
+
+class _Layout:
+    """How `prepare_model_inputs` lays out a micro-batch: in padded rows, or packed, padded and cut for Ulysses."""
+
+    def __init__(self, engine: Any, batch: Any) -> None:
+        from verl.utils.device import get_device_id
+
+        self._engine, self._offsets = engine, batch["input_ids"].offsets()
+        self.device = torch.empty(0).to(get_device_id()).device
+        self.lengths: list[int] = self._offsets.diff().tolist()
+        self._packed = _setting(batch, "use_remove_padding", True)
+        self._tokens = total = sum(self.lengths)
+        if self._packed and hasattr(engine, "_get_packed_pad_size"):
+            total += engine._get_packed_pad_size(total)
+        self._parts = engine.ulysses_sequence_parallel_size if self._packed else 1
+        self._size = -(-total // self._parts)
+        self._start = self._size * torch.distributed.get_rank(engine.ulysses_parallel_group) if self._parts > 1 else 0
+        self._padding = self._size * self._parts - self._tokens
+
+    def real(self) -> Tensor | None:
+        if not self._padding:
+            return None
+        return torch.arange(self._start, self._start + self._size, device=self.device) < self._tokens
+
+    def for_model(self, ids: Tensor) -> Tensor:
+        if not self._packed:
+            return torch.nn.utils.rnn.pad_sequence([*ids.split(self.lengths)], True, NO_RECORD)
+        padded = torch.cat([ids, ids.new_full((self._padding, *ids.shape[1:]), NO_RECORD)])
+        return padded[self._start : self._start + self._size]
+
+    def for_verl(self, ids: Tensor) -> Tensor:
+        """Jagged, and on the CPU: a batch's records are as large as a layer's activations."""
+        if not self._packed:
+            ids = torch.cat([row[:length] for row, length in zip(ids, self.lengths, strict=True)])
+        elif self._parts > 1:
+            parts = [torch.empty_like(ids[0], dtype=torch.int32) for _ in range(self._parts)]  # NCCL has no int16
+            torch.distributed.all_gather(parts, ids[0].int(), self._engine.ulysses_parallel_group)
+            ids = torch.cat(parts).to(ids.dtype)
+        else:
+            ids = ids[0]
+        return torch.nested.nested_tensor_from_jagged(ids[: self._tokens].cpu(), self._offsets.cpu())
+
+
+def _setting(batch: Any, key: str, default: bool) -> bool:
+    from verl.utils.tensordict_utils import get_non_tensor_data
+
+    return bool(get_non_tensor_data(batch, key, default))
