@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import moepatch
-from moepatch.cli import bench, doctor, run, verify
+from moepatch.cli import bench, doctor, heatmap, run, verify
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"moepatch {moepatch.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (doctor, verify, bench, run):
+    for command in (doctor, verify, bench, run, heatmap):
         name, summary = command.__name__.rpartition(".")[2], command.__doc__
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.configure(subparser)

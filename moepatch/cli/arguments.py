@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import codecs
+import io
 import json
 import math
 import os
@@ -10,9 +12,14 @@ import re
 import sys
 from typing import Any
 
+from moepatch.errors import OptionError
 from moepatch.patching.options import word_of
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 
 
@@ -38,6 +45,27 @@ def dtype(text: str) -> str:
     if name not in _DTYPES.values():
         raise argparse.ArgumentTypeError(f"{text!r} is not bf16, fp16 or fp32")
     return name
+
+
+def read_text(name: str, encoding: str | None, limit: int) -> str:
+    """At most `limit` characters of a text file, or of standard input for `-`, with `\\n` for every line end."""
+    try:
+        with open(0 if name == "-" else os.path.expanduser(name), "rb", closefd=name != "-") as file:
+            marked = next((marked for marked, marks in _MARKS.items() if file.peek(4).startswith(marks)), "utf-8")
+            text = io.TextIOWrapper(file, encoding or marked).read(limit).removeprefix("\ufeff")
+    except OSError as error:
+        raise OptionError(f"cannot read {name!r}: {error.strerror}") from error
+    except LookupError as error:
+        raise OptionError(f"{encoding!r} is not a text encoding") from error
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise OptionError(
+            f"{name!r} is not {encoding or marked} text; if it is text, name its --encoding, such as cp1252"
+        )
+    if not text.strip():
+        raise OptionError(f"{name!r} holds no text")
+    return text
 
 
 def progress(message: str) -> None:
