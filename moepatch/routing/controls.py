@@ -84,7 +84,7 @@ def configure(model: nn.Module, config: RoutingConfig, *, group: Ranks = None) -
     """Put the controls on every MoE layer of the model, until `remove()`.
 
     Args:
-        model: The model as the training loop calls it, so after PEFT has wrapped it.
+        model: The model as the training loop calls it, with PEFT's wrapper if it has one.
         group: The process group or device mesh that `balance_scope="ranks"` sums over. The default is all ranks.
     """
     return Controls(model, config, group)
@@ -138,8 +138,8 @@ class _Control(Tool):
             weights = (_normalize(weights.float(), config.weight_norm) * layer.scale).to(weights.dtype)
         if config.capacity_factor is not None and forward.training:
             over = capacity.overflow(ids, weights, forward.real(ids), layer.experts, config.capacity_factor)
-            # The id stays, as stock's experts accept no other.
-            weights, forward.dropped = weights.masked_fill(over, 0), over.sum()
+            # The id stays, as stock's experts know no id for "none".
+            weights, forward.dropped = weights.masked_fill(over, 0), over
         if self in forward.notes:
             weights = losses.ride(weights, self._loss(forward, layer, slot, routing), forward.notes[self][0])
         return routing._replace(weights=weights)

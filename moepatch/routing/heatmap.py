@@ -55,7 +55,6 @@ def _draw_tower(figure: Figure, cells: Any, bars: Any, name: str, load: Load) ->
     count, experts = load.counts.shape
     octaves = (load.table * experts / load.top_k).log2().clamp(-_OCTAVES, _OCTAVES)
     octaves = octaves.masked_fill(load.counts == 0, float("nan"))
-    # Without its darkest ends, so that black stands apart.
     colours = colormaps["coolwarm"].with_extremes(bad="black")
     image = cells.imshow(
         octaves.numpy(), colours, vmin=-_OCTAVES, vmax=_OCTAVES, aspect="auto", interpolation="nearest"

@@ -99,7 +99,9 @@ def find(model: nn.Module) -> list[Stack]:
         raise OptionError(f"expected a torch.nn.Module, got {type(model).__name__}")
     _refuse_local_ids(model)
     stacks: dict[nn.Module, Stack] = {}
-    for trail in _blocks([("", model)]):
+    trails = list(_blocks([("", model)]))
+    alone = len({trail[_model_in(trail)][1] for trail in trails}) == 1  # else only the whole path tells towers apart
+    for trail in trails:
         modules = [module for _, module in trail]
         lists = [at for at, module in enumerate(modules) if isinstance(module, nn.ModuleList) and at]
         if lists:
@@ -108,9 +110,9 @@ def find(model: nn.Module) -> list[Stack]:
         else:  # a block or a decoder layer on its own
             end, number = 1, len(stacks[model].layers) if model in stacks else 0
             depth = number + 1
-        name = _name(trail[:end])
+        name = _name(trail[_model_in(trail) + 1 if alone else 1 : end])
         if end > 1 and type(modules[end - 2]).__module__.startswith("peft.tuners."):
-            end -= 1  # a tuner calls its model's `forward` directly, which runs no hooks
+            end -= 1  # older tuners call their model's `forward` directly, which runs no hooks
         layers = stacks[modules[end - 1]].layers if modules[end - 1] in stacks else ()
         layer = Layer(modules[-1], number)
         if layers and (layer.experts, layer.top_k) != (layers[0].experts, layers[0].top_k):
@@ -157,8 +159,11 @@ def _style(block: nn.Module) -> Style:
 
 def _name(trail: list[tuple[str, nn.Module]]) -> str:
     """As in the plain model, so that the keys of logs do not depend on DDP, FSDP, PEFT or compilation."""
-    start = next((at for at, (_, module) in enumerate(trail) if isinstance(module, transformers.PreTrainedModel)), 0)
-    return ".".join(name for name, _ in trail[start + 1 :] if name not in _WRAPPER_ATTRIBUTES) or "model"
+    return ".".join(name for name, _ in trail if name not in _WRAPPER_ATTRIBUTES) or "model"
+
+
+def _model_in(trail: list[tuple[str, nn.Module]]) -> int:
+    return next((at for at, (_, module) in enumerate(trail) if isinstance(module, transformers.PreTrainedModel)), 0)
 
 
 def _refuse_local_ids(model: nn.Module) -> None:

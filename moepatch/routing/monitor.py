@@ -67,7 +67,7 @@ class _Counter(Tool):
                 tally = self._tallies[key] = fresh if tally is None else fresh.copy_(tally)
         forward.count(ids, tally)
         if forward.dropped is not None:
-            tally[-1, 0].add_(forward.dropped)
+            tally[-1, 0].add_(forward.dropped.sum())
         return routing
 
     def read(self, training: bool, cumulative: bool) -> Tensor:

@@ -54,7 +54,7 @@ def kind_of(sink: Any) -> str:
         return "files"
     if hasattr(sink, "add_scalar"):
         return "tensorboard"
-    if sink is sys.modules.get("wandb", ...) or type(sink).__module__.startswith("wandb."):
+    if getattr(sink, "__name__", type(sink).__module__).partition(".")[0] == "wandb":  # the module, or a run
         return "wandb"
     raise OptionError(f"cannot log to {sink!r}; pass a Weights & Biases run, a SummaryWriter or a folder")
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
+from moepatch import api
 from moepatch.patching.gates import satisfies
 from moepatch.routing import hooks
 from moepatch.routing.inline import InlineBlock, RunExperts
@@ -126,6 +127,8 @@ class Tap:
         values[ids], routed = self._route(forward, values[ids], chosen)
         if routed is not chosen:
             values[weights] = torch.zeros_like(given).scatter(1, values[ids], routed) if dense else routed
+        if forward.dropped is not None and _exchanges_tokens(experts):
+            values[ids] = values[ids].masked_fill(forward.dropped, -1)  # so that they do not travel
         for key in (x, weights):
             values[key] = _scale_gradient(values[key], 1 / forward.gradient_scale)
         return tuple(values[at] for at in range(len(args))), {key: values[key] for key in kwargs}
@@ -166,6 +169,11 @@ class Tap:
     def _before_projection(self, linear: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         forward = self._current()
         return None if forward is None else ((_scale_gradient(args[0], 1 / forward.gradient_scale), *args[1:]), kwargs)
+
+
+def _exchanges_tokens(experts: nn.Module) -> bool:
+    """Whether one of `moepatch.parallel`'s own dispatchers runs them, which all take -1 for no expert."""
+    return isinstance(getattr(vars(experts).get(api._PARALLEL), "_dispatcher", None), str)
 
 
 def _scale_gradient(tensor: Tensor, scale: float) -> Tensor:

@@ -57,7 +57,7 @@ class Forward:
         """What each tool keeps for the layers and their recomputations."""
         self.routed = False
         self.dropped: Tensor | None = None
-        """How many slots the present layer has dropped."""
+        """bool [T, K]: the slots that the present layer has dropped."""
         self.needs_logits = any(tool.needs_logits for tool in tools)
         self.gradient_scale = next((tool.gradient_scale for tool in tools if tool.stage == CONTROL), 1.0)
         self._differentiated = checkpoints.gradient_wanted()
