@@ -121,7 +121,7 @@ def _first_line(error: Exception) -> str:
 
 
 def _as_text(report: LoadReport) -> str:
-    (load,) = report.values()
+    load = next(iter(report.values()))
     rows = [["layer", "peak/mean", "entropy", "dead", "busiest expert"]]
     statistics = (load.peak_to_mean, load.entropy, load.dead, load.counts.argmax(1))
     for layer, peak, entropy, dead, busiest in zip(load.layers, *(s.tolist() for s in statistics), strict=True):

@@ -6,7 +6,7 @@ import inspect
 import math
 import numbers
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -68,6 +68,20 @@ class Controls(Handle):
             scale.follow(loss, weight, chosen=True)
         open_scales.clear()
         return loss
+
+    def follow(self, trainer: Any) -> None:
+        """Call `add_to` for a `Trainer` that computes its own loss, as TRL's do. Its micro-batches count equally."""
+        accelerator = getattr(trainer, "accelerator", None)
+        if accelerator is None or not hasattr(trainer, "args"):
+            raise OptionError(f"follow takes a transformers Trainer, not {type(trainer).__name__}")
+
+        def backward(original: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
+            # Whatever the trainer's rule, the loss that arrives here is this micro-batch's part of the step's.
+            steps = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
+            divisor = 1 if trainer.is_deepspeed_enabled else accelerator.gradient_accumulation_steps
+            return original(self.add_to(loss, divisor / steps), **kwargs)
+
+        self._undo.append(hooks.around(accelerator, "backward", backward))
 
     def losses(self) -> dict[str, float]:
         """This rank's `balance_loss` and `z_loss`, where on, as means over the layers and forwards since the last call.

@@ -37,14 +37,14 @@ def after(module: nn.Module, function: Callable[..., Any], *, always: bool = Fal
     return module.register_forward_hook(Hook(function), with_kwargs=True, prepend=True, always_call=always).remove
 
 
-def around(module: nn.Module, name: str, function: Callable[..., Any]) -> Undo:
+def around(module: Any, name: str, function: Callable[..., Any]) -> Undo:
     """Have `function(original, *args, **kwargs)` stand in for a method of this one instance."""
     state = vars(module)
     key = "_old_forward" if name == "forward" and "_hf_hook" in state and "_old_forward" in state else name
     previous = state.get(key)
     active, uncompiled = True, torch.compiler.disable(function)
 
-    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         if previous is None or self is not module:
             original = getattr(type(self), name).__get__(self)
         else:

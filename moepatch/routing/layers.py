@@ -46,8 +46,7 @@ class Layer:
         """Its place among the tower's decoder layers, dense ones included."""
         self.router_name = "gate" if "gate" in block._modules else "router"
         self.style = _style(block)
-        linear = self._setting("out_features") if self.style is Style.INLINE else None
-        self.experts: int = linear or self._setting("num_experts", "n_routed_experts", "out_features")
+        self.experts: int = self._setting("num_experts", "n_routed_experts", "out_features")
         self.top_k: int = self._setting("top_k")
         if not isinstance(self.experts, int) or not isinstance(self.top_k, int):
             raise unsupported(block, "its router does not say how many experts there are and how many it chooses")
@@ -78,7 +77,7 @@ class Layer:
         return (torch.nn.functional.logsigmoid(logits) if self.sigmoid else logits).softmax(1)
 
     def _setting(self, *names: str) -> Any:
-        holders = [*self.router.modules(), self.block]
+        holders = [*unwrapped(self.router).modules(), self.block]  # PEFT's wrapper has a `num_experts` of its own
         found = (getattr(holder, name, None) for name in names for holder in holders)
         return next((value for value in found if value is not None), None)
 

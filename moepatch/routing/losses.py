@@ -65,7 +65,7 @@ class _Ride(torch.autograd.Function):
         if ctx.scale.value is None:
             raise MoepatchError(
                 "the router's losses cannot follow the main loss, because it is not the one that the configured model "
-                "returned. If you compute it yourself, call backward on controls.add_to(loss). With PEFT, configure "
-                "the wrapped model."
+                "returned. With a trainer such as TRL's, call controls.follow(trainer); in your own loop, call "
+                "backward on controls.add_to(loss). With PEFT, configure the wrapped model."
             )
         return grad, ctx.scale.value.to(grad.device), None

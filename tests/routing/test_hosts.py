@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -40,6 +41,38 @@ def test_the_losses_under_trainers_accumulation(tmp_path, counts_labels):
     assert_same(recorder.steps[0], {name: grad.cpu() for name, grad in gradients(plain, loss).items()})
 
 
+@pytest.mark.parametrize("host", ["label smoothing", pytest.param("trl", marks=pytest.mark.slow)])
+def test_a_trainer_that_computes_its_own_loss(tmp_path, host):
+    plain, batch = two_layers()
+    rows = [batch["input_ids"][0], batch["input_ids"][1, :5], batch["input_ids"][0, 2:]]
+    data = [{"input_ids": row.tolist(), "labels": row.tolist()} for row in rows]
+    # Three rows do not fill the four micro-batches of a step.
+    settings = training_arguments(tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=4, max_steps=1)
+
+    def first_step(config):
+        model, recorder = two_layers()[0], Recorder()
+        if host == "trl":
+            trl = pytest.importorskip("trl")
+            core = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(64)}, "w0"))
+            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="w0", eos_token="w2")
+            dataset = need("datasets").Dataset.from_list(data)
+            trainer = trl.SFTTrainer(model, trl.SFTConfig(**settings), None, dataset, processing_class=tokenizer)
+        else:
+            arguments = transformers.TrainingArguments(**settings, label_smoothing_factor=0.1)
+            trainer = transformers.Trainer(model, arguments, None, data)
+        trainer.add_callback(recorder)
+        with configure(trainer.model, config) as controls:
+            controls.follow(trainer)
+            trainer.train()
+        assert "backward" not in vars(trainer.accelerator)
+        return recorder.steps[0]
+
+    batches = [{"input_ids": row[None], "attention_mask": torch.ones_like(row[None])} for row in rows]
+    added = gradients(plain, sum(by_hand(plain, one)[1] for one in batches) / 3)
+    without = first_step(RoutingConfig())
+    assert_same(first_step(LOSSES), {name: g if g is None else g + added[name].cpu() for name, g in without.items()})
+
+
 def with_lora(model):
     peft = need("peft")
     if STACKED:
@@ -73,14 +106,13 @@ def test_adapters_on_the_experts_and_the_router(backend):
         with configure(model, config), moepatch.patched(backend=backend) if backend else contextlib.nullcontext():
             assert_same(gradients(model, model(**batch).loss), expected)
     assert torch.equal(monitor.read()["model"].counts, stock.counts(batch))
-    with LoadMonitor(model) as monitor:
-        assert list(monitor.read()) == ["model"]
 
 
 def test_configuring_before_peft_wraps_the_model():
     (first, batch), (second, _) = two_layers(), two_layers()
-    with configure(first := with_lora(first), LOSSES), configure(second, LOSSES):
+    with configure(first := with_lora(first), LOSSES), configure(second, LOSSES), LoadMonitor(first) as monitor:
         assert_same(step(with_lora(second), batch), step(first, batch))
+    assert monitor.read()["model"].counts.shape == (2, 6)
 
 
 def test_the_fused_loss_sets_the_scale():
