@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -78,10 +79,8 @@ class _Layout:
     """How `prepare_model_inputs` lays out a micro-batch: in padded rows, or packed, padded and cut for Ulysses."""
 
     def __init__(self, engine: Any, batch: Any) -> None:
-        from verl.utils.device import get_device_id
-
         self._engine, self._offsets = engine, batch["input_ids"].offsets()
-        self.device = torch.empty(0).to(get_device_id()).device
+        self.device = torch.empty(0).to(import_module("verl.utils.device").get_device_id()).device
         self.lengths: list[int] = self._offsets.diff().tolist()
         self._packed = _setting(batch, "use_remove_padding", True)
         self._tokens = total = sum(self.lengths)
@@ -117,6 +116,4 @@ class _Layout:
 
 
 def _setting(batch: Any, key: str, default: bool) -> bool:
-    from verl.utils.tensordict_utils import get_non_tensor_data
-
-    return bool(get_non_tensor_data(batch, key, default))
+    return bool(import_module("verl.utils.tensordict_utils").get_non_tensor_data(batch, key, default))
