@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import difflib
 import importlib
+import importlib.util
 import os
 import sys
 import warnings
@@ -14,6 +15,7 @@ from typing import Any
 import moepatch
 from moepatch.cli import arguments
 from moepatch.cli.arguments import show
+from moepatch.hf import lora
 from moepatch.hf.families import FAMILIES, OLDEST
 from moepatch.measure import devices, machine
 from moepatch.patching import records
@@ -74,6 +76,8 @@ def _family_problems() -> list[machine.Problem]:
     if not satisfies(version, f">={OLDEST}"):
         return [{"what": "transformers", "reason": f"{version} is too old", "remedy": f"Upgrade to {OLDEST} or newer."}]
     modules = [family.module for family in FAMILIES if satisfies(version, f">={family.since}")]
+    if importlib.util.find_spec("peft"):  # a broken PEFT is nobody's problem until a trainer imports it, either
+        _import_problems(lora.MODULE)
     return [problem for module in modules for problem in _import_problems(module)]
 
 

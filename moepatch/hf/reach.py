@@ -9,12 +9,13 @@ from typing import Any
 from torch import nn
 
 from moepatch.errors import OptionError
-from moepatch.hf import captures
+from moepatch.hf import captures, lora
 from moepatch.hf.adapters import lists
 from moepatch.hf.adapters.obstacles import mlp_obstacle, stacked_obstacle
 from moepatch.hf.families import FUSE_THE_HEAD
 from moepatch.hf.head.forward import HeadChange, is_served
 from moepatch.hf.head.obstacles import head_obstacle, loss_obstacle
+from moepatch.hf.lora import listed, stacked
 from moepatch.patching.changes import MethodChange, owner_of
 from moepatch.patching.manifest import Entry, Manifest
 from moepatch.patching.options import Options
@@ -35,8 +36,12 @@ def unreached(model: nn.Module, manifest: Manifest, *, attached: bool = False) -
     if manifest.options is None:
         return [Unreached("", type(model).__name__, "moepatch.apply() has not been called")]
     found, any_target = [], False
-    homes = {entry.patch.module for entry in manifest.entries}
+    homes = {entry.patch.module for entry in manifest.entries} - {lora.MODULE}
     for name, module, entry in _modules(model, manifest):
+        if entry is not None and entry.patch.group == "lora":
+            if reason := _why_peft_merges(module, entry, manifest.options, attached):
+                found.append(Unreached(name, type(module).__name__, reason, expected=True))
+            continue
         any_target = any_target or entry is not None
         if entry is None:
             why = _why_no_target(module, homes, manifest.options) or _who_runs_the_head(module, homes)
@@ -156,6 +161,14 @@ def _why_bypassed(module: nn.Module, entry: Entry, attached: bool) -> tuple[str,
     return f"{captures.owner(module)} has set a forward on the instance", False
 
 
+def _why_peft_merges(wrapper: nn.Module, entry: Entry, options: Options, attached: bool) -> str | None:
+    """Never a problem in itself: the experts inside are listed too, if they do not run fused."""
+    if (status := entry.status(options)).state != "active":
+        return f"its patch is {status.state}: {status.reason}"
+    bypassed = _why_bypassed(wrapper, entry, attached)
+    return bypassed[0] if bypassed else stacked.obstacle(wrapper)
+
+
 def _why_block_may_bypass(model: nn.Module, name: str) -> tuple[str, bool] | None:
     """Someone else's block may read the experts' weights itself and never call them."""
     path = name.split(".") if name else []
@@ -183,8 +196,8 @@ def _why_declined(module: nn.Module, entry: Entry) -> tuple[str, bool] | None:
         dtypes = {p.dtype for p in experts.parameters()}
         if packed := sorted(str(dtype) for dtype in dtypes if dtype.itemsize == 1 or not dtype.is_floating_point):
             return f"its experts are quantised, and are left alone (weights in {', '.join(packed)})", False
-        matrices = lists.read(experts)
-        return (matrices, False) if isinstance(matrices, str) else None
+        weights = lists.read(experts)
+        return (weights, weights in listed.EXPECTED) if isinstance(weights, str) else None
     if group == "experts":
         return stacked_obstacle(module)
     reason = _why_logits_stay(module, entry) if group == "loss" else mlp_obstacle(module) if group == "mlp" else None

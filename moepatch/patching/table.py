@@ -49,6 +49,11 @@ def _split(target: str) -> tuple[str, str]:
     return (parts[cut - 1].removeprefix("modeling_") if cut else "-"), ".".join(parts[cut:])
 
 
+def _family(patch: dict[str, Any]) -> str:
+    """The compat and lora groups patch libraries, not model families."""
+    return patch["target"].partition(".")[0] if patch["group"] in ("compat", "lora") else _split(patch["target"])[0]
+
+
 def _join(names: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(names))
 
@@ -59,11 +64,10 @@ def _for_another_release(patch: dict[str, Any]) -> bool:
 
 def _states(patches: list[dict[str, Any]]) -> list[str]:
     groups: dict[tuple[str, str], dict[str, list[str]]] = {}
-    present = {_split(p["target"])[0] for p in patches if not _for_another_release(p)}
+    present = {_family(p) for p in patches if not _for_another_release(p)}
     others, absent = 0, []
     for patch in patches:
-        # The compat group patches libraries, not model families.
-        family = patch["target"].partition(".")[0] if patch["group"] == "compat" else _split(patch["target"])[0]
+        family = _family(patch)
         if not _for_another_release(patch):
             key = (patch["state"], patch["reason"] or "")
             groups.setdefault(key, {}).setdefault(family, []).append(patch["group"])

@@ -32,7 +32,7 @@ def test_a_healthy_installation():
     facts = report["environment"]
     assert (facts["torch"], facts["transformers"]) == (torch.__version__, transformers.__version__)
     assert (facts["backend"], facts["device"] != "no GPU") == ("auto", GPU)
-    assert {patch["state"] for patch in report["patches"] if patch["group"] != "lora"} == {"active", "skipped"}
+    assert {patch["state"] for patch in report["patches"]} == {"active", "skipped"}
     assert all(patch["reason"] for patch in report["patches"] if patch["state"] == "skipped")
     text = render(report)
     assert_fits_a_screen(text)

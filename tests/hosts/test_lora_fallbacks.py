@@ -78,6 +78,14 @@ def test_several_active_adapters():
     assert_same(results(model), stock)
     assert_left_to_peft("several adapters")
     assert counted("experts", "calls") == {BACKEND: 1}
+    assert list(unreached(model).values()).count("several adapters are active") == 2
+    moepatch.attach(model)
+
+
+def test_an_unsupported_family_is_named_under_its_adapters():
+    model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(4, 4)), peft.LoraConfig(target_modules=["0"]))
+    apply()
+    assert "not a supported family" in unreached(model)[""]
 
 
 def override_a_method(model, monkeypatch):
