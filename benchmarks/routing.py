@@ -49,7 +49,7 @@ def compare(step: Callable[[], None], tool: Callable[[], Any], seconds: float, d
 
 
 def main() -> None:
-    tokens = int(sys.argv[1]) if len(sys.argv) > 1 else 16384
+    tokens = int(sys.argv[1]) if len(sys.argv) > 1 else 4096
     preset, device = PRESETS[sys.argv[2] if len(sys.argv) > 2 else "qwen3-30b-a3b"], devices.choose("auto")
     moepatch.apply(strict=True)
     torch.manual_seed(0)

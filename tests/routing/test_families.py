@@ -8,7 +8,7 @@ import torch
 import moepatch
 from moepatch.routing import LoadMonitor, RoutingConfig, configure, record, replay
 from tests.models.checks import calls
-from tests.models.zoo import CHOICES, EXPERTS, moe_block
+from tests.models.zoo import CHOICES, EXPERTS, moe_block, only
 from tests.routing.harness import (
     ONE_OF_EACH_STYLE,
     Stock,
@@ -119,6 +119,7 @@ def test_all_the_tools_at_once_on_the_kernels():
     assert torch.equal(fused.counts, stock.counts) and torch.equal(fused.dropped, stock.dropped) and stock.dropped.all()
 
 
+@only(">=4.55", "gpt-oss is newer")
 def test_as_many_choices_as_experts():
     model, batch = build("gpt_oss", num_experts_per_tok=EXPERTS)
     expected = step(model, batch)
@@ -127,6 +128,7 @@ def test_as_many_choices_as_experts():
     assert (monitor.read()["model"].table == 1).all()
 
 
+@only(">=4.55", "gpt-oss is newer")
 def test_a_block_that_bypasses_its_experts_is_reported():
     model, batch = build("gpt_oss", num_hidden_layers=1)
     moe_block(model).forward = lambda hidden: (hidden, None)

@@ -22,12 +22,9 @@ def test_the_counts_are_those_of_stocks_router_logits():
     batch = tokenizer([text[:900], text[5000:5400]], padding=True, return_tensors="pt").to(DEVICE)
     model = transformers.AutoModel.from_pretrained(NAME, dtype=torch.float32).to(DEVICE)
     real, logits = batch["attention_mask"].flatten().bool(), []
-    hooks = [
-        layer.block_sparse_moe.router.register_forward_hook(
-            lambda router, args, out: logits.append(args[0] @ router.weight.T)
-        )
-        for layer in model.layers
-    ]
+    for layer in model.layers:
+        router = layer.block_sparse_moe.router
+        router.register_forward_hook(lambda router, args, out: logits.append(args[0] @ router.weight.T))
 
     @torch.no_grad()
     def independent_count():
@@ -36,7 +33,7 @@ def test_the_counts_are_those_of_stocks_router_logits():
         return torch.stack([layer[real].topk(8).indices.flatten().bincount(minlength=32) for layer in logits]).cpu()
 
     expected = independent_count()
-    assert len(hooks) == 24 and not real.all()
+    assert expected.shape == (24, 32) and not real.all()
     with LoadMonitor(model) as monitor:
         independent_count()
         load = monitor.read(cumulative=False, evaluation=True)["model"]
