@@ -78,7 +78,7 @@ def test_a_bad_variable_is_named(command, variable, without):
     assert len(result.stderr.splitlines()) == 1
 
 
-@pytest.mark.parametrize("command", ["doctor", "verify", "bench", "run"])
+@pytest.mark.parametrize("command", ["doctor", "verify", "bench", "heatmap", "run"])
 def test_help(command, cli):
     assert command in cli("--help").out
     result = cli(command, "--help")
