@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -9,12 +10,12 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from moepatch.errors import MoepatchWarning, PatchError
+from moepatch.errors import MoepatchWarning, OptionError, PatchError
 from moepatch.hf import patches
 from moepatch.integrations import compat, peft
 from moepatch.patching import records
 from moepatch.patching.manifest import Manifest
-from moepatch.patching.options import Names, Options, resolve
+from moepatch.patching.options import EXPERT_PARALLEL, Names, Options, expert_parallel_degree, resolve
 from moepatch.patching.status import PatchStatus, Sharded, Status, Unreached
 
 if TYPE_CHECKING:
@@ -92,8 +93,23 @@ def apply(
         PatchError: If `strict` and a supported target cannot be patched. Nothing has changed then.
     """
     with _manifest.lock:
-        _configure(resolve(_manifest.options, enable, disable, backend, strict))
+        options = resolve(_manifest.options, enable, disable, backend, strict)
+        _check_expert_parallel(options)
+        _configure(options)
         return status()
+
+
+def _check_expert_parallel(options: Options) -> None:
+    """Outside verl nobody acts on the variable, and the job would run as if it were not set."""
+    if expert_parallel_degree() == 1 or options.killed or "moepatch.integrations.verl_hook" in sys.modules:
+        return
+    message = (
+        f"{EXPERT_PARALLEL} takes effect only in verl, once its hook is on. Elsewhere, unset it and call "
+        "moepatch.parallel.expert_parallelize."
+    )
+    if options.strict:
+        raise OptionError(message)
+    warnings.warn(f"moepatch: {message}", MoepatchWarning, stacklevel=3)
 
 
 def revert() -> None:

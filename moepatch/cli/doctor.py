@@ -20,7 +20,7 @@ from moepatch.hf.families import FAMILIES, OLDEST
 from moepatch.measure import devices, machine
 from moepatch.patching import records
 from moepatch.patching.gates import satisfies
-from moepatch.patching.options import EXPERT_PARALLEL, VARIABLES, expert_parallel_degree, resolve
+from moepatch.patching.options import EXPERT_PARALLEL, VARIABLES, resolve
 from moepatch.patching.table import columns, render
 
 
@@ -44,7 +44,6 @@ def main(args: argparse.Namespace) -> int:
 def _examine() -> dict[str, Any]:
     """Apply as a trainer would, with the same variables, and import every family so that no patch stays pending."""
     options = resolve(None, None, None, None, None)
-    expert_parallel_degree()  # a bad value stops doctor as it would a job
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with moepatch.patched(strict=False):

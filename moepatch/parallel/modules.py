@@ -81,18 +81,19 @@ def find(model: nn.Module, patterns: Sequence[str] | None) -> list[Found]:
     found, known = [], dict[type, Form | str]()
     for name in candidates:
         if patterns is None or any(fnmatchcase(name, pattern) for pattern in patterns):
-            module = everything[name]
-            if type(module) not in known:
-                known[type(module)] = _form_of_class(type(module))
-            form = known[type(module)]
-            wrapper = everything.get(name.rpartition(".")[0])
+            module, wrapper = everything[name], everything.get(name.rpartition(".")[0])
             if is_adapter(module) or is_adapter(wrapper) or parametrize.is_parametrized(module):
                 raise OptionError(f"{name} has an adapter or a parametrization, and {NO_ADAPTERS}")
+            form = known[type(module)] = known.get(type(module)) or _form_of_class(type(module))
             reason = form if isinstance(form, str) else _obstacle(module, form)
             if reason or isinstance(form, str):
                 raise OptionError(f"cannot split {name or 'the model'} ({type(module).__name__}): {reason}")
             found.append(Found(name, module, form))
     return found
+
+
+def has_experts(model: nn.Module) -> bool:
+    return any(_holds_experts(name, module) for name, module in model.named_modules())
 
 
 def is_adapter(module: object) -> bool:

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -33,13 +34,16 @@ _SLOW_IMPORTS = [
 _worlds = {}
 
 
-def on_ranks(size=None):
-    """By default the test's parameter `ranks` gives the size. Its parameters and fixtures must pickle."""
+def on_ranks(size=None, preload="tests.parallel.harness"):
+    """By default the test's parameter `ranks` gives the size. Its parameters and fixtures must pickle.
+
+    `preload` names a module to import before the fork, if this is the first test of the process to start ranks.
+    """
 
     def decorate(test):
         @functools.wraps(test)
         def in_every_rank(**arguments):
-            _run(size or arguments["ranks"], test, arguments)
+            _run((size or arguments["ranks"], preload), test, arguments)
 
         return pytest.mark.slow(in_every_rank)
 
@@ -85,13 +89,13 @@ class _World:
         self.folder.cleanup()
 
 
-def _run(size, test, arguments):
-    if size not in _worlds:
-        _worlds[size] = _World(size, test.__module__)
+def _run(key, test, arguments):
+    if key not in _worlds:
+        _worlds[key] = _World(*key)
     skipped = None
-    for outcome, text in _worlds[size].outcomes((test.__module__, test.__name__, arguments)):
+    for outcome, text in _worlds[key].outcomes((test.__module__, test.__name__, arguments)):
         if outcome == "failed":
-            _worlds.pop(size).close()
+            _worlds.pop(key).close()
             pytest.fail(text, pytrace=False)
         skipped = text if outcome == "skipped" else skipped
     if skipped:
@@ -99,7 +103,8 @@ def _run(size, test, arguments):
 
 
 def _serve(pipe, rank, size, folder):
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), XDG_RUNTIME_DIR=folder)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), XDG_RUNTIME_DIR=folder)
+    gc.freeze()  # a collection would walk, and so copy, all that was imported
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True)  # fills new tensors with NaN, so that reading an unwritten row shows
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=TIMEOUT), size, rank)
