@@ -12,6 +12,7 @@ from __future__ import annotations
 import copy
 import os
 import sys
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import moepatch
 from moepatch.measure import devices, speed
 from moepatch.measure.presets import PRESETS
-from moepatch.parallel import Plan, expert_parallelize
+from moepatch.parallel import Plan, expert_parallelize, fused
 
 
 def start() -> torch.device:
@@ -54,13 +55,21 @@ def main() -> None:
         return speed.measure(speed.layer_workload(layers[kind], PRESETS[name], tokens, 0.5, True), device, repeats)
 
     lines = [f"{devices.name_of(device)}, {dist.get_backend()}, {ranks} ranks, {name}, T={tokens} on each"]
-    for kind, repeats in (("fused", 30), ("fused", 30), ("eager", 3)):  # the repeat shows the noise
+
+    def compare(kind: str, repeats: int, note: str = "") -> None:
         plain, parallel = measure("plain", repeats), measure(kind, repeats)
-        line = f"plain {plain.ms:.2f} ms, {kind} {parallel.ms:.2f} ms: ratio {parallel.ms / plain.ms:.3f}"
+        line = f"plain {plain.ms:.2f} ms, {kind}{note} {parallel.ms:.2f} ms: ratio {parallel.ms / plain.ms:.3f}"
         if not on_cpu:
             line += f"; saved {plain.saved_mib:.0f} -> {parallel.saved_mib:.0f} MiB"
             line += f", peak {plain.peak_mib:.0f} -> {parallel.peak_mib:.0f} MiB"
         lines.append(line)
+
+    for _ in range(2):  # the repeat shows the noise
+        compare("fused", 30)
+    if ranks <= 2:
+        with mock.patch.object(fused, "_few_ranks", return_value=False):
+            compare("fused", 30, " as it runs on more than two ranks")
+    compare("eager", 3)
     (layout,) = moepatch.status(layers["fused"]).to_dict()["parallel"]
     lines.append(f"fused ran on {', '.join(layout['calls'])}; fallbacks: {', '.join(layout['fallbacks']) or 'none'}")
     if rank == 0:

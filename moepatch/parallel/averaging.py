@@ -6,6 +6,7 @@ looked up anew in every forward pass. Averaging twice would be harmless, and is 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -23,11 +24,10 @@ class _Mean(NamedTuple):
     mesh: DeviceMesh
     dims: tuple[int, ...]
 
-    def __call__(self, grad: Tensor) -> Tensor:
-        count = 1
-        for dim in self.dims:
-            count *= self.mesh.size(dim)
-        mean = (grad / count).contiguous()
+    def __call__(self, grad: Tensor | None) -> Tensor | None:
+        if grad is None:  # as an autograd function may return
+            return None
+        mean = (grad / math.prod(self.mesh.size(dim) for dim in self.dims)).contiguous()
         for dim in self.dims:
             dist.all_reduce(mean._local_tensor if isinstance(mean, DTensor) else mean, group=self.mesh.get_group(dim))
         return mean

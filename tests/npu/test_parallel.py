@@ -54,6 +54,8 @@ def routing(rank):
 
 def alone(layer, ids_of_rank):
     """One process's results for this rank. Each rank computes its own share of the weights' gradients."""
+    for parameter in layer.parameters():  # stock makes none for no tokens
+        parameter.grad = torch.zeros_like(parameter)
     results = call(layer, ids_of_rank(dist.get_rank()), dist.get_rank(), 1 / dist.get_world_size(), stock=True)
     grads = {name: grad.float() for name, grad in gradients(layer).items()}
     for grad in grads.values():
@@ -68,7 +70,7 @@ def alone(layer, ids_of_rank):
         ("qwen3_moe", torch.bfloat16, "all"),
         ("gpt_oss", torch.float16, "all"),
         ("qwen3_moe", torch.bfloat16, "frozen"),
-        ("gpt_oss", torch.bfloat16, "one rank has no tokens"),
+        ("qwen3_moe", torch.bfloat16, "one rank has no tokens"),
     ],
 )
 def test_mc2_is_as_close_to_fp32_as_stock(family, dtype, case):
@@ -78,7 +80,7 @@ def test_mc2_is_as_close_to_fp32_as_stock(family, dtype, case):
     small = case == "one rank has no tokens"
 
     def ids_of_rank(rank):
-        return routing(rank)[: 0 if small and rank == 3 else None]
+        return routing(rank)[: (0 if rank == 3 else 40) if small else None]
 
     ours = {**call(parallel, ids_of_rank(rank), rank), **gradients(parallel)}
     theirs, truths = alone(unpatched(stock), ids_of_rank), alone(unpatched(exact), ids_of_rank)

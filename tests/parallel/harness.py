@@ -26,6 +26,18 @@ def build(family="qwen3_moe", experts=8, **settings):
     return zoo.SPECIMENS[family].build(**sizes, **settings)
 
 
+def once(function):
+    """For what one process computes: rank 0 does, once for each set of arguments, and tells the others."""
+
+    @functools.cache
+    def shared(*args, **kwargs):
+        box = [function(*args, **kwargs) if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(box)
+        return box[0]
+
+    return shared
+
+
 @functools.cache
 def mesh_of(**sizes):
     return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
@@ -86,16 +98,28 @@ def gradients(model):
     return {name: whole(parameter.grad) for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def sgd_updates(model, alone=False, steps=2, accumulate=1, after_backward=lambda: None):
+def sgd_updates(model, alone=False, steps=2, accumulate=1):
     """With SGD, because Adam hides an error of scale."""
     before, optimizer = weights(model), torch.optim.SGD(model.parameters(), lr=0.5)
     for step in range(steps):
         for micro_batch in range(accumulate):
             backward(model, step * accumulate + micro_batch, alone, 1 / accumulate)
-        after_backward()
         optimizer.step()
         optimizer.zero_grad()
     return {name: weight - before[name] for name, weight in weights(model).items()}
+
+
+@once
+def expected_updates(family, experts=8, steps=2, accumulate=1, **settings):
+    return sgd_updates(build(family, experts, **settings), True, steps, accumulate)
+
+
+@once
+def expected_gradients(family, experts=8, steps=1):
+    model = build(family, experts)
+    for step in range(steps):
+        backward(model, step, alone=True)
+    return gradients(model)
 
 
 def assert_same(ours, theirs):

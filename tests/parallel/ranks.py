@@ -27,7 +27,9 @@ TIMEOUT = 180
 _VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": 1, "HF_HUB_OFFLINE": 1}
 _SLOW_IMPORTS = [
     "torch._inductor.config",
-    "torch.distributed.checkpoint",
+    "torch.distributed.checkpoint.state_dict",
+    "torch._dynamo",
+    "peft",
     "moepatch.cuda",
     *[family.module for family in FAMILIES if family.name in ("qwen3_moe", "qwen3_vl_moe", "gpt_oss")],
 ]

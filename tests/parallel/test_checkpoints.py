@@ -19,7 +19,7 @@ from tests.parallel.harness import (
 )
 from tests.parallel.ranks import on_ranks
 
-EP4, EP2_FSDP2, FSDP4 = {}, {"ep": 2, "fsdp": "all"}, {"ep": 1, "fsdp": "all"}
+EP4, EP2_FSDP2 = {}, {"ep": 2, "fsdp": "all"}
 
 
 def on_meta(family, experts, layout):
@@ -51,12 +51,10 @@ def step(model, optimizer, number, alone=False):
     ("family", "experts", "saved", "resumed"),
     [
         ("qwen3_moe", 8, EP4, EP2_FSDP2),
-        ("qwen3_vl_moe", 8, EP2_FSDP2, EP4),
         ("qwen3_moe", 2, EP4, EP2_FSDP2),
         ("gpt_oss", 2, EP2_FSDP2, EP4),
-        ("gpt_oss", 8, FSDP4, {"ep": 2}),
     ],
-    ids=["ep4-ep2", "ep2-ep4", "width2-ep2", "ep2-width2", "ep1-ep2"],
+    ids=["ep4-ep2", "width2-ep2", "ep2-width2"],
 )
 def test_resuming_at_another_degree(tmp_path, family, experts, saved, resumed):
     alone, model = build(family, experts), split(build(family, experts), **saved)

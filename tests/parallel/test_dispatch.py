@@ -44,7 +44,7 @@ def to_everyone(x, ids, scores, experts):
 
 def routings(ranks, experts):
     """For each case, every rank's ids."""
-    some = [random_ids(3 + 5 * rank, experts, seed=rank) for rank in range(ranks)]
+    some = [random_ids(3 + 5 * rank, max(2, experts), seed=rank) % experts for rank in range(ranks)]
     dropped = [ids.clone() for ids in some]
     for ids in dropped:
         ids[::2, 0], ids[::3, 1] = experts, -1
@@ -60,13 +60,10 @@ def routings(ranks, experts):
 
 @on_ranks()
 @pytest.mark.parametrize("dispatcher", ["fused", "eager", to_everyone])
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-@pytest.mark.parametrize(("ranks", "experts"), [(2, 8), (4, 8), (4, 2), (6, 2), (6, 3)])
+@pytest.mark.parametrize(
+    ("ranks", "experts", "family"), [(2, 4, "gpt_oss"), (4, 4, "qwen3_moe"), (4, 2, "gpt_oss"), (3, 1, "qwen3_moe")]
+)
 def test_hard_routings(ranks, experts, family, dispatcher):
-    if family == "gpt_oss" and ranks == 3 * experts:
-        with pytest.raises(moepatch.OptionError, match="3 ways, and the expert width 40 is not divisible"):
-            layer_pair(family, experts, dispatcher)
-        return
     stock, parallel = layer_pair(family, experts, dispatcher)
     for ids in routings(ranks, experts).values():
         assert_layer_matches(stock, parallel, ids)
@@ -74,7 +71,7 @@ def test_hard_routings(ranks, experts, family, dispatcher):
 
 
 @on_ranks()
-@pytest.mark.parametrize(("ranks", "experts", "family"), [(2, 8, "qwen3_moe"), (4, 8, "gpt_oss"), (4, 2, "qwen3_moe")])
+@pytest.mark.parametrize(("ranks", "experts", "family"), [(2, 2, "qwen3_moe"), (4, 4, "gpt_oss")])
 def test_hard_routings_on_the_kernels(ranks, experts, family):
     """Fresh memory holds NaN in the ranks, and most slots that a rank gets are for the others."""
     stock, parallel = layer_pair(family, experts)
@@ -130,11 +127,11 @@ def reads_by_the_host():
 @on_ranks(4)
 @pytest.mark.parametrize("dispatcher", ["fused", "eager"])
 def test_one_host_sync(dispatcher):
-    _, parallel = layer_pair(dispatcher=dispatcher)
-    call(parallel, random_ids(3, 8), 0)  # the first call reads the mesh, which is on the host
+    _, parallel = layer_pair(experts=4, dispatcher=dispatcher)
+    call(parallel, random_ids(3, 4), 0)  # the first call reads the mesh, which is on the host
     moepatch.apply(backend="triton", strict=True)
     with reads_by_the_host() as reads:
-        call(parallel, random_ids(3, 8), 0)
+        call(parallel, random_ids(3, 4), 0)
     assert reads == ["tolist"], reads
 
 

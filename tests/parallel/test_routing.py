@@ -15,7 +15,7 @@ CASES = [
 
 
 def steered(family, experts, layout, order, attach):
-    """The parallel model and its handle, then one process's. `order` says when the tool comes, relative to the split."""
+    """The parallel model and its handle, then one process's. The tool comes before or after the split."""
     model, alone = build(family, experts), build(family, experts)
     handle = attach(model) if order == "before" else None
     split(model, **layout).gradient_checkpointing_enable({"use_reentrant": False})

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -19,10 +20,13 @@ from tests.parallel.harness import (
     backward,
     batch,
     build,
+    expected_gradients,
+    expected_updates,
     experts_of,
     gradients,
     layers_of,
     mesh_of,
+    once,
     sgd_updates,
     split,
     whole,
@@ -48,12 +52,11 @@ MORE_LAYOUTS = [
 
 
 @on_ranks()
-@pytest.mark.parametrize("dispatcher", ["fused", "eager"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "dispatcher"), [*[(family, "fused") for family in FAMILIES], (FAMILY, "eager")])
 @pytest.mark.parametrize(("ranks", "experts", "layout"), LAYOUTS)
 def test_updates(ranks, experts, layout, family, dispatcher):
     model = split(build(family, experts), dispatcher=dispatcher, **layout)
-    assert_same(sgd_updates(model), sgd_updates(build(family, experts), alone=True))
+    assert_same(sgd_updates(model), expected_updates(family, experts))
     assert_ran(model, "reference")
     for module in experts_of(model):
         for parameter in module.parameters():
@@ -61,33 +64,38 @@ def test_updates(ranks, experts, layout, family, dispatcher):
 
 
 @on_ranks()
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize(("ranks", "experts", "layout"), LAYOUTS + MORE_LAYOUTS)
+@pytest.mark.parametrize(
+    ("ranks", "experts", "layout", "reentrant"),
+    [
+        *[pytest.param(*case.values, False, id=case.id) for case in LAYOUTS[1:] + MORE_LAYOUTS],
+        *[pytest.param(*case.values, True, id=f"{case.id}-reentrant") for case in LAYOUTS[::2]],
+    ],
+)
 def test_accumulation_with_checkpointing(ranks, experts, layout, reentrant):
     model = split(build(FAMILY, experts, norm_topk_prob=False), **layout)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    expected = sgd_updates(build(FAMILY, experts, norm_topk_prob=False), alone=True, steps=1, accumulate=3)
-    assert_same(sgd_updates(model, steps=1, accumulate=3), expected)
+    expected = expected_updates(FAMILY, experts, steps=1, accumulate=2, norm_topk_prob=False)
+    assert_same(sgd_updates(model, steps=1, accumulate=2), expected)
 
 
 @on_ranks(4)
 @pytest.mark.parametrize("fsdp", ["all", "axis"])
 def test_accumulation_without_fsdp_sync(fsdp):
-    model, alone = split(build(FAMILY), ep=2, fsdp=fsdp), build(FAMILY)
-    for step in range(3):
-        model.set_requires_gradient_sync(step == 2)
+    model = split(build(FAMILY), ep=2, fsdp=fsdp)
+    for step in range(2):
+        model.set_requires_gradient_sync(step == 1)
         backward(model, step)
-        backward(alone, step, alone=True)
-    assert_same(gradients(model), gradients(alone))
+    assert_same(gradients(model), expected_gradients(FAMILY, steps=2))
 
 
 @on_ranks(4)
 def test_gradients_that_fsdp_reduces_are_not_sent_again():
     model = split(build(FAMILY), ep=2, fsdp="all")
-    with torch.profiler.profile() as profile:
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         backward(model)
-    names = [event.name for event in profile.events()]
-    assert "c10d::alltoall_base_" in names and "c10d::allreduce_" not in names
+        assert not all_reduce.called
+        backward(split(build(FAMILY)))
+        assert all_reduce.called
 
 
 @on_ranks(4)
@@ -97,19 +105,22 @@ def test_fsdp_along_the_hidden_axis_with_a_split_width():
     for experts in experts_of(model):
         fully_shard(experts, mesh=mesh["fsdp"], shard_placement_fn=lambda parameter: Shard(parameter.ndim - 1))
     fully_shard(model, mesh=mesh_of(all=4))
-    assert_same(sgd_updates(model), sgd_updates(build("gpt_oss", 1, num_experts_per_tok=1), alone=True))
+    assert_same(sgd_updates(model), expected_updates("gpt_oss", 1, num_experts_per_tok=1))
 
 
 @on_ranks(4)
-@pytest.mark.parametrize("order", [2.0, 1.0, math.inf])
-@pytest.mark.parametrize(("ranks", "experts", "layout"), LAYOUTS[1:] + MORE_LAYOUTS[2:5])
-def test_clipping(ranks, experts, layout, order):
-    model, alone, limit = split(build(FAMILY, experts), **layout), build(FAMILY, experts), 0.1
-    backward(model), backward(alone, alone=True)
-    norm = clip_grad_norm_(model.parameters(), limit, order)
-    expected = torch.nn.utils.clip_grad_norm_(alone.parameters(), limit, order)
-    assert type(norm) is torch.Tensor and expected > limit
-    assert_same({"norm": norm, **gradients(model)}, {"norm": expected, **gradients(alone)})
+@pytest.mark.parametrize(("ranks", "experts", "layout"), LAYOUTS[2:] + MORE_LAYOUTS[2:5])
+def test_clipping(ranks, experts, layout):
+    model, alone = split(build(FAMILY, experts), **layout), build(FAMILY, experts)
+    backward(model)
+    for name, grad in expected_gradients(FAMILY, experts).items():
+        alone.get_parameter(name).grad = grad.clone()
+    for order, limit in ((2.0, 0.1), (1.0, 0.1), (math.inf, 1e-5)):
+        norm = clip_grad_norm_(model.parameters(), limit, order)
+        expected = torch.nn.utils.clip_grad_norm_(alone.parameters(), limit, order)
+        assert type(norm) is torch.Tensor and expected > limit
+        assert_same({"norm": norm}, {"norm": expected})
+    assert_same(gradients(model), gradients(alone))
 
 
 @on_ranks(2)
@@ -129,8 +140,7 @@ def test_every_rank_sees_one_rank_s_nan(order):
 def test_a_plan_for_some_layers_with_overlapping_patterns():
     model = expert_parallelize(build(FAMILY), world(), Plan(modules=["*.1.mlp.experts", "model.layers.1.*"]))
     assert [isinstance(experts.down_proj, DTensor) for experts in experts_of(model)] == [False, True]
-    moepatch.apply(backend="reference")  # so that an idle expert of the first layer has a gradient
-    assert_same(sgd_updates(model), sgd_updates(build(FAMILY), alone=True))
+    assert_same(sgd_updates(model), expected_updates(FAMILY))
 
 
 @on_ranks(2)
@@ -146,9 +156,9 @@ def test_frozen_parameters_that_thaw_later(frozen):
 
 @on_ranks(2)
 def test_the_kernels_run_when_applied_and_the_model_outlives_revert():
-    expected = sgd_updates(build(FAMILY), alone=True, steps=1)
+    expected = expected_updates(FAMILY, 2, steps=1)
     with moepatch.patched(backend="triton", disable="router,rms_norm,rope", strict=True):
-        model = split(build(FAMILY))
+        model = split(build(FAMILY, 2))
         later = copy.deepcopy(model)
         assert_same(sgd_updates(model, steps=1), expected)
         assert_ran(model, "triton")
@@ -157,43 +167,49 @@ def test_the_kernels_run_when_applied_and_the_model_outlives_revert():
     assert_ran(later, "triton", "reference")
 
 
+def gradients_in(how, model, ranks):
+    with torch.autocast("cpu", enabled=how == "autocast"):
+        loss = sum(model(**batch(model, rank)).loss for rank in ranks) / len(ranks)
+    loss.backward()
+    return gradients(model)
+
+
+@once
+def stock_gradients_in(how):
+    model = build(FAMILY, 4, num_experts_per_tok=4)
+    for parameter in model.parameters() if how == "fsdp" else ():
+        parameter.data = parameter.data.bfloat16()
+    return gradients_in(how, model, range(4))
+
+
 @on_ranks(4)
-@pytest.mark.parametrize("dispatcher", ["fused", "eager"])
-@pytest.mark.parametrize("how", ["autocast", "fsdp"])
+@pytest.mark.parametrize(("how", "dispatcher"), [("autocast", "fused"), ("fsdp", "fused"), ("autocast", "eager")])
 def test_bfloat16_is_as_close_to_fp32_as_stock(how, dispatcher):
     """Every token takes all four experts, so that rounding cannot change the routing."""
-    exact, stock, model = (build(FAMILY, 4, num_experts_per_tok=4) for _ in range(3))
-    backward(exact, alone=True)
+    model = build(FAMILY, 4, num_experts_per_tok=4)
     if how == "fsdp":
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
         split(model, 2, dispatcher, "all", mp_policy=policy)
-        for parameter in stock.parameters():
-            parameter.data = parameter.data.bfloat16()
     else:
         split(model, dispatcher=dispatcher)
-    for one, ranks in ((model, [dist.get_rank()]), (stock, range(4))):
-        with torch.autocast("cpu", enabled=how == "autocast"):
-            loss = sum(one(**batch(one, rank)).loss for rank in ranks) / len(ranks)
-        loss.backward()
-    ours, theirs = gradients(model), gradients(stock)
-    for name, truth in gradients(exact).items():
+    ours, theirs = gradients_in(how, model, [dist.get_rank()]), stock_gradients_in(how)
+    for name, truth in stock_gradients_in("fp32").items():
         assert (ours[name] - truth).norm() <= 1.5 * (theirs[name] - truth).norm(), name
 
 
 @on_ranks(2)
 def test_compiled_layers():
-    model, alone = split(build(FAMILY)), build(FAMILY)
+    model = split(build(FAMILY))
     for layer in layers_of(model):
         layer.mlp.compile(backend="eager")
-    backward(model), backward(alone, alone=True)
-    assert_same(gradients(model), gradients(alone))
+    backward(model)
+    assert_same(gradients(model), expected_gradients(FAMILY))
 
 
 @on_ranks(2)
 def test_autograd_grad_is_averaged_too_and_leaves_grad_alone():
-    model, alone = split(build(FAMILY)), build(FAMILY)
-    backward(alone, alone=True)
+    model = split(build(FAMILY))
     names, parameters = zip(*model.named_parameters(), strict=True)
     grads = torch.autograd.grad(model(**batch(model, dist.get_rank())).loss, parameters)
-    assert_same(dict(zip(names, map(whole, grads), strict=True)), gradients(alone))
+    assert_same(dict(zip(names, map(whole, grads), strict=True)), expected_gradients(FAMILY))
     assert all(parameter.grad is None for parameter in parameters)

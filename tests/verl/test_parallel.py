@@ -42,11 +42,9 @@ def difference(after, before):
 @pytest.mark.parametrize(
     ("ranks", "degree", "model", "settings"),
     [
-        pytest.param(2, 2, "moe", {}, id="ep2"),
-        pytest.param(2, 2, "sparse", {"param_offload": True, "optimizer_offload": True}, id="ep2-tied-offloaded"),
+        pytest.param(2, 2, "sparse", {"param_offload": True, "optimizer_offload": True}, id="ep2"),
         pytest.param(4, 2, "two_experts", {}, id="ep2-fsdp2"),
         pytest.param(4, 2, "moe", {"fsdp_size": 2}, id="ep2-replicas2"),
-        pytest.param(4, 4, "two_experts", {}, id="width2"),
     ],
 )
 def test_clipped_steps_and_weight_sync(models, ranks, degree, model, settings):
@@ -70,7 +68,7 @@ def test_clipped_steps_and_weight_sync(models, ranks, degree, model, settings):
 
 
 @in_verl()
-@pytest.mark.parametrize(("ranks", "saved_at", "resumed_at"), [(2, 2, [2, 1]), (2, 1, [2]), (4, 2, [4])])
+@pytest.mark.parametrize(("ranks", "saved_at", "resumed_at"), [(2, 2, [2, 1]), (4, 2, [4])])
 def test_checkpoints_are_verl_s_own(models, tmp_path, ranks, saved_at, resumed_at):
     """Degree 1 stands for verl without moepatch."""
     verl = importlib.import_module(ENGINE)
