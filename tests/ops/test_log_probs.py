@@ -112,12 +112,14 @@ def test_an_ignore_index_inside_the_vocabulary(backend):
 
 
 def test_all_logits_are_never_held_and_a_frozen_head_gets_no_buffer(backend):
+    """These tokens make two of the kernels' chunks, and each must meet its own upstream gradient in either."""
     hidden, weight, labels = inputs((140,), SLICE + 1003)
+    truth, upstream = differentiate(lambda x: plain(labels)(x, weight.double()), [hidden.double()])
     with Shapes() as shapes:
-        sum(ours(labels)(hidden.requires_grad_(), weight)).sum().backward()
+        results, _ = differentiate(lambda x: ours(labels)(x, weight), [hidden], upstream)
     assert 140 * 32 < max(shape.numel() for shape in shapes.made) < 140 * len(weight)
     assert weight.shape not in shapes.made
-    assert hidden.grad.any()
+    assert len(results) == 3 and max(map(relative_error, results, truth)) < 1e-4
 
 
 def test_the_same_bits_with_and_without_gradients_and_entropy(backend):
