@@ -207,4 +207,4 @@ def _why_declined(module: nn.Module, entry: Entry) -> tuple[str, bool] | None:
 def _why_logits_stay(model: Any, entry: Entry) -> str | None:
     change = entry.changes[0] if entry.changes else None
     callees = change.callees if isinstance(change, HeadChange) and not _host_of_head(model) else ()
-    return head_obstacle(model.lm_head) or loss_obstacle(model, entry.patch.module, callees)
+    return head_obstacle(getattr(model, "lm_head", None)) or loss_obstacle(model, entry.patch.module, callees)

@@ -61,6 +61,12 @@ def refuse_unknown_labels(labels: Tensor, vocabulary: int, ignore_index: int) ->
         )
 
 
+def refuse_second_derivative() -> None:
+    """No backend has one, not even the definition."""
+    advice = "Compute the logits for this step: do without linear_log_probs, and leave `loss` out of enable=."
+    refuse_second_order("the fused head", advice)
+
+
 def unknown_labels(ids: Tensor, vocabulary: int, ignore_index: int) -> Tensor:
     return ((ids < 0) | (ids >= vocabulary)) & (ids != ignore_index)
 
@@ -115,7 +121,7 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_log_probs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order("linear_log_probs", "Compute the logits yourself for this step.")
+        refuse_second_derivative()
         x, weight, ids, top, log_total, entropy = ctx.saved_tensors
         dx = torch.zeros_like(x, dtype=torch.float32) if ctx.needs_input_grad[0] else None
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None

@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from types import MethodType
 from unittest import mock
 
@@ -12,6 +13,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.autograd import forward_ad
+from torch.distributed._composable import checkpoint
 from transformers.loss import loss_utils
 
 import moepatch
@@ -34,6 +37,7 @@ from tests.hosts.harness import (
 )
 from tests.hosts.test_trainer import pad
 from tests.machine import DEVICE, GPU
+from tests.models.checks import take_gradients
 
 
 def loss_only(**options):
@@ -143,6 +147,11 @@ def adapted(**settings):
     return change
 
 
+def with_tied_trainable_tokens(model, monkeypatch):
+    model.config.tie_word_embeddings, model.lm_head.weight = True, model.model.embed_tokens.weight
+    adapted(target_modules=["q_proj"], trainable_token_indices=[3, 4])(model, monkeypatch)
+
+
 def with_bias(model, monkeypatch):
     model.lm_head.bias = torch.nn.Parameter(torch.randn(32, device=DEVICE))
 
@@ -157,6 +166,25 @@ def with_own_forward(model, monkeypatch):
     model.lm_head.forward = MethodType(lambda head, x: F.linear(x, head.weight).tanh(), model.lm_head)
 
 
+def with_a_partial_over_accelerates(model, monkeypatch):
+    with_device_hook(model)
+    model.lm_head.forward = functools.partial(lambda inner, x: inner(x).tanh(), model.lm_head.forward)
+
+
+def with_device_hook(model):
+    hooks = need("accelerate.hooks")
+    return hooks.add_hook_to_module(model.lm_head, hooks.AlignDevicesHook())._hf_hook
+
+
+def with_anothers_forward(model, monkeypatch):
+    model.lm_head.forward = copy.deepcopy(model.lm_head).requires_grad_(False).forward
+
+
+class Capped(torch.nn.Linear):
+    def __call__(self, x):
+        return super().__call__(x).tanh()
+
+
 def with_own_loss(model, monkeypatch):
     model.loss_function = lambda logits, *args, **kwargs: logits.logsumexp(-1).square().mean()
 
@@ -164,7 +192,7 @@ def with_own_loss(model, monkeypatch):
 def rebinding(holder, name):
     def change(model, monkeypatch):
         theirs = getattr(holder, name)
-        monkeypatch.setattr(holder, name, functools.wraps(theirs)(lambda x, *a, **k: theirs(x.tanh(), *a, **k)))
+        monkeypatch.setattr(holder, name, functools.wraps(theirs)(lambda *a, **k: 2 * theirs(*a, **k)))
 
     return change
 
@@ -173,21 +201,43 @@ def hooked(register, hook):
     return lambda model, monkeypatch: getattr(model.lm_head, register)(hook)
 
 
+def hooked_everywhere(kind, hook):
+    """As `register_module_forward_hook` and its kin do, but undone after the test."""
+
+    def change(model, monkeypatch):
+        every_module = torch.nn.modules.module
+        monkeypatch.setattr(every_module, "_global_is_full_backward_hook", True)
+        on_the_head = {-1: lambda module, *args: hook(*args) if module is model.lm_head else None}
+        monkeypatch.setattr(every_module, f"_global_{kind}_hooks", on_the_head)
+
+    return change
+
+
 OBSTACLES = {
     "lora": (adapted(target_modules=["lm_head", "q_proj"]), "peft.tuners.lora"),
     "modules_to_save": (adapted(target_modules=["q_proj"], modules_to_save=["lm_head"]), "ModulesToSaveWrapper"),
+    "tied_tokens": (with_tied_trainable_tokens, "TrainableTokensWrapper"),
     "bias": (with_bias, "has a bias"),
     "hook": (hooked("register_forward_hook", lambda head, args, logits: logits.tanh()), "has a hook"),
     "backward_hook": (hooked("register_full_backward_pre_hook", lambda _, grads: (grads[0].sign(),)), "has a hook"),
+    "global_hook": (hooked_everywhere("forward", lambda args, logits: logits.tanh()), "has a hook"),
+    "global_pre_hook": (hooked_everywhere("forward_pre", lambda args: args[0].tanh()), "has a hook"),
+    "global_backward_hook": (hooked_everywhere("backward", lambda grads, _: (2 * grads[0],)), "has a hook"),
+    "global_backward_pre_hook": (hooked_everywhere("backward_pre", lambda grads: (2 * grads[0],)), "has a hook"),
+    "checkpointed": (lambda model, monkeypatch: checkpoint(model.lm_head), "has a hook"),
+    "own_call": (lambda model, monkeypatch: setattr(model.lm_head, "__class__", Capped), "Capped"),
     "accelerate_hook": (with_accelerate_hook, "more than move"),
     "instance_forward": (with_own_forward, "a forward set on the instance"),
+    "over_accelerates_forward": (with_a_partial_over_accelerates, "a forward set on the instance"),
+    "anothers_forward": (with_anothers_forward, "a forward set on the instance"),
+    "rebound_linear": (rebinding(torch.nn.Linear, "forward"), "has replaced Linear.forward"),
     "loss_function": (with_own_loss, "its own loss_function"),
     "rebound_helper": (rebinding(loss_utils, "fixed_cross_entropy"), "has replaced fixed_cross_entropy"),
     "rebound_torch": (rebinding(F, "cross_entropy"), "has replaced nn.functional.cross_entropy"),
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding)")
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding|backward hook)")
 @pytest.mark.parametrize("obstacle", OBSTACLES)
 def test_nothing_on_the_head_is_bypassed(obstacle, monkeypatch):
     (change, words), model = OBSTACLES[obstacle], tiny_model()
@@ -221,8 +271,7 @@ def test_a_quantised_head_is_left_alone():
 def test_a_call_that_the_op_declines_gets_stocks_loss_and_logits(hook):
     model = tiny_model(mlp_only_layers=[0, 1]).double()
     if hook:
-        hooks = need("accelerate.hooks")
-        hooks.add_hook_to_module(model.lm_head, hooks.AlignDevicesHook())
+        with_device_hook(model)
     stock, logits = step(model), forward(model).logits
     loss_only()
     with pytest.warns(moepatch.MoepatchWarning, match="float64"):
@@ -230,15 +279,94 @@ def test_a_call_that_the_op_declines_gets_stocks_loss_and_logits(hook):
     assert torch.equal(forward(model).logits, logits)
 
 
-def test_peft_with_the_head_frozen():
+def test_status_of_a_model_whose_head_was_removed():
+    model = tiny_model()
+    del model.lm_head
+    loss_only()
+    assert head_reason(model) == "it has no lm_head"
+
+
+def test_another_thread_gets_logits_from_a_head_under_accelerates_hook():
+    model, seen = tiny_model(), []
+    hook = with_device_hook(model)
+    stock, logits = step(model), model(input_ids=tokens(1)).logits
+
+    def meanwhile(head, hidden):
+        del hook.pre_forward
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(torch.no_grad()(model), input_ids=tokens(1)).result().logits)
+        return hook.pre_forward(head, hidden)
+
+    hook.pre_forward = meanwhile
+    loss_only(strict=True)
+    assert_same(step(model), stock)
+    assert calls() == {"loss": 1}
+    torch.testing.assert_close(seen, [logits])
+
+
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+def test_two_forwards_before_a_backward_and_losses_changed_in_place(backend):
+    def run():
+        first, second = forward(model), model(input_ids=tokens(1), labels=tokens(2), num_items_in_batch=3)
+        first.loss.mul_(3).sub_(second.loss.div_(2)).backward()
+        return isinstance(first.logits, torch.Tensor), take_gradients(model)
+
+    model = tiny_model()
+    _, stock = run()
+    loss_only(backend=backend, strict=True)
+    has_logits, ours = run()
+    assert_same(ours, stock)
+    assert not has_logits
+
+
+def by_torch_func(model):
+    def loss(weights):
+        return torch.func.functional_call(model, weights, (tokens(),), {"labels": tokens()}).loss
+
+    return torch.func.grad(loss)(dict(model.named_parameters()))
+
+
+def by_forward_mode(model):
+    embedded = model.model.embed_tokens(tokens())
+    with forward_ad.dual_level():
+        loss = model(inputs_embeds=forward_ad.make_dual(embedded, embedded.sign()), labels=tokens()).loss
+        return {"tangent": forward_ad.unpack_dual(loss).tangent}
+
+
+@pytest.mark.parametrize("differentiate", [by_torch_func, by_forward_mode])
+def test_other_kinds_of_differentiation_run_the_original(differentiate):
+    """On `reference`, which otherwise takes every call."""
+    model = tiny_model(num_hidden_layers=0, use_cache=False)
+    stock = differentiate(model)
+    loss_only(backend="reference")
+    with pytest.warns(moepatch.MoepatchWarning, match="neither torch.func"):
+        assert_same(differentiate(model), stock)
+
+
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+def test_a_second_derivative_is_refused_with_a_remedy_that_works(backend):
+    model = tiny_model()
+    loss_only(backend=backend)
+    with pytest.raises(moepatch.KernelError, match=r"second derivative.*leave `loss` out"):
+        torch.autograd.grad(forward(model).loss, model.lm_head.weight, create_graph=True)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("LoraConfig", {"init_lora_weights": False, "target_modules": ["q_proj"], "trainable_token_indices": [3, 4]}),
+        ("PromptTuningConfig", {"num_virtual_tokens": 3}),
+    ],
+)
+def test_peft_with_the_head_frozen(method, settings):
     peft = need("peft")
-    config = peft.LoraConfig(r=4, init_lora_weights=False, target_modules=["q_proj"], task_type="CAUSAL_LM")
+    config = getattr(peft, method)(task_type="CAUSAL_LM", **settings)
     model = peft.get_peft_model(tiny_model(), config)
     stock = step(model)
     loss_only(strict=True)
     assert_same(step(model), stock)
     assert_fused({"loss"})
-    assert "base_model.model" not in unreached(model)
+    assert not {"base_model", "base_model.model"} & set(unreached(model))
 
 
 @pytest.mark.parametrize("first", ["hooks", "apply"])

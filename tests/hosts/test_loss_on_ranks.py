@@ -16,6 +16,7 @@ from tests.hosts.harness import (
     assert_same,
     gradients,
     need,
+    patches,
     step,
     tiny_model,
     tokens,
@@ -87,7 +88,7 @@ def test_fsdp2s_output_dtype_does_not_round_the_loss():
     fully_shard(model, mesh=mesh)
     loss_only("reference")
     assert_same(train(model, model, own_row()), stock)
-    assert [p["calls"] for p in moepatch.status().to_dict()["patches"] if p["calls"]] == [{"reference": STEPS}]
+    assert [p["calls"] for p in patches() if p["calls"]] == [{"reference": STEPS}]
 
 
 @on_two_ranks
@@ -122,16 +123,18 @@ def test_fsdp1():
 
 # Last in the file: DeepSpeed changes torch for the rest of the process.
 @on_two_ranks
-def test_zero3():
+@pytest.mark.parametrize(("backend", "variant"), [("triton", ""), ("reference", "tied")])
+def test_zero3(backend, variant):
+    """`reference` needs the weight gathered again for its backward, as Ascend and fp16 do."""
     deepspeed = need("deepspeed")
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile an extension first
-    stock, model = one_process(), build()
+    stock, model = one_process(variant), build(variant)
     zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
     zero |= {"stage3_prefetch_bucket_size": 0, "reduce_bucket_size": 100_000}
     config = {"train_batch_size": 2, "gradient_clipping": 0.0, "zero_allow_untested_optimizer": True}
     optimizer = torch.optim.SGD(model.parameters(), RATE)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config={**config, "zero_optimization": zero})
-    loss_only()
+    loss_only(backend)
     steps = []
     for index in range(STEPS):
         ids = tokens(index)[own_row()]
@@ -140,4 +143,4 @@ def test_zero3():
         engine.step()
     assert model.lm_head.weight.numel() == 0
     assert_same(steps, stock)
-    assert_fused({"loss"})
+    assert [(p["calls"], p["fallbacks"]) for p in patches() if p["calls"] or p["fallbacks"]] == [({backend: STEPS}, {})]

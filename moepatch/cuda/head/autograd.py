@@ -12,7 +12,7 @@ from moepatch.cuda.head.scale import scaled
 from moepatch.cuda.head.sweep import sweep
 from moepatch.ops.cross_entropy import labelled
 from moepatch.ops.dispatch import product_dtype
-from moepatch.ops.log_probs import head_input, per_token
+from moepatch.ops.log_probs import head_input, per_token, refuse_second_derivative
 
 
 class _LogProbs(torch.autograd.Function):
@@ -29,6 +29,7 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_log_probs: Tensor, d_entropies: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         upstream = incoming(d_log_probs), incoming(d_entropies) if ctx.want_entropy else None
         x, weight, ids = ctx.saved_tensors
         want_x, want_weight = ctx.needs_input_grad[:2]
@@ -55,6 +56,7 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         d_loss = incoming(d_loss)
         parts = zip(ctx.saved_tensors, ctx.dtypes, ctx.needs_input_grad[:2], strict=True)
         grads = [scaled(grad, d_loss, dtype) if want else None for grad, dtype, want in parts]

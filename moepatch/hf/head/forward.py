@@ -15,7 +15,7 @@ from torch import Tensor
 from moepatch import ops
 from moepatch.hf.families import FUSE_THE_HEAD, NEWEST_TESTED
 from moepatch.hf.head.flow import Flow, follow
-from moepatch.hf.head.obstacles import caller_obstacle, head_obstacle, loss_obstacle
+from moepatch.hf.head.obstacles import caller_obstacle, head_obstacle, loss_obstacle, mode_obstacle
 from moepatch.hf.head.pending import HeadCall, PendingLogits
 from moepatch.hf.head.withheld import WithheldLogits
 from moepatch.hf.recognise import _as_written, _definitions
@@ -61,7 +61,7 @@ def wrap_head(module: ModuleType, attribute: str, site: Site) -> Change | Refusa
     if isinstance(found, Refusal):
         return found
     written, flow = found
-    if not flow.callees or "labels" not in inspect.signature(written).parameters:
+    if not flow.callees:
         return Refusal("it makes no loss of labels and lm_head's logits", _UNKNOWN)
     return HeadChange(module, name, site, written, flow)
 
@@ -88,6 +88,8 @@ def _read(module: ModuleType, attribute: str) -> tuple[FunctionType, Flow] | Ref
         return Refusal("its source is not available to check", "Install the package with its .py files.")
     if flow.unknown:
         return Refusal(f"it needs the logits or the head for `{flow.unknown}`", _UNKNOWN)
+    if "labels" not in inspect.signature(written).parameters:
+        return Refusal("it takes no labels", _UNKNOWN)
     return written, flow
 
 
@@ -137,7 +139,7 @@ class _Head:
         head = self._model.lm_head
         if ops.backend_for(self._site, hidden) is None:
             return head(hidden)
-        if reason := head_obstacle(head) or loss_obstacle(self._model, self._home, self._callees):
+        if reason := mode_obstacle() or head_obstacle(head) or loss_obstacle(self._model, self._home, self._callees):
             ops.decline(self._site, reason)
             return head(hidden)
         return PendingLogits(HeadCall(self._site, head, hidden))

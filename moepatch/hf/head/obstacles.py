@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules import module as every_module
 
 from moepatch.hf.head.flow import LOSS_FUNCTION, LOSS_MODULE, MODELS_LOSS, Flow, follow
 from moepatch.patching.changes import owner_of
 from moepatch.patching.fingerprint import definitions
 
-_SHARDERS = ("torch.distributed.fsdp.", "torch.distributed._composable.", "deepspeed.")
-_TORCH_LOSSES = ("torch.nn.functional", "torch.nn.modules.loss")
+_SHARDERS = ("torch.distributed.fsdp.", "deepspeed.")
+_TORCH_LINEAR, _TORCH_LOSS = "torch.nn.modules.linear", "torch.nn.modules.loss"
 
 
 class _Host(threading.local):
@@ -43,10 +44,18 @@ def caller_obstacle(model: Any) -> str | None:
     return "nn.DataParallel gathers the logits" if model.__dict__.get("_is_replica") else _host.reason
 
 
+def mode_obstacle() -> str | None:
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "the fused head supports neither torch.func transforms nor forward-mode AD"
+    return None
+
+
 def head_obstacle(head: Any) -> str | None:
     """The op stands in for a bare product, so the head must be one, and nobody may be listening to it."""
-    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
-        kind = type(head)
+    if head is None:
+        return "it has no lm_head"
+    kind: Any = type(head)
+    if not isinstance(head, nn.Linear) or kind.forward is not nn.Linear.forward or _has_own_call(kind):
         return f"lm_head is a {kind.__module__}.{kind.__name__} (an adapter, or quantised?), not a plain Linear"
     if head.bias is not None:
         return "lm_head has a bias"
@@ -54,18 +63,22 @@ def head_obstacle(head: Any) -> str | None:
     if weight is not None and type(weight) not in (Tensor, nn.Parameter):
         if type(weight).__name__ != "DTensor":  # FSDP2 gathers it for the call
             return f"lm_head's weight is a {type(weight).__name__} (quantised?), not a plain tensor"
-    if every_module._global_forward_hooks or not all(_only_shards(hook) for hook in _hooks(head)):
+    if not all(_only_shards(hook) for hook in _hooks(head)) or _all_modules_are_hooked():
         return "lm_head has a hook, which would not see the logits"
-    name = inner_forward(head)
-    if name != "forward" and not _only_moves(head._hf_hook):
+    mover = accelerates_hook(head)
+    if mover is not None and not _only_moves(mover):
         return "lm_head has an accelerate hook that does more than move tensors"
-    if name in head.__dict__ and getattr(head.__dict__[name], "__func__", None) is not nn.Linear.forward:
+    own = head.__dict__.get("forward" if mover is None else "_old_forward")
+    if own is not None and (getattr(own, "__func__", None) is not nn.Linear.forward or own.__self__ is not head):
         return "lm_head has a forward set on the instance"
-    return None
+    return _who_replaced(_TORCH_LINEAR, ("Linear.forward",))
 
 
 def loss_obstacle(model: Any, home: str, callees: tuple[str, ...]) -> str | None:
     """`callees` take the logits in the model's forward, which is written in the module `home`."""
+    if any(name.endswith("CrossEntropyLoss") for name in callees):
+        if reason := _who_replaced(_TORCH_LOSS, ("CrossEntropyLoss.forward", "F.cross_entropy")):
+            return reason
     if MODELS_LOSS not in callees:
         return _who_replaced(home, callees)
     if model.loss_function is not getattr(sys.modules[LOSS_MODULE], LOSS_FUNCTION):
@@ -73,19 +86,30 @@ def loss_obstacle(model: Any, home: str, callees: tuple[str, ...]) -> str | None
     return _who_replaced(home, callees) or _stock_loss_obstacle()
 
 
-def is_hooked(head: nn.Module) -> bool:
-    return bool(_hooks(head)) or "forward" in head.__dict__
+def is_sharded(head: nn.Module) -> bool:
+    """Given a head without an obstacle, whose hooks are all FSDP's or DeepSpeed's."""
+    return bool(_hooks(head))
 
 
-def inner_forward(head: nn.Module) -> str:
-    """The attribute under which the head's own forward is called."""
-    state = head.__dict__
-    return "_old_forward" if "_hf_hook" in state and isinstance(state.get("forward"), functools.partial) else "forward"
+def accelerates_hook(head: nn.Module) -> Any:
+    """The hook that the head's forward runs around `_old_forward`, if that forward is accelerate's."""
+    forward = head.__dict__.get("forward")
+    theirs = isinstance(forward, functools.partial) and getattr(forward.func, "__module__", None) == "accelerate.hooks"
+    return head.__dict__.get("_hf_hook") if theirs else None
+
+
+def _has_own_call(kind: type) -> bool:
+    return kind is not nn.Linear and kind.__call__ is not nn.Linear.__call__
 
 
 def _hooks(module: nn.Module) -> list[Any]:
     kinds = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
     return [hook for hooks in kinds if hooks for hook in hooks.values()]
+
+
+def _all_modules_are_hooked() -> bool:
+    forward = every_module._global_forward_hooks or every_module._global_forward_pre_hooks
+    return bool(forward or every_module._global_backward_hooks or every_module._global_backward_pre_hooks)
 
 
 def _only_shards(hook: Any) -> bool:
@@ -94,7 +118,7 @@ def _only_shards(hook: Any) -> bool:
 
 def _only_moves(hook: Any) -> bool:
     kind = type(hook)
-    if kind.__module__ != "accelerate.hooks":
+    if kind.__module__ != "accelerate.hooks" or hook.no_grad:
         return False
     if kind.__name__ == "SequentialHook":
         return all(_only_moves(part) for part in hook.hooks)
@@ -111,8 +135,8 @@ def _who_replaced(home: str, callees: tuple[str, ...]) -> str | None:
                 callee = getattr(callee, part, None)
             if callee is None:
                 return f"{name} is not a loss that moepatch knows"
-            if (owner := owner_of(callee)) not in (home, *_TORCH_LOSSES):
-                return f"{owner} has replaced {name}, and gets the logits"
+            if (owner := owner_of(callee)) not in (home, _TORCH_LOSS, "torch.nn.functional"):
+                return f"{owner} has replaced {name}, and would be bypassed"
     return None
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from moepatch import ops
 from moepatch.errors import PatchError
-from moepatch.hf.head.obstacles import inner_forward, is_hooked
+from moepatch.hf.head.obstacles import accelerates_hook, is_sharded
 from moepatch.hf.head.withheld import WithheldLogits
 from moepatch.patching.site import Site
 
@@ -42,7 +41,8 @@ class HeadCall:
             return None
         self._check_unchanged()
         head: Any = self.head
-        results = self._inside_hooks(compute) if is_hooked(head) else compute(self.hidden, head.weight)
+        hooked = is_sharded(head) or accelerates_hook(head) is not None
+        results = self._inside_hooks(compute) if hooked else compute(self.hidden, head.weight)
         self.fused = self.fused or results is not None
         return results
 
@@ -53,26 +53,20 @@ class HeadCall:
             )
 
     def _inside_hooks(self, compute: Callable[[Tensor, Tensor], Results | None]) -> Results | None:
-        """A sharded or offloaded weight is there only during the module's own call, so that call does the work."""
-        computed: list[Results] = []
+        """A sharded or offloaded weight is there only between the head's hooks, so the work is done between them."""
+        head: Any = self.head
+        mover, computed = accelerates_hook(head), []
 
-        def forward(head: Any, hidden: Tensor) -> Results | Tensor:
+        def forward(hidden: Tensor) -> Any:
+            if mover is not None:
+                (hidden,), _ = mover.pre_forward(head, hidden)
             results = compute(hidden, head.weight)
-            if results is None:
-                return F.linear(hidden, head.weight)
-            computed.append(results)
-            return results
+            if results is not None:
+                computed.append(results)
+            output = F.linear(hidden, head.weight) if results is None else results
+            return output if mover is None else mover.post_forward(head, output)
 
-        state, name = self.head.__dict__, inner_forward(self.head)
-        before = state.get(name)
-        state[name] = MethodType(forward, self.head)
-        try:
-            returned = self.head(self.hidden)
-        finally:
-            if before is None:
-                del state[name]
-            else:
-                state[name] = before
+        returned = _call_with(head, forward, self.hidden) if is_sharded(head) else forward(self.hidden)
         if not computed:
             self._logits = returned
             return None
@@ -201,6 +195,19 @@ class PendingLogits(WithheldLogits):
 
 
 _ODD_SCALE = "scales the logits by something other than a positive number"
+
+
+def _call_with(head: nn.Module, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
+    """Another thread would see this forward too. A sharded module cannot serve two threads in any case."""
+    state = head.__dict__
+    before, state["forward"] = state.get("forward"), forward
+    try:
+        return head(hidden)
+    finally:
+        if before is None:
+            del state["forward"]
+        else:
+            state["forward"] = before
 
 
 def _version(tensor: Tensor) -> int:

@@ -1,5 +1,5 @@
 """TRL's trainers keep their logits. Some releases fuse the head themselves; the others pass labels, and then read the
-logits for their metrics or their own loss. All of them train through `Trainer.training_step`."""
+logits for their metrics or their own loss. Those all train through `Trainer.training_step`."""
 
 from __future__ import annotations
 
