@@ -64,7 +64,7 @@ def test_plain_apply_returns_the_logits_and_leaves_the_head_alone():
 def test_with_every_other_group_checkpointing_and_the_aux_loss():
     model = tiny_model(router_aux_loss_coef=0.1)
     model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-    stock = step(model, output_router_logits=True)
+    stock = step(copy.deepcopy(model), output_router_logits=True)  # recording leaves 4.57's blocks a captured forward
     moepatch.apply(enable="loss", backend="triton", strict=True)
     assert_same(step(model, output_router_logits=True), stock)
     assert_fused(GROUPS | {"loss"})
