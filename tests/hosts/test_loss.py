@@ -18,6 +18,7 @@ from torch.distributed._composable import checkpoint
 from transformers.loss import loss_utils
 
 import moepatch
+from moepatch.hf.head.obstacles import loss_obstacle
 from moepatch.measure.parity import STOCK_FACTOR, compare_step
 from tests.hosts.harness import (
     GROUPS,
@@ -253,6 +254,13 @@ def test_nothing_on_the_head_is_bypassed(obstacle, monkeypatch):
         forward(model)
     moepatch.revert()
     assert_same(ours, step(model))
+
+
+def test_a_rebound_cross_entropy_is_found_behind_the_loss_class_that_forks_call(monkeypatch):
+    fork = None, __name__, ("torch.nn.CrossEntropyLoss",)
+    assert loss_obstacle(*fork) is None
+    rebinding(F, "cross_entropy")(None, monkeypatch)
+    assert "has replaced F.cross_entropy" in loss_obstacle(*fork)
 
 
 @pytest.mark.slow
