@@ -63,7 +63,7 @@ def host_layout(model: nn.Module, optimizer: torch.optim.Optimizer | None, mesh:
         module.reshard()  # so that its parameters are those of the optimizer
     experts = {id(parameter) for module in modules for parameter in module.parameters()}
 
-    def outward(value: DTensor, parameter: Any) -> Tensor:
+    def outward(value: Any, parameter: Any) -> Tensor:
         whole = value.detach().to(mesh.device_type).full_tensor()
         return distribute_tensor(whole, mesh, placements, src_data_rank=None).to("cpu", copy=True)
 
