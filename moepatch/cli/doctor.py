@@ -59,7 +59,7 @@ def _examine() -> dict[str, Any]:
 
 
 def _misspelt_variables() -> list[machine.Problem]:
-    variables = {*VARIABLES, "MOEPATCH_VERL", EXPERT_PARALLEL}
+    variables = {*VARIABLES, "MOEPATCH_VERL", "MOEPATCH_VERL_LOAD", EXPERT_PARALLEL}
     known = [name.removeprefix("MOEPATCH_") for name in variables]
     return [
         {"what": name, "reason": "moepatch does not read it", "remedy": f"Set MOEPATCH_{meant} instead."}
