@@ -86,18 +86,12 @@ def _replacement(
                 return ops.decline(site, f"its {helper} has been overridden")
         return adapter(site, *args, *extra)
 
-    def with_lora(handover: stacked.Handover, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return stacked.run_experts(
-            handover,
-            args[0],
-            lambda lora: fuse(args, kwargs, lora) if site.enabled else None,
-            lambda: original(*args, **kwargs),
-        )
-
     @functools.wraps(original)
     def replacement(*args: Any, **kwargs: Any) -> Any:
         if stacked.KEYWORD in kwargs:
-            return with_lora(kwargs.pop(stacked.KEYWORD), args, kwargs)
+            handover = kwargs.pop(stacked.KEYWORD)
+            result = fuse(args, kwargs, handover) if site.enabled else None
+            return stacked.finish(handover, result, lambda: original(*args, **kwargs))
         result = fuse(args[skip:], kwargs) if site.enabled else None
         return original(*args, **kwargs) if result is None else result
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import moepatch
 from moepatch.measure.models import use_experts_backend
-from tests.hosts.harness import STACKED, assert_same, step, tokens, whole
+from tests.hosts.harness import STACKED, assert_same, step, tokens, warns_if, whole
 from tests.hosts.lora import (
     BACKEND,
     adapted,
@@ -125,9 +125,45 @@ def test_trained_experts_under_their_adapters():
     assert_adapters_fused(1)
 
 
+@pytest.mark.parametrize("frozen", ["lora_A", "lora_B"])
+def test_one_factor_trained_and_nothing_before_it(frozen):
+    model = adapted()
+    for name, parameter in model.named_parameters():
+        if frozen in name or "experts" not in name:
+            parameter.requires_grad_(False)
+    stock = by_expert(model, step(model))
+    apply(strict=True)
+    assert_same(by_expert(model, step(model)), stock)
+    assert_adapters_fused(1)
+
+
+def test_an_adapter_changed_after_its_first_fused_call(tmp_path):
+    from peft import helpers
+    from peft.utils import hotswap
+
+    other = adapted(lora_alpha=9)
+    for parameter in other.parameters():
+        parameter.data *= -2
+    other.save_pretrained(tmp_path)
+
+    def states():
+        model = adapted()
+        results = [logits(model)]
+        with helpers.rescale_adapter_scale(model, 0.3):
+            results.append(logits(model))
+        hotswap.hotswap_adapter(model, str(tmp_path), "default", torch_device=DEVICE.type)
+        return [*results, logits(model)]
+
+    stock = states()
+    assert not any(torch.allclose(stock[0]["logits"], later["logits"], atol=1e-3) for later in stock[1:])
+    apply(strict=True)
+    assert_same(states(), stock)
+    assert_adapters_fused(3)
+
+
 @pytest.mark.parametrize(("reentrant", "backend"), [(False, "triton"), (True, BACKEND)])
 def test_checkpointing(reentrant, backend):
-    model = adapted()
+    model = adapted(one_layer(num_experts=2))
     stock = by_expert(model, step(model))
     model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
     model.enable_input_require_grads()
@@ -138,11 +174,11 @@ def test_checkpointing(reentrant, backend):
     assert not counted("lora", "fallbacks") and not counted("experts", "fallbacks")
 
 
-def block_step(block, x, function=None):
+def block_step(block, x, function=None, rounding=torch.float32):
     out = (block if function is None else function)(x)
     out = out[0] if isinstance(out, tuple) else out
     leaves = {"x": x, **{name: p for name, p in block.named_parameters() if p.requires_grad}}
-    upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(3)).to(HALF).to(out)
+    upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(3)).to(rounding).to(out)
     grads = torch.autograd.grad(out, list(leaves.values()), upstream, materialize_grads=True)
     return {"out": whole(out), **{name: whole(grad) for name, grad in zip(leaves, grads, strict=True)}}
 
@@ -151,28 +187,56 @@ def block_of(model):
     return model.base_model.model.model.layers[0].mlp
 
 
-@pytest.mark.parametrize(("family", "autocast"), [("qwen3_moe", False), ("gpt_oss", True)])
-def test_fp32_adapters_on_a_16_bit_base(family, autocast):
+def assert_as_exact_as_stock(family, dtype, autocast, backend, size_of_b=1.0):
     """Every token goes to every expert, so no rounding can change the routing."""
-    block = block_of(adapted(one_layer(family, num_experts_per_tok=4).to(HALF), r=8))
+    block = block_of(adapted(one_layer(family, num_experts_per_tok=4).to(dtype), r=8))
     assert {p.dtype for p in block.parameters() if p.requires_grad} == {torch.float32}
-    x = torch.randn(1, 48, 64, device=DEVICE, dtype=HALF, requires_grad=True)
-    truth = block_step(copy.deepcopy(block).float(), x.detach().float().requires_grad_())
-    forward = torch.autocast(DEVICE.type, HALF, enabled=autocast)(block.__call__)
+    for name, parameter in block.named_parameters():
+        if "lora_B" in name:
+            parameter.data *= size_of_b
+    x = torch.randn(1, 48, 64, device=DEVICE, dtype=dtype, requires_grad=True)
+    truth = block_step(copy.deepcopy(block).float(), x.detach().float().requires_grad_(), rounding=dtype)
+    forward = torch.autocast(DEVICE.type, dtype, enabled=autocast)(block.__call__)
     stock = block_step(block, x, forward)
-    apply("triton", strict=True)
+    apply(backend)
     ours = block_step(block, x, forward)
-    assert_adapters_fused(1, "triton")
     truth, stock, ours = (by_expert(block, results) for results in (truth, stock, ours))
     for name, exact in truth.items():
         assert ours[name].dtype == stock[name].dtype, name
         assert (ours[name] - exact).norm() <= 1.5 * (stock[name] - exact).norm(), name
 
 
+@pytest.mark.parametrize(
+    ("family", "dtype", "autocast", "backend"),
+    [("qwen3_moe", torch.bfloat16, False, BACKEND), ("gpt_oss", HALF, True, "triton")],
+    ids=str,
+)
+def test_fp32_adapters_on_a_16_bit_base(family, dtype, autocast, backend):
+    assert_as_exact_as_stock(family, dtype, autocast, backend)
+    assert_adapters_fused(1, backend)
+
+
+def test_a_small_b_does_not_cost_a_its_gradient_in_fp16():
+    """B is this small after the first steps. Without autocast nothing scales the loss."""
+    with warns_if(not STACKED, "underflow"):
+        assert_as_exact_as_stock("qwen3_moe", torch.float16, False, BACKEND, size_of_b=1e-5)
+    assert_left_to_peft("underflow")
+    assert counted("experts", "calls") == ({BACKEND: 1} if STACKED else {})
+
+
+@pytest.mark.parametrize("change", ["half", "requires_grad_"])
+def test_fp16_stays_fused_with_adapters_in_fp16_or_frozen(change):
+    model = adapted(one_layer().half())
+    model = model.half() if change == "half" else model.requires_grad_(False)
+    apply(strict=True)
+    logits(model)
+    assert_adapters_fused(1)
+
+
 @pytest.mark.slow
 def test_one_compiled_graph_for_every_length():
     torch.compiler.reset()
-    block = block_of(adapted())
+    block = block_of(adapted(one_layer(num_experts=2)))
     inputs = [torch.randn(1, length, 64, device=DEVICE, requires_grad=True) for length in (9, 17)]
     stock = [by_expert(block, block_step(block, x)) for x in inputs]
     apply("triton", strict=True)

@@ -50,7 +50,7 @@ def _route_and_run(site: Site, block: Any, x: Tensor, renormalize: bool) -> tupl
 def _run(site: Site, experts: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
     weights = lists.read(experts)
     if not isinstance(weights, str) and weights.factors is not None:
-        weights = listed.stack_obstacle(weights.factors, x.device) or weights
+        weights = listed.stack_obstacle(weights.factors, x) or weights
     if isinstance(weights, str):
         out = ops.decline(site, weights, expected=weights in listed.EXPECTED)
         if listed.SITE.enabled and lists.has_adapters(experts):

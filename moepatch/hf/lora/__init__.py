@@ -2,6 +2,7 @@
 
 - `stacked`: `target_parameters`, where one `ParamWrapper` per tensor wraps the experts module.
 - `listed`: `target_modules` on transformers 4, where each of an expert's Linears has a wrapper of its own.
+- `factors`: the checks that both make of an adapter's tensors.
 """
 
 MODULE = "peft.tuners.lora.layer"

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from moepatch import ops
 from moepatch.hf import lora
 from moepatch.hf.interception import is_intercepted
+from moepatch.hf.lora.factors import factors_obstacle
 from moepatch.patching.changes import owner_of
 from moepatch.patching.site import site_of
 
@@ -85,15 +86,11 @@ def read(wrapper: Any, state: dict[str, Any]) -> Factors | str | None:
     return (a, b, scale) if isinstance(scale, (int, float)) else "an adapter's scale is not a plain number"
 
 
-def stack_obstacle(factors: list[Factors | None], device: torch.device) -> str | None:
-    """Not part of `read`, which `status(model)` also calls: between steps FSDP2 and ZeRO-3 hold only shards."""
+def stack_obstacle(factors: list[Factors | None], x: Tensor) -> str | None:
+    """Not part of `read`, which `status(model)` also calls."""
     for entry in factors:
-        for factor in entry[:2] if entry is not None else ():
-            kind = type(factor)
-            if kind is not nn.Parameter and kind is not Tensor:
-                return f"an adapter's factor is a {kind.__name__} (sharded?), not a plain tensor"
-            if factor.ndim != 2 or factor.device != device:
-                return "an adapter's factor is partitioned, or is not on the input's device"
+        if entry is not None and (reason := factors_obstacle(entry[0], entry[1], x)):
+            return reason
     return None
 
 

@@ -11,16 +11,16 @@ Every module on the way is still called, so the hooks of FSDP and ZeRO-3 run, an
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from moepatch import ops
 from moepatch.hf.interception import instance_function
 from moepatch.hf.lora import counts
-from moepatch.ops.dispatch import FLOATS
+from moepatch.hf.lora.factors import factors_obstacle
 from moepatch.patching.changes import owner_of
 from moepatch.patching.site import Site
 
@@ -46,15 +46,12 @@ class Handover:
     def chain(self) -> tuple[Handover, ...]:
         return (*self.outer, self)
 
-    def obstacle(self) -> str | None:
+    def obstacle(self, x: Tensor) -> str | None:
         if any(link.name == self.name for link in self.outer):
             return "several adapters are active"
-        for factor in (self.a, self.b):
-            if type(factor) not in (nn.Parameter, Tensor) or factor.dtype not in FLOATS:
-                return f"an adapter's factor is a {type(factor).__name__} of {factor.dtype}"
-            if factor.ndim != 2:
-                return "an adapter's factors are partitioned"
-        return None if isinstance(self.scale, (int, float)) else "an adapter's scale is not a plain number"
+        if not isinstance(self.scale, (int, float)):
+            return "an adapter's scale is not a plain number"
+        return factors_obstacle(self.a, self.b, x)
 
     def low_rank(self, transposed: bool) -> ops.LowRank:
         """Views of the factors. A is [E x rank, n], expert-major, and B is [m, rank x E], rank-major."""
@@ -85,12 +82,12 @@ def hand_down(
             reason = f"its {helper} has been overridden"
     if reason is None:
         handover = Handover(site, wrapper, adapters[0], kwargs.get(KEYWORD))
-        reason = handover.obstacle()
+        reason = handover.obstacle(x)
     if reason is None:
         result = wrapper._modules["base_layer"](x, *args, **{**kwargs, KEYWORD: handover})
         if handover.received:
             return result
-        reason = "a hook on the experts dropped the keyword that carries the adapter, so they ran twice"
+        reason = "a hook on the experts dropped the keyword that carries the adapter, so they ran again"
     return counts.left_to_peft(site, reason)
 
 
@@ -116,20 +113,18 @@ def obstacle(wrapper: Any) -> str | None:
     return None
 
 
-def run_experts(
-    handover: Handover, module: Any, fuse: Callable[[Handover | None], Any], original: Callable[[], Any]
-) -> Any:
-    """The experts' side. Once they have the keyword, the adapters apply on every path."""
-    chain, site = handover.chain(), handover.site
+def finish(handover: Handover, fused: Any, original: Callable[[], Any]) -> Any:
+    """The experts' side: their `fused` result, or else `None`. With the keyword, the adapters apply on either path."""
+    chain = handover.chain()
     for link in chain:
         link.received = True
-    reason = _misfit(chain, module)
-    if reason is None and (result := fuse(handover)) is not None:
-        return counts.fused(site, result)
-    counts.left_to_peft(site, reason or counts.EXPERTS_DECLINED)
-    with _merged(chain):
-        result = fuse(None) if reason else None
-        return original() if result is None else result
+    if fused is not None:
+        return counts.fused(handover.site, fused)
+    counts.left_to_peft(handover.site, counts.EXPERTS_DECLINED)
+    with contextlib.ExitStack() as merged:
+        for link in chain:
+            merged.enter_context(link.wrapper._activate_lora(link.wrapper.active_adapters))
+        return original()
 
 
 def adapters_of(handover: Handover | None, weights: ops.ExpertWeights) -> ops.Adapters:
@@ -145,24 +140,6 @@ def _in_effect(wrapper: Any) -> list[str]:
         return []
     factors = wrapper._modules["lora_A"]
     return [adapter for adapter in wrapper.active_adapters if adapter in factors]
-
-
-def _misfit(chain: tuple[Handover, ...], module: Any) -> str | None:
-    """Only inside the experts' call are their weights gathered and on their device."""
-    for link in chain:
-        # A parametrized weight is not here, and would be computed once more for this check.
-        weight = module._parameters.get(link.name)
-        if weight is not None and not link.a.device == link.b.device == weight.device:
-            return "an adapter is not on the device of its experts"
-    return None
-
-
-@contextlib.contextmanager
-def _merged(chain: tuple[Handover, ...]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for link in chain:
-            stack.enter_context(link.wrapper._activate_lora(link.wrapper.active_adapters))
-        yield
 
 
 @torch.compiler.assume_constant_result
