@@ -30,11 +30,12 @@ from tests.hosts.harness import (
     warns_if,
     whole,
 )
+from tests.hosts.lora import adapted, assert_adapters_fused, assert_left_to_peft
 from tests.hosts.ranks import on_two_ranks, saved
 from tests.hosts.test_model_parallel import load
 
 STEPS = {False: 5, True: 2}
-"""Without and with LoRA, whose steps take the interpreter three times as long. ZeRO-3 replays from the second."""
+"""Without and with LoRA. ZeRO-3 replays from the second."""
 RATE = 0.02
 
 
@@ -42,12 +43,24 @@ def build(lora=False):
     model = polarised_model()
     if not lora:
         return model
-    peft = need("peft")
-    if STACKED:
-        targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    # At this rank the kernels take A unpadded, so backward reads a view of the parameter that was sharded meanwhile.
+    return adapted(model, r=16).base_model.model
+
+
+def apply(lora, kernels=True):
+    """Adapters take the interpreter long, so only their block is patched, and the kernels run once per host."""
+    backend = "triton" if kernels or not lora else "reference"
+    moepatch.apply(backend=backend, disable=GROUPS - {"experts", "router"} if lora else ())
+    return backend
+
+
+def assert_all_fused(model, lora, backend):
+    if lora:
+        assert_adapters_fused(STEPS[lora], backend)
+        assert all("turned off" in reason for reason in unreached(model).values()), unreached(model)
     else:
-        targets = {"target_modules": ["q_proj", "gate_proj", "down_proj"]}
-    return peft.get_peft_model(model, peft.LoraConfig(r=4, init_lora_weights=False, **targets)).base_model.model
+        assert_fused()
+        assert not unreached(model)
 
 
 def batch(index, rank):
@@ -106,10 +119,9 @@ def test_fsdp2(variant):
         fully_shard(block.experts.get_base_layer() if STACKED else block, mesh=mesh)
     for module in [*model.model.layers, model]:
         fully_shard(module, mesh=mesh)
-    moepatch.apply(backend="triton")
+    backend = apply(lora, kernels=variant == "experts_apart_lora")
     assert_complete_and_same(train(model, model, lora), stock)
-    assert_fused(GROUPS | {"lora"} if lora else GROUPS)
-    assert not unreached(model)
+    assert_all_fused(model, lora, backend)
 
 
 @on_two_ranks
@@ -130,31 +142,28 @@ def test_fsdp1():
 
 @on_two_ranks
 def test_lora_under_transformers_own_parallelism():
-    """Here for the sake of one launch. Where PEFT cannot train this, it fails as it does without moepatch."""
-    from tests.hosts import lora
-
+    """Where PEFT cannot train this, it fails as it does without moepatch."""
     if not STACKED:
         pytest.skip("PEFT refuses transformers 4's parallelism")
 
     def outcome():
         base = load("all_reduce" if RELEASE >= (5, 23) else "tensor", "norm_topk_prob")
-        model = lora.adapted(base, target_modules=[])
+        model = adapted(base, target_modules=[])
         try:
             return step(model)
         except RuntimeError as error:
             return str(error)
 
     stock = outcome()
-    lora.apply()
+    apply(lora=True, kernels=False)
     ours = outcome()
     if isinstance(stock, str):
         assert ours == stock
     else:
         assert_same(ours, stock)
-    lora.assert_left_to_peft("parallel")
+    assert_left_to_peft("parallel")
 
 
-# Last in the file: DeepSpeed changes torch for the rest of the process.
 @on_two_ranks
 @pytest.mark.parametrize(
     "variant", ["default", "lora", "no_leaves", "no_leaves_lora", "loaded_partitioned_and_checkpointed"]
@@ -181,13 +190,14 @@ def test_zero3(variant):
         "zero_allow_untested_optimizer": True,
         "zero_optimization": zero,
     }
-    moepatch.apply(backend="triton")
+    looped = not STACKED and not leaves
+    backend = apply(lora, kernels=not STACKED or not leaves)
     if variant == "loaded_partitioned_and_checkpointed":
         model = load_partitioned(saved(model, "zero3"), config)
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": True})
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(trained.values(), RATE), config=config)
-    steps, looped = [], not STACKED and not leaves
+    steps = []
     with warns_if(looped, "ZeRO-3"):
         for index in range(STEPS[lora]):
             ids = batch(index, dist.get_rank())
@@ -196,11 +206,12 @@ def test_zero3(variant):
             engine.step()
     assert all(p.numel() == 0 for p in model.get_submodule(BLOCK).parameters())
     assert_complete_and_same(steps, stock)
-    if looped:
-        assert_fused(GROUPS - {"experts"}, **dict.fromkeys(["experts", "lora"] if lora else ["experts"], "ZeRO-3"))
+    if not looped:
+        assert_all_fused(model, lora, backend)
+    elif lora:
+        assert_fused({"router"}, experts="ZeRO-3", lora="ZeRO-3")
     else:
-        assert_fused(GROUPS | {"lora"} if lora else GROUPS)
-        assert not unreached(model)
+        assert_fused(GROUPS - {"experts"}, experts="ZeRO-3")
 
 
 def load_partitioned(folder, config):
