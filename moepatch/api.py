@@ -200,6 +200,6 @@ def linear_log_probs(
     """
     from moepatch.ops import log_probs
 
-    options = _manifest.options
-    backend = "auto" if options is None else "reference" if options.killed else options.backend
+    options = _manifest.options or resolve(None, None, None, None, None)
+    backend = "reference" if options.killed else options.backend
     return log_probs.linear_log_probs(hidden, weight, labels, temperature, ignore_index, entropy, backend)

@@ -1,11 +1,11 @@
-"""The `verl.plugins` entry point. verl imports it in every job, so it does nothing unless MOEPATCH_VERL is set."""
+"""The `verl.plugins` entry point. verl imports it in every job, so it does nothing unless a variable asks for it."""
 
 import importlib
 
-from moepatch.patching.options import switch
+from moepatch.patching.options import expert_parallel_degree, switch
 
 try:
-    if switch("MOEPATCH_VERL"):
+    if switch("MOEPATCH_VERL") or expert_parallel_degree() > 1:
         importlib.import_module("moepatch.verl")
 except Exception as error:
     # verl hides any `Exception` from a plugin in its debug log, and the job would run unpatched.

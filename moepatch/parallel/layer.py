@@ -40,6 +40,7 @@ class ParallelForward:
         """`unapplied` holds the options that count while moepatch is not applied."""
         self._name, self._module, self._form = found
         self._index, self._layout, self._mesh, self._averager = index, layout, mesh, averager
+        self._held = layout.held_by(mesh.get_local_rank())  # `status` may ask after the process group has gone
         self._dispatcher, self._unapplied = dispatcher, unapplied
         parameters = list(inspect.signature(type(found.module).forward).parameters.values())[1:]
         self.__signature__ = inspect.Signature(parameters)
@@ -82,8 +83,7 @@ class ParallelForward:
         return site
 
     def describe(self, name: str | None = None) -> Sharded:
-        layout, site = self._layout, site_of(self._target)
-        held = layout.held_by(self._mesh.get_local_rank())
+        layout, held, site = self._layout, self._held, site_of(self._target)
         return Sharded(
             self._name if name is None else name, self._label, layout.ranks, layout.experts, held.start, len(held),
             layout.slices, dict(site.calls), dict(site.fallbacks),

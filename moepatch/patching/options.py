@@ -36,7 +36,8 @@ class Options(NamedTuple):
             return None
         if "all" in self.disable:
             return "the group is turned off"
-        return None if group in DEFAULT_GROUPS or "all" in self.enable else "the group is off by default"
+        # Not even enable="all" turns `loss` on: a program that says so may well read its logits.
+        return None if group in DEFAULT_GROUPS else "the group is off by default"
 
 
 def resolve(

@@ -89,10 +89,22 @@ def test_a_shift_of_all_logits_changes_nothing(backend, shift):
     assert relative_error(result.log_probs, truth[0]) < 1e-4 and relative_error(result.entropy, truth[1]) < 1e-4
 
 
-def test_without_apply_it_picks_by_device():
+@pytest.mark.parametrize(
+    ("backend_name", "disable", "fused"), [("", "", GPU), ("triton", "", True), ("triton", "all", False)]
+)
+def test_without_apply_the_device_and_the_variables_decide(backend_name, disable, fused, monkeypatch):
+    monkeypatch.setenv("MOEPATCH_BACKEND", backend_name)
+    monkeypatch.setenv("MOEPATCH_DISABLE", disable)
     KERNELS.forget()
     assert errors(ours, *inputs((5,), 1003)).max() < 1e-4
-    assert KERNELS.calls == ({"triton": 1} if GPU else {})
+    assert KERNELS.calls == ({"triton": 1} if fused else {})
+
+
+def test_it_compiles_without_apply():
+    def compiled(labels):
+        return torch.compile(ours(labels), fullgraph=True, backend="aot_eager")
+
+    assert errors(compiled, *inputs((5,), 1003)).max() < 1e-4
 
 
 def test_an_ignored_token_may_hold_anything(backend):

@@ -116,6 +116,7 @@ def test_the_loss_group_is_listed_as_off_until_it_is_asked_for():
 
     importlib.import_module("transformers.models.qwen3_moe.modeling_qwen3_moe")
     assert heads(moepatch.apply()) == {("skipped", "the group is off by default")}
+    assert heads(moepatch.apply(enable="all")) == {("skipped", "the group is off by default")}
     assert heads(moepatch.apply(enable="loss", strict=True)) == {("active", None)}
 
 

@@ -29,6 +29,12 @@ def test_the_plugin_waits_to_be_asked(value, on):
     assert environment_after("import moepatch.integrations.verl_plugin", MOEPATCH_VERL=value)["applied"] == on
 
 
+@pytest.mark.parametrize(("degree", "on"), [("1", False), ("2", True)])
+def test_expert_parallelism_alone_turns_the_plugin_on(degree, on):
+    found = environment_after("import moepatch.integrations.verl_plugin", MOEPATCH_EXPERT_PARALLEL=degree)
+    assert found["applied"] == on
+
+
 @needs_verl
 @pytest.mark.slow
 @pytest.mark.parametrize(

@@ -7,9 +7,8 @@ from typing import Any, NoReturn
 from moepatch.errors import MoepatchError
 
 _MESSAGE = (
-    "moepatch's `loss` group computed this training step without the logits, so they cannot be read. Leave `loss` and "
-    "`all` out of enable= or MOEPATCH_ENABLE, or get logits from a call in eval mode, under torch.no_grad() or without "
-    "labels."
+    "moepatch's `loss` group computed this training step without the logits, so they cannot be read. Leave `loss` out "
+    "of enable= or MOEPATCH_ENABLE, or get logits from a call in eval mode, under torch.no_grad() or without labels."
 )
 
 
