@@ -1,4 +1,4 @@
-"""Run tests on two CPU ranks. The marked tests of a file share one launch, because starting is most of the cost."""
+"""Run tests on two CPU ranks. All marked tests share one launch, because starting is most of the cost."""
 
 import importlib
 import json

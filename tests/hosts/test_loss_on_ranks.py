@@ -121,7 +121,6 @@ def test_fsdp1():
     assert_fused({"loss"})
 
 
-# Last in the file: DeepSpeed changes torch for the rest of the process.
 @on_two_ranks
 @pytest.mark.parametrize(("backend", "variant"), [("triton", ""), ("reference", "tied")])
 def test_zero3(backend, variant):
