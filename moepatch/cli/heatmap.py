@@ -123,7 +123,7 @@ def _first_line(error: Exception) -> str:
 def _as_text(report: LoadReport) -> str:
     load = next(iter(report.values()))
     rows = [["layer", "peak/mean", "entropy", "dead", "busiest expert"]]
-    statistics = (load.peak_to_mean, load.entropy, load.dead, load.counts.argmax(1))
+    statistics = (load.peak_to_mean, load.entropy, load.dead_experts, load.counts.argmax(1))
     for layer, peak, entropy, dead, busiest in zip(load.layers, *(s.tolist() for s in statistics), strict=True):
         rows.append([str(layer), f"{peak:.2f}", f"{entropy:.3f}", str(dead), str(busiest)])
     heading = f"{int(load.tokens.max()):,} tokens, top-{load.top_k} of {load.counts.shape[1]} experts"

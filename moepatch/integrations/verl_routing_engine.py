@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moepatch.errors import OptionError
 from moepatch.routing import LoadMonitor, Recording, Replay, layers, ranks
-from moepatch.routing.tape import NO_RECORD
+from moepatch.routing.tape import NO_RECORD, mismatch
 from moepatch.routing.towers import Tower, only_tower
 
 _KEY = "routed_experts"
@@ -28,7 +28,8 @@ class EngineRouting:
         self._towers = [only_tower(self.module, "replay")] if mode else [*map(Tower.of, layers.find(self.module))]
         self._monitor = LoadMonitor(self.module) if count and not engine.engine_config.forward_only else None
         self._adapter = next((module for module in self.module.modules() if "_disable_adapters" in vars(module)), None)
-        self._mismatch = torch.zeros(2, dtype=torch.int64, device="cpu")
+        self._tallies: list[Tensor] = []
+        """(differed, recorded) of each layer and micro-batch, left on the device until the batch ends."""
         self.metrics: dict[str, float] = {}
         """Of the last training batch, over all ranks."""
 
@@ -49,15 +50,15 @@ class EngineRouting:
         if recording is not None:
             output["model_output"][_KEY] = layout.for_verl(recording.ids)
         if replaying is not None and not forward_only:
-            self._mismatch += replaying._player.totals().sum(0)
+            self._tallies += replaying._player.tallies.values()
         return loss, output
 
     def finish_batch(self) -> None:
         self.metrics = {} if self._monitor is None else self._monitor.read(cumulative=False).scalars()
         if self._mode:
-            differed, recorded = ranks.total(self._mismatch, None).tolist()
-            self.metrics["routing/replay_mismatch"] = differed / max(recorded, 1)
-            self._mismatch = torch.zeros_like(self._mismatch)
+            tallies, self._tallies = self._tallies or [torch.zeros(2, dtype=torch.int64)], []
+            totals = ranks.total(torch.stack(tallies).sum(0, keepdim=True).cpu(), None)
+            self.metrics["routing/replay_mismatch"] = mismatch(totals)
 
     def _given(self, batch: Any, layout: _Layout) -> Tensor:
         """The batch's ids, packed as [tokens, layers, k]."""

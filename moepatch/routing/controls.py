@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from moepatch.errors import OptionError
+from moepatch.errors import MoepatchError, OptionError
 from moepatch.routing import capacity, checkpoints, hooks, layers, losses, ranks
 from moepatch.routing.config import RoutingConfig
 from moepatch.routing.layers import Layer, Routing
+from moepatch.routing.noise import Draw
 from moepatch.routing.tools import CONTROL, Forward, Tool
 from moepatch.routing.towers import Handle, Tower, recompile
 
@@ -37,9 +38,10 @@ class Controls(Handle):
         towers = [Tower.of(stack) for stack in stacks]
         if not towers:
             raise OptionError(f"{type(model).__name__} has no MoE layers, so there is nothing to configure")
-        if any(tool.stage == CONTROL for tower in towers for tool in tower.tools):
+        if any(tower.has(CONTROL) for tower in towers):
             raise OptionError("the model is already configured; call remove() on that handle first")
         self._control = _Control(config, group)
+        self._claimed: weakref.WeakSet[losses.Scale] = weakref.WeakSet()
         if config == RoutingConfig():
             return
         for tower in towers:
@@ -64,7 +66,13 @@ class Controls(Handle):
         if not (loss.requires_grad and torch.is_grad_enabled()):
             return loss
         loss, open_scales = loss.clone(), self._control.open_scales
-        for scale in list(open_scales):
+        if not open_scales and not all(scale.spent for scale in self._claimed):
+            raise MoepatchError(
+                "an earlier add_to has claimed every forward so far, and its weight would count for this loss too; "
+                "call add_to once on the sum of the losses, or after each forward"
+            )
+        self._claimed = weakref.WeakSet(open_scales)
+        for scale in self._claimed:
             scale.follow(loss, weight, chosen=True)
         open_scales.clear()
         return loss
@@ -79,7 +87,9 @@ class Controls(Handle):
             # Whatever the trainer's rule, the loss that arrives here is this micro-batch's part of the step's.
             steps = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
             divisor = 1 if trainer.is_deepspeed_enabled else accelerator.gradient_accumulation_steps
-            return original(self.add_to(loss, divisor / steps), **kwargs)
+            if self._control.open_scales:  # else the trainer's own `compute_loss` has called `add_to`
+                loss = self.add_to(loss, divisor / steps)
+            return original(loss, **kwargs)
 
         self._undo.append(hooks.around(accelerator, "backward", backward))
 
@@ -139,12 +149,12 @@ class _Control(Tool):
             for outer in self._calls.values():
                 outer.discard(scale)
 
-    def router_input(self, forward: Forward, x: Tensor) -> Tensor:
+    def router_input(self, forward: Forward, x: Tensor, draw: Draw) -> Tensor:
         jitter = self._config.jitter
         if not (jitter and forward.training):
             return x
         # Drawn around 0, since bf16 has only a few values near 1.
-        return torch.addcmul(x, x, torch.empty_like(x).uniform_(-jitter, jitter))
+        return torch.addcmul(x, x, draw(x, jitter))
 
     def route(self, forward: Forward, layer: Layer, slot: int, routing: Routing) -> Routing:
         config, (ids, weights, _) = self._config, routing
@@ -192,17 +202,21 @@ def _loss_in(output: Any) -> Tensor | None:
     return loss if isinstance(loss, Tensor) and loss.ndim == 0 else None
 
 
+def _without_peft(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def _share(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], loss: Tensor) -> Tensor | float:
     """Given `num_items_in_batch`, a model returns its micro-batch's share of a mean, which no trainer divides."""
     total = kwargs.get("num_items_in_batch")
-    if total is None:
+    if total is None or "Classification" in type(_without_peft(model)).__name__:  # classifiers ignore the total
         return 1.0
     given = {**dict(zip(list(inspect.signature(type(model).forward).parameters)[1:], args, strict=False)), **kwargs}
     labels = given.get("shift_labels")
     if labels is None:
         labels = given.get("labels")
-        if labels is None or labels.ndim < 2:  # a sequence classifier's loss ignores the total
+        if labels is None or labels.ndim < 2:
             return 1.0
-        labels = labels if "TokenClassification" in type(model).__name__ else labels[..., 1:]
+        labels = labels[..., 1:]
     count = (labels != given.get("ignore_index", _IGNORED_LABEL)).sum().to(loss.device)
     return count / (total.to(loss.device).sum().clamp(min=1) if isinstance(total, Tensor) else max(total, 1))

@@ -61,7 +61,7 @@ def _draw_tower(figure: Figure, cells: Any, bars: Any, name: str, load: Load) ->
     )
     summary = f"{name}: top-{load.top_k} of {experts} experts, {int(load.tokens.max()):,} tokens"
     cells.set_title(summary, loc="left", fontsize=10)
-    dead = Patch(color="black", label=f"no tokens ({int(load.dead.sum())})")
+    dead = Patch(color="black", label=f"no tokens ({int(load.dead_experts.sum())})")
     cells.legend(handles=[dead], loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderaxespad=0, fontsize=9)
     cells.set(xlabel="expert", ylabel="layer")
     cells.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 4, 8, 10]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import MethodType
 from typing import Any
 
@@ -15,16 +16,28 @@ Undo = Callable[[], None]
 class Hook:
     """Copies are inert: a reference model that was copied from a steered one must route freely."""
 
-    def __init__(self, function: Callable[..., Any] | None = None) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
     # The tools keep Python state, which compiled code would freeze.
     @torch.compiler.disable
     def __call__(self, *args: Any) -> Any:
-        return None if self._function is None else self._function(*args)
+        return self._function(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Hook, ()
+        # It takes any arguments and returns `None`, and a pickle that holds it loads without moepatch.
+        return getattr, (nullcontext(), "__exit__")
+
+
+class _Inherited:
+    """Leads `owner_of` to the class's method of the moment, so that `status` sees a watched block as any other."""
+
+    def __init__(self, kind: type, name: str) -> None:
+        self._kind, self._name = kind, name
+
+    @property
+    def func(self) -> Any:
+        return getattr(self._kind, self._name)
 
 
 def before(module: nn.Module, function: Callable[..., Any]) -> Undo:
@@ -54,6 +67,8 @@ def around(module: Any, name: str, function: Callable[..., Any]) -> Undo:
         return original(*args, **kwargs)
 
     method.__name__ = name  # a bound method is pickled by name, and so comes back as the class's own
+    if previous is None:
+        vars(method)["__func__"] = _Inherited(type(module), name)
     ours = state[key] = MethodType(method, module)
 
     def undo() -> None:

@@ -34,6 +34,8 @@ class Scale:
 
     def __init__(self) -> None:
         self.value: Tensor | None = None
+        self.spent = False
+        """Whether a backward has reached the routers since `value` was set."""
         self._chosen_in = -1
 
     def follow(self, loss: Tensor, weight: Tensor | float, *, chosen: bool) -> None:
@@ -43,10 +45,16 @@ class Scale:
             backward = torch._C._current_graph_task_id()
             if grad is None or (not chosen and backward == self._chosen_in):
                 return
-            self.value = grad.detach().float().sum() * weight
+            self.value, self.spent = grad.detach().float().sum() * weight, False
             self._chosen_in = backward if chosen else -1
+            torch.autograd.Variable._execution_engine.queue_callback(self._settle)
 
         loss.register_hook(note)
+
+    def _settle(self) -> None:
+        """A later backward through the same graph, from something other than the loss, must not add them again."""
+        if self.spent and self.value is not None:
+            self.value = torch.zeros_like(self.value)
 
 
 def ride(weights: Tensor, loss: Tensor, scale: Scale) -> Tensor:
@@ -68,4 +76,5 @@ class _Ride(torch.autograd.Function):
                 "returned. With a trainer such as TRL's, call controls.follow(trainer); in your own loop, call "
                 "backward on controls.add_to(loss). With PEFT, configure the wrapped model."
             )
+        ctx.scale.spent = True
         return grad, ctx.scale.value.to(grad.device), None

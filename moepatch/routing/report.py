@@ -52,7 +52,7 @@ class Load:
         return torch.special.entr(self.table / self.top_k).sum(1) / math.log(max(self.counts.shape[1], 2))
 
     @property
-    def dead(self) -> Tensor:
+    def dead_experts(self) -> Tensor:
         """int64 [layers]: how many experts got no token."""
         return (self.counts == 0).sum(1) * (self.tokens > 0)
 
@@ -92,7 +92,7 @@ class LoadReport(Mapping[str, Load]):
                 "peak_to_mean_max": load.peak_to_mean.max(),
                 "entropy": load.entropy[seen].mean(),
                 "entropy_min": load.entropy[seen].min(),
-                "dead_experts": load.dead.sum(),
+                "dead_experts": load.dead_experts.sum(),
                 "dropped_share": load.dropped.sum().double() / load.counts.sum(),
             }
             found.update({f"{path}{key}": float(value) for key, value in summary.items()})
@@ -132,5 +132,4 @@ class LoadReport(Mapping[str, Load]):
 
 
 def _statistics(load: Load) -> dict[str, Tensor]:
-    names = {"peak_to_mean": load.peak_to_mean, "entropy": load.entropy, "dead_experts": load.dead}
-    return {**names, "dropped_share": load.dropped_share}
+    return {name: getattr(load, name) for name in ("peak_to_mean", "entropy", "dead_experts", "dropped_share")}

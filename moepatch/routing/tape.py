@@ -41,25 +41,24 @@ class Replay(Handle):
 
     def __init__(self, tower: Tower, ids: Recording | Tensor | ArrayLike) -> None:
         super().__init__()
-        if any(tool.stage == REPLAY for tool in tower.tools):
+        if tower.has(REPLAY):
             raise OptionError("the model is already replaying; end that replay first")
-        self._player = _Player(tower, _accept(ids, tower))
+        self._player = _Player(tower, _accept(ids, tower), _lengths(ids))
         self._attach(tower, self._player)
 
     @property
     def mismatch(self) -> float:
         """The share of recorded (token, layer) pairs whose router would have chosen another set of experts.
 
-        Padding and recomputations are left out. Reading it waits for the device.
+        Padding and recomputations are left out, and without any such pair it is NaN. Reading it waits for the device.
         """
-        differed, recorded = self._player.totals().sum(0).tolist()
-        return differed / max(recorded, 1)
+        return mismatch(self._player.totals())
 
     @property
     def mismatch_by_layer(self) -> Tensor:
         """The same share for each MoE layer, on the CPU."""
         differed, recorded = self._player.totals().unbind(1)
-        return differed / recorded.clamp(min=1)
+        return differed / recorded
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -88,6 +87,12 @@ def replay(model: nn.Module, ids: Recording | Tensor | ArrayLike) -> Replay:
         OptionError: For ids or shapes that do not fit the model; at the forward, for those that do not fit the batch.
     """
     return Replay(only_tower(model, "replay"), ids)
+
+
+def mismatch(totals: Tensor) -> float:
+    """From rows of (differed, recorded). Where nothing was replayed, 0 would look like perfect agreement."""
+    differed, recorded = totals.sum(0).double()
+    return float(differed / recorded)
 
 
 class _Recorder(Tool):
@@ -127,8 +132,8 @@ class _Player(Tool):
     stage = REPLAY
     needs_logits = True
 
-    def __init__(self, tower: Tower, ids: Tensor) -> None:
-        self._ids, self._layers = ids, len(tower.layers)
+    def __init__(self, tower: Tower, ids: Tensor, lengths: list[int] | None) -> None:
+        self._ids, self._lengths, self._layers = ids, lengths, len(tower.layers)
         self.tallies: dict[int, Tensor] = {}
         """By slot: how many rows differed, and how many had a record."""
 
@@ -164,13 +169,25 @@ class _Player(Tool):
     def _lay_out(self, forward: Forward, free: Tensor) -> Tensor:
         """[T, layers, K], beside the tokens that the first layer routes."""
         ids = self._ids.flatten(0, -3).to(free.device, non_blocking=self._ids.is_cpu)
+        rows = forward.shape[0] if forward.shape else 1
         if len(ids) == len(free):
+            self._check_lengths([len(free) // rows] * rows)
             return ids
         real = forward.real(free)
-        if self._ids.ndim == 3 and real is not None and int(real.sum()) == len(ids):
+        if self._ids.ndim == 3 and real is not None and sum(kept := real.view(rows, -1).sum(1).tolist()) == len(ids):
+            self._check_lengths(kept)
             return ids.new_full((len(free), *ids.shape[1:]), NO_RECORD).masked_scatter_(real[:, None, None], ids)
         without = "" if real is None else f" ({int(real.sum())} without padding)"
         raise OptionError(f"the ids are for {len(ids)} tokens, but the forward has {len(free)}{without}")
+
+    def _check_lengths(self, found: list[int]) -> None:
+        """A row that packs several sequences does not show their lengths."""
+        if self._lengths is not None and len(self._lengths) == len(found) and self._lengths != found:
+            raise OptionError(f"the ids are for sequences of the lengths {self._lengths}, but the input's are {found}")
+
+
+def _lengths(given: Any) -> list[int] | None:
+    return [len(row) for row in given.unbind()] if isinstance(given, Tensor) and given.is_nested else None
 
 
 def _accept(given: Any, tower: Tower) -> Tensor:

@@ -16,6 +16,7 @@ from moepatch.patching.gates import satisfies
 from moepatch.routing import hooks
 from moepatch.routing.inline import InlineBlock, RunExperts
 from moepatch.routing.layers import Layer, Routing, Style, unsupported, unwrapped
+from moepatch.routing.noise import Draw
 from moepatch.routing.tools import Forward
 
 _checked: set[tuple[type, bool, bool, float]] = set()
@@ -25,8 +26,8 @@ _checked: set[tuple[type, bool, bool, float]] = set()
 class Tap:
     """`current` gives the forward that is under way, or `None` if no tool takes part in it."""
 
-    def __init__(self, layer: Layer, slot: int, current: Callable[[], Forward | None]) -> None:
-        self._layer, self._slot, self._current = layer, slot, current
+    def __init__(self, layer: Layer, slot: int, current: Callable[[], Forward | None], draw: Draw) -> None:
+        self._layer, self._slot, self._current, self._draw = layer, slot, current, draw
         self._inline = InlineBlock(layer) if layer.style is Style.INLINE else None
         self._version_4 = satisfies(transformers.__version__, "<5")
         # Until 5.6 most router modules return probabilities, or nothing like logits at all.
@@ -78,7 +79,7 @@ class Tap:
 
     def _before_router(self, router: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         forward = self._current()
-        return None if forward is None else ((forward.router_input(args[0]), *args[1:]), kwargs)
+        return None if forward is None else ((forward.router_input(args[0], self._draw), *args[1:]), kwargs)
 
     def _after_router(self, router: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         forward = self._current()

@@ -10,6 +10,7 @@ from torch import Tensor
 from moepatch.errors import MoepatchError, MoepatchWarning
 from moepatch.routing import checkpoints
 from moepatch.routing.layers import Layer, Routing
+from moepatch.routing.noise import Draw
 
 REPLAY, CONTROL, OBSERVE = range(3)
 """The stages, in the order in which they see a layer's routing."""
@@ -26,7 +27,7 @@ class Tool:
     def begin(self, forward: Forward) -> None:
         """Before the first layer."""
 
-    def router_input(self, forward: Forward, x: Tensor) -> Tensor:
+    def router_input(self, forward: Forward, x: Tensor, draw: Draw) -> Tensor:
         return x
 
     def route(self, forward: Forward, layer: Layer, slot: int, routing: Routing) -> Routing:
@@ -46,9 +47,10 @@ class Forward:
         cache: Any = None,
     ) -> None:
         self.tools = tools
-        self.training = training
-        """The tower's mode."""
-        self.learning = training and checkpoints.gradient_wanted()
+        self._differentiated = checkpoints.gradient_wanted()
+        self.training = training and (self._differentiated or cache is None)
+        """The tower's mode, except in `generate()`, which RL loops call without leaving training mode."""
+        self.learning = training and self._differentiated
         self.shape = shape
         """(batch, sequence), where the call shows them."""
         self.cache = cache
@@ -60,7 +62,6 @@ class Forward:
         """bool [T, K]: the slots that the present layer has dropped."""
         self.needs_logits = any(tool.needs_logits for tool in tools)
         self.gradient_scale = next((tool.gradient_scale for tool in tools if tool.stage == CONTROL), 1.0)
-        self._differentiated = checkpoints.gradient_wanted()
         self._real = real
         self._counted: Tensor | None = None
         for tool in tools:
@@ -87,9 +88,9 @@ class Forward:
             counted = self._counted = (into.new_ones(()) if real is None else real.long()[:, None]).expand(ids.shape)
         return into.scatter_add_(0, ids.long(), counted)
 
-    def router_input(self, x: Tensor) -> Tensor:
+    def router_input(self, x: Tensor, draw: Draw) -> Tensor:
         for tool in self.tools:
-            x = tool.router_input(self, x)
+            x = tool.router_input(self, x, draw)
         return x
 
     def route(self, layer: Layer, slot: int, routing: Routing) -> Routing:

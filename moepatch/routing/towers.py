@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from moepatch.errors import MoepatchError, OptionError
-from moepatch.routing import checkpoints, hooks, layers
+from moepatch.routing import checkpoints, hooks, layers, noise
 from moepatch.routing.taps import Tap
 from moepatch.routing.tools import Forward, Tool
 
@@ -28,6 +28,7 @@ class _State:
     tools: tuple[Tool, ...] = ()
     forward: Forward | None = None
     real: Tensor | None = None
+    link: noise.Link = field(default_factory=noise.Link)
 
 
 class _Thread(threading.local):
@@ -45,7 +46,7 @@ class Tower:
     def __init__(self, stack: layers.Stack) -> None:
         self.module, self.depth, self.layers = stack.path[-1], stack.depth, stack.layers
         self.experts, self.top_k = stack.layers[0].experts, stack.layers[0].top_k
-        self._taps = [Tap(layer, slot, self._current) for slot, layer in enumerate(stack.layers)]
+        self._taps = [Tap(layer, slot, self._current, self._draw) for slot, layer in enumerate(stack.layers)]
         self._arguments = list(inspect.signature(type(self.module).forward).parameters)[1:]
         self._present = _State()
         self._holds: dict[object, tuple[Tool, ...]] = {}
@@ -63,6 +64,12 @@ class Tower:
     @property
     def tools(self) -> tuple[Tool, ...]:
         return self._present.tools
+
+    def has(self, stage: int) -> bool:
+        """Whether a tool of that stage is on any of these layers, even one that was attached to a part of the tower."""
+        blocks = {layer.block for layer in self.layers}
+        sharing = [tower for tower in list(_hooked) if any(layer.block in blocks for layer in tower.layers)]
+        return any(tool.stage == stage for tower in sharing for tool in tower.tools)
 
     def add(self, tool: Tool) -> None:
         self._hold(tool, (tool,))
@@ -127,6 +134,12 @@ class Tower:
         if state is None:
             return None
         return state.forward or Forward(state.tools, self.module.training)  # someone calls the layers one by one
+
+    def _draw(self, like: Tensor, width: float) -> Tensor:
+        state = self._state()
+        assert state is not None
+        drawn, state.link = state.link.draw(like, width)
+        return drawn
 
     def _begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         state = self._state()

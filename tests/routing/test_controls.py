@@ -1,12 +1,15 @@
 import dataclasses
+import functools
 import math
 from fractions import Fraction
 
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 import moepatch
 from moepatch.routing import LoadMonitor, RoutingConfig, configure, record
@@ -47,6 +50,66 @@ def test_checkpointing_changes_no_gradient_even_after_remove(checkpointing):
             loss = model(**batch).loss + 3 * model(**text_batch(5)).loss
         results.append({**gradients(model, loss), **{k: torch.tensor(v) for k, v in controls.losses().items()}})
     assert_same(*results)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("around", ["layers", "model"])
+@pytest.mark.parametrize("restores", [True, False])
+def test_jitter_is_the_same_whether_or_not_a_checkpoint_restores_the_generator(reentrant, around, restores):
+    options, results = {"use_reentrant": reentrant, "preserve_rng_state": restores}, []
+    for checkpointed in (False, True):
+        model, batch = two_layers(attention_dropout=0.2 * restores)
+        run = lambda x: model(inputs_embeds=x, labels=batch["labels"]).loss  # noqa: B023, E731
+        if checkpointed and around == "layers":
+            getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)(options)
+        elif checkpointed:
+            run = functools.partial(checkpoint, run, **options)
+        torch.manual_seed(1)
+        with configure(model, RoutingConfig(jitter=0.3)):
+            first, second = (run(model.model.embed_tokens(batch["input_ids"])) for _ in range(2))
+        assert first != second
+        results.append(gradients(model, first + 2 * second))
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("checkpointing", CHECKPOINTING[:3])
+def test_a_second_backward_adds_the_losses_only_if_it_starts_from_the_loss(checkpointing):
+    plain, batch = two_layers()
+    expected = gradients(plain, 3 * sum(by_hand(plain, batch)) + plain(**batch).logits.mean())
+    model, _ = two_layers(checkpointing)
+    with configure(model, LOSSES):
+        output = model(**batch)
+    output.loss.backward(retain_graph=True)
+    output.logits.mean().backward(retain_graph=True)
+    assert_same(gradients(model, 2 * output.loss), expected)
+
+
+def test_a_backward_in_two_parts():
+    model, batch = two_layers()
+    expected = gradients(model, model.model(**batch)[0].mean() + 0.5 * by_hand(model, batch)[1])
+    with configure(model, LOSSES) as controls:
+        hidden = model.model(**batch)[0]
+        cut = hidden.detach().requires_grad_()
+        controls.add_to(cut.mean(), 0.5).backward()
+    assert_same(gradients(model, (hidden * cut.grad).sum()), expected)
+
+
+def test_a_weight_that_would_be_ignored_is_refused():
+    model, batch = two_layers()
+    with configure(model, LOSSES) as controls:
+        first, second = (model(batch["input_ids"]).logits.mean() for _ in range(2))
+        controls.add_to(first, 0.1).backward()
+        with pytest.raises(moepatch.MoepatchError, match="an earlier add_to"):
+            controls.add_to(second, 0.9)
+
+
+def test_a_classifier_takes_no_share_of_the_labels():
+    language_model, batch = two_layers()
+    language_model.config.classifier_dropout, batch["labels"] = 0, batch["input_ids"] % 2
+    model = transformers.Qwen3MoeForTokenClassification(language_model.config).to(DEVICE)
+    expected = gradients(model, sum(by_hand(model, batch, num_items_in_batch=1000)))
+    with configure(model, LOSSES):
+        assert_same(gradients(model, model(**batch, num_items_in_batch=1000).loss), expected)
 
 
 @pytest.mark.parametrize("checkpointing", CHECKPOINTING[:3])
@@ -143,12 +206,12 @@ def test_the_balancing_loss_revives_a_collapsed_router():
                 optimizer.step()
                 model.zero_grad()
                 loads.append(monitor.read(cumulative=False)["model"])
-        assert loads[0].dead == EXPERTS - 2
+        assert loads[0].dead_experts == EXPERTS - 2
         return loads[-1]
 
     without, balanced = train(0), train(1)
-    assert without.dead == EXPERTS - 2
-    assert balanced.dead == 0 and balanced.peak_to_mean < 1.5 and balanced.entropy > 0.95
+    assert without.dead_experts == EXPERTS - 2
+    assert balanced.dead_experts == 0 and balanced.peak_to_mean < 1.5 and balanced.entropy > 0.95
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -199,6 +262,21 @@ def test_evaluation_has_no_jitter_capacity_or_losses():
         assert_identical(step(model, batch), expected)
 
 
+def test_generation_in_training_mode_has_no_jitter_or_capacity():
+    model, batch = two_layers()
+
+    def logits():
+        options = {"output_logits": True, "return_dict_in_generate": True, "use_cache": True, "do_sample": False}
+        return {"logits": torch.stack(model.generate(batch["input_ids"], max_new_tokens=2, **options).logits)}
+
+    expected = logits()
+    with configure(model, RoutingConfig(capacity_factor=0.1, jitter=0.5)), LoadMonitor(model) as monitor:
+        assert_identical(logits(), expected)
+        with torch.no_grad():  # as for old log-probs, which must match those of the update
+            model(**batch)
+    assert monitor.read(evaluation=True)["model"].dropped.all()
+
+
 def test_the_norm_is_differentiated():
     model, batch = two_layers(norm_topk_prob=False)
 
@@ -246,8 +324,9 @@ def test_the_default_adds_nothing_and_misuse_leaves_nothing():
         with pytest.raises(moepatch.OptionError, match=words):
             configure(*arguments, **options)
     with configure(model, EVERYTHING) as controls:
-        with pytest.raises(moepatch.OptionError, match="already configured"):
-            configure(model.model, LOSSES)
+        for part in (model.model, model.model.layers[1]):
+            with pytest.raises(moepatch.OptionError, match="already configured"):
+                configure(part, LOSSES)
         with pytest.raises(moepatch.OptionError, match="one element"):
             controls.add_to(torch.ones(2))
     controls.remove()

@@ -10,7 +10,7 @@ from torch import nn
 
 import moepatch
 from moepatch.routing import Load, LoadMonitor, LoadReport, RoutingConfig, configure, record, replay
-from tests.models.zoo import only, text_batch
+from tests.models.zoo import cases, only, text_batch
 from tests.routing.harness import (
     CHECKPOINTING,
     Stock,
@@ -45,7 +45,7 @@ def test_evaluation_is_apart_and_reads_are_cumulative_or_not():
     other = text_batch(5)
     first, second = stock_counts(batch), stock_counts(other)
     with LoadMonitor(model) as monitor:
-        assert monitor.read().scalars() == {} and not monitor.read()["model"].dead.any()
+        assert monitor.read().scalars() == {} and not monitor.read()["model"].dead_experts.any()
         with torch.inference_mode():
             model(**other)
         model.eval()(**other)
@@ -64,7 +64,7 @@ def test_the_statistics():
     assert load.table.tolist() == [[0.5] * 4, [1, 1, 0, 0], [0] * 4]
     assert load.peak_to_mean.tolist() == [1, 2, 0]
     assert load.entropy.tolist() == pytest.approx([1, math.log(2) / math.log(4), 0])
-    assert (load.dead.tolist(), load.dropped_share.tolist()) == ([0, 2, 0], [0, 0.2, 0])
+    assert (load.dead_experts.tolist(), load.dropped_share.tolist()) == ([0, 2, 0], [0, 0.2, 0])
     report = LoadReport({"model": load})
     summary = {"tokens": 10, "peak_to_mean": 1.5, "peak_to_mean_max": 2, "entropy": 0.75, "entropy_min": 0.5}
     summary |= {"dead_experts": 2, "dropped_share": 0.1}
@@ -103,8 +103,17 @@ def test_a_copy_of_the_model_is_neither_watched_nor_steered(duplicate):
     config = RoutingConfig(jitter=0.5, z_loss=1, expert_grad_scale=2)
     with LoadMonitor(model) as monitor, configure(model, config), replay(model, random_ids(14, 2)):
         assert_identical(step(duplicate(model), batch), expected)
-        assert monitor.read().scalars() == {}
+        assert monitor.read().scalars() == {} and b"moepatch" not in pickle.dumps(model)
         step(model, batch)
+
+
+@pytest.mark.parametrize("family", cases(["qwen3_moe", "deepseek_v3"]))
+def test_status_takes_a_watched_model_for_any_other(family):
+    model, _ = build(family)
+    with LoadMonitor(model):
+        moepatch.apply(backend="reference")
+        watched = moepatch.status(model).to_dict()
+    assert watched == moepatch.status(model).to_dict()
 
 
 def test_tools_come_off_in_any_order():

@@ -1,4 +1,5 @@
 import copy
+import math
 
 import numpy
 import pytest
@@ -114,6 +115,13 @@ def test_the_mismatch_leaves_out_padding_free_rows_and_recomputation():
     assert 0 < replaying.mismatch == pytest.approx(sum(shares) / 2)
 
 
+def test_ids_without_any_record_do_not_pass_for_agreement():
+    model, batch = two_layers()
+    with replay(model, 0 * random_ids(2, 7, 2)) as replaying:
+        model(**batch)
+    assert math.isnan(replaying.mismatch) and replaying.mismatch_by_layer.isnan().all()
+
+
 def test_a_models_own_choices_change_no_bit_in_any_order():
     model, batch = two_layers()
     model.to(torch.bfloat16)
@@ -156,6 +164,10 @@ def test_with_one_choice_zero_is_an_expert():
     assert monitor.read()["model"].counts[:, 0].tolist() == [12, 12]
 
 
+def with_lengths(*lengths):
+    return torch.nested.as_nested_tensor([random_ids(length, 2) for length in lengths], layout=torch.jagged)
+
+
 def with_row(*row):
     ids = random_ids(2, 7, 2)
     ids[1, 3, 1] = torch.tensor(row)
@@ -175,6 +187,8 @@ def with_row(*row):
         (lambda: random_ids(2, 7, 2).float(), "integers"),
         (lambda: None, "not NoneType"),
         (lambda: random_ids(7, 2, 2), r"\[7, 2\], but the input's is \[2, 7\]"),
+        (lambda: with_lengths(5, 7), r"lengths \[5, 7\], but the input's are \[7, 5\]"),
+        (lambda: with_lengths(6, 8), r"lengths \[6, 8\], but the input's are \[7, 7\]"),
         (lambda: random_ids(13, 2), r"13 tokens, but the forward has 14 \(12 without padding\)"),
     ],
 )
