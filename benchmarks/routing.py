@@ -35,15 +35,16 @@ def milliseconds(step: Callable[[], None], device: torch.device) -> float:
 
 def compare(step: Callable[[], None], tool: Callable[[], Any], seconds: float, device: torch.device) -> str:
     def with_tool() -> float:
+        """Two steps."""
         with tool():
-            return milliseconds(step, device)
+            step()  # a tool's first step allocates its tables
+            return milliseconds(step, device) + milliseconds(step, device)
 
-    with_tool()
     plain, added, end = [], [], time.monotonic() + seconds
     while time.monotonic() < end or len(added) < 3:
-        first, second, third, fourth = milliseconds(step, device), with_tool(), with_tool(), milliseconds(step, device)
-        plain.append((first + fourth) / 2)
-        added.append((second + third) / (first + fourth) - 1)
+        before, during, after = milliseconds(step, device), with_tool(), milliseconds(step, device)
+        plain.append((before + after) / 2)
+        added.append(during / (before + after) - 1)
     error = statistics.stdev(added) / len(added) ** 0.5
     return f"{statistics.mean(added):+.2%} ± {error:.2%} of {statistics.median(plain):.1f} ms ({len(added)} rounds)"
 
@@ -64,7 +65,7 @@ def main() -> None:
     step()
     tools = {
         "nothing": (contextlib.nullcontext, 2),
-        "LoadMonitor": (lambda: LoadMonitor(model), 7),
+        "LoadMonitor": (lambda: LoadMonitor(model), 9),
         "replay": (lambda: replay(model, recording), 2),
         "both losses": (lambda: configure(model, RoutingConfig(balance_loss=1e-3, z_loss=1e-3)), 2),
         "capacity": (lambda: configure(model, RoutingConfig(capacity_factor=preset.experts)), 2),  # drops nothing

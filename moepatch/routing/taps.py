@@ -117,6 +117,9 @@ class Tap:
         forward = self._current()
         if forward is None:
             return None
+        if forward.only_watched and len(args) == 3 and _is_ids(args[1]) and not self._version_4:
+            forward.route(self._layer, self._slot, Routing(args[1], args[2], None))  # a monitor must cost under 1%
+            return None
         values: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         keys = [key for key, value in values.items() if isinstance(value, Tensor)]
         if len(keys) != 3 or values[keys[1]].is_floating_point() == values[keys[2]].is_floating_point():
@@ -170,6 +173,10 @@ class Tap:
     def _before_projection(self, linear: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         forward = self._current()
         return None if forward is None else ((_scale_gradient(args[0], 1 / forward.gradient_scale), *args[1:]), kwargs)
+
+
+def _is_ids(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype is torch.int64
 
 
 def _exchanges_tokens(experts: nn.Module) -> bool:

@@ -61,6 +61,7 @@ class Forward:
         self.dropped: Tensor | None = None
         """bool [T, K]: the slots that the present layer has dropped."""
         self.needs_logits = any(tool.needs_logits for tool in tools)
+        self.only_watched = tools[0].stage == OBSERVE and not self.needs_logits
         self.gradient_scale = next((tool.gradient_scale for tool in tools if tool.stage == CONTROL), 1.0)
         self._real = real
         self._counted: Tensor | None = None
