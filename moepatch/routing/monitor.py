@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +16,12 @@ from moepatch.routing.towers import Handle, Tower, recompile
 if TYPE_CHECKING:
     from moepatch.routing.ranks import Ranks
 
+_MOST_SLOTS = 2**20
+"""Ids wait to be counted until they take 8 MiB."""
+
 
 class LoadMonitor(Handle):
-    """Counts on the device, with one launch per layer and no host sync. Padding and recomputation are left out.
+    """Counts on the device, with no host sync. Padding and recomputation are left out.
 
     A forward counts as training if the model is in training mode and gradients are on, and otherwise as evaluation.
     """
@@ -51,31 +54,62 @@ class LoadMonitor(Handle):
         return LoadReport(loads)
 
 
+class _Run(NamedTuple):
+    """The choices of consecutive layers, from slot `first` on, that are not counted yet."""
+
+    forward: Forward
+    first: int
+    ids: list[Tensor]
+
+    def goes_on_with(self, forward: Forward, slot: int, ids: Tensor) -> bool:
+        like = self.ids[0]
+        in_turn = forward is self.forward and slot == self.first + len(self.ids)
+        return in_turn and ids.shape == like.shape and ids.device == like.device
+
+
 class _Counter(Tool):
+    """A launch for each layer would cost a small step over 1%, so consecutive layers are counted together."""
+
     def __init__(self, tower: Tower) -> None:
         self.tower = tower
-        self._tallies: dict[tuple[bool, int], Tensor] = {}
-        """By (training, slot): [E + 1, K], on the layer's device. The last row holds the dropped slots."""
+        self._tallies: dict[tuple[bool, torch.device], Tensor] = {}
+        """By (training, device): [layers, E + 1, K]. The last of a layer's rows holds its dropped slots."""
         self._marks: dict[bool, Tensor] = {}
+        self._run: _Run | None = None
 
     def route(self, forward: Forward, layer: Layer, slot: int, routing: Routing) -> Routing:
-        ids, key = routing.ids, (forward.learning, slot)
-        tally = self._tallies.get(key)
-        if tally is None or tally.device != ids.device:
-            with torch.inference_mode(False):  # it will be added to outside that mode too
-                fresh = ids.new_zeros(layer.experts + 1, layer.top_k, dtype=torch.int64)
-                tally = self._tallies[key] = fresh if tally is None else fresh.copy_(tally)
-        forward.count(ids, tally)
+        ids, run = routing.ids, self._run
+        if run is None or not run.goes_on_with(forward, slot, ids):
+            self._count()
+            run = self._run = _Run(forward, slot, [])
+        run.ids.append(ids)
+        if slot == len(self.tower.layers) - 1 or len(run.ids) * ids.numel() >= _MOST_SLOTS:
+            self._count()
         if forward.dropped is not None:
-            tally[-1, 0].add_(forward.dropped.sum())
+            self._tally(forward, ids.device)[slot, -1, 0].add_(forward.dropped.sum())
         return routing
+
+    def _count(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            ids = torch.stack(run.ids)
+            run.forward.count(ids, self._tally(run.forward, ids.device).narrow(0, run.first, len(ids)))
+
+    def _tally(self, forward: Forward, device: torch.device) -> Tensor:
+        key, tower = (forward.learning, device), self.tower
+        if key not in self._tallies:
+            with torch.inference_mode(False):  # it will be added to outside that mode too
+                shape = len(tower.layers), tower.experts + 1, tower.top_k
+                self._tallies[key] = torch.zeros(shape, dtype=torch.int64, device=device)
+        return self._tallies[key]
 
     def read(self, training: bool, cumulative: bool) -> Tensor:
         """[layers, E + 1] on the CPU."""
+        self._count()
         table = torch.zeros(len(self.tower.layers), self.tower.experts + 1, dtype=torch.int64, device="cpu")
-        for (phase, slot), tally in self._tallies.items():
+        for (phase, _), tally in self._tallies.items():
             if phase == training:
-                table[slot] = tally.cpu().sum(1)
+                table += tally.cpu().sum(2)
         if cumulative:
             return table
         mark, self._marks[training] = self._marks.get(training, 0), table

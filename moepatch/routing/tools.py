@@ -79,15 +79,15 @@ class Forward:
         return self._real
 
     def count(self, ids: Tensor, into: Tensor) -> Tensor:
-        """Add the real tokens' choices to `into`, int64 [E, K], in one launch.
+        """Add the real tokens' choices, [..., T, K], to `into`, int64 [..., E, K], in one launch.
 
         A column per choice spreads the atomic additions over K times as many addresses.
         """
         counted = self._counted
         if counted is None or counted.shape != ids.shape or counted.device != ids.device:
-            real = self.real(ids)
+            real = self.real(ids if ids.ndim == 2 else ids[0])
             counted = self._counted = (into.new_ones(()) if real is None else real.long()[:, None]).expand(ids.shape)
-        return into.scatter_add_(0, ids.long(), counted)
+        return into.scatter_add_(-2, ids.long(), counted)
 
     def router_input(self, x: Tensor, draw: Draw) -> Tensor:
         for tool in self.tools:

@@ -59,6 +59,29 @@ def test_evaluation_is_apart_and_reads_are_cumulative_or_not():
     assert torch.equal(monitor.read(cumulative=False, evaluation=True)["model"].counts, 2 * second)
 
 
+def test_a_long_batch_is_counted_layer_by_layer(monkeypatch):
+    monkeypatch.setattr("moepatch.routing.monitor._MOST_SLOTS", 1)
+    model, batch = two_layers()
+    with LoadMonitor(model) as monitor:
+        model(**batch)
+    assert torch.equal(monitor.read()["model"].counts, stock_counts(batch))
+
+
+def test_a_forward_that_fails_midway_counts_the_layers_that_ran():
+    model, batch = two_layers()
+    other = text_batch(5)
+    with LoadMonitor(model) as monitor:
+        for read in (True, False):
+            with model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+                model(**batch)
+            if read:
+                assert monitor.read()["model"].tokens.tolist() == [12, 0]
+        model(**other)
+    assert torch.equal(
+        monitor.read()["model"].counts, stock_counts(other) + torch.tensor([[2], [0]]) * stock_counts(batch)
+    )
+
+
 def test_the_statistics():
     load = Load((1, 3, 5), 2, torch.tensor([[5, 5, 5, 5], [10, 10, 0, 0], [0, 0, 0, 0]]), torch.tensor([0, 4, 0]))
     assert load.table.tolist() == [[0.5] * 4, [1, 1, 0, 0], [0] * 4]
