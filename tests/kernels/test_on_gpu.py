@@ -138,6 +138,13 @@ class Block:
         return out.detach(), *torch.autograd.grad(out, [x, *self.weights], x.detach())
 
 
+def memory_at_rest():
+    """Autograd's device thread may hold the last gradients for a moment after it has returned them."""
+    nothing = big(0)
+    nothing.clone().backward(nothing.detach())
+    return torch.cuda.memory_allocated()
+
+
 def test_no_compilation_sync_or_growth_as_the_token_count_varies(monkeypatch):
     import triton
 
@@ -154,7 +161,7 @@ def test_no_compilation_sync_or_growth_as_the_token_count_varies(monkeypatch):
     block(big(1000, 2048))
     assert len(compiled) == 21  # one for each launch
     compiled.clear()
-    before = torch.cuda.memory_allocated()
+    before = memory_at_rest()
     draw = random.Random(0)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -163,7 +170,7 @@ def test_no_compilation_sync_or_growth_as_the_token_count_varies(monkeypatch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert compiled == []
-    assert torch.cuda.memory_allocated() == before
+    assert memory_at_rest() == before
 
 
 def test_a_side_stream_and_a_cuda_graph_give_the_same_bits():
