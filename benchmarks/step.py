@@ -64,13 +64,12 @@ def cells(args: argparse.Namespace) -> Iterator[tuple[str, str, nn.Module]]:
         model = build(args.model, args.layers, kind)
         yield from ((kind, side, model) for side in SIDES)
         del model
-    for kind in args.kinds if args.liger else ():
+    if args.liger:
         from liger_kernel.transformers import apply_liger_kernel_to_qwen3_moe
 
-        model = build(args.model, args.layers, kind)
-        apply_liger_kernel_to_qwen3_moe(model=model if kind == "full" else model.get_base_model())
-        yield kind, "Liger", model
-        del model
+        apply_liger_kernel_to_qwen3_moe()  # by class: its patch of a built model fails on PEFT's wrappers
+        for kind in args.kinds:
+            yield kind, "Liger", build(args.model, args.layers, kind)
 
 
 def profile(workload: speed.Workload) -> None:
