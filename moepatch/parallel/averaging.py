@@ -17,20 +17,25 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from moepatch import api
+from moepatch.errors import OptionError
+
 
 class _Mean(NamedTuple):
     """A tensor hook. It sees one backward's gradient before that is added to `.grad`."""
 
     mesh: DeviceMesh
     dims: tuple[int, ...]
+    dtype: torch.dtype | None
+    """That of the sum, if it is not the gradient's."""
 
     def __call__(self, grad: Tensor | None) -> Tensor | None:
         if grad is None:  # as an autograd function may return
             return None
-        mean = (grad / math.prod(self.mesh.size(dim) for dim in self.dims)).contiguous()
+        mean = (grad.to(self.dtype or grad.dtype) / math.prod(self.mesh.size(dim) for dim in self.dims)).contiguous()
         for dim in self.dims:
             dist.all_reduce(mean._local_tensor if isinstance(mean, DTensor) else mean, group=self.mesh.get_group(dim))
-        return mean
+        return mean.to(grad.dtype)
 
 
 class Averager:
@@ -40,6 +45,7 @@ class Averager:
         self._model, self._mesh = model, mesh
         self._peers = [frozenset(dist.get_process_group_ranks(group)) for group in mesh.get_all_groups()]
         self._uncovered: dict[DeviceMesh | None, tuple[int, ...]] = {}
+        self._beyond: dict[DeviceMesh, bool] = {}
         self._last: int | None = None
 
     def visit(self, layer: int) -> None:
@@ -51,37 +57,72 @@ class Averager:
         self._last = layer
 
     def _hook_parameters(self) -> None:
-        managed: set[int] = set()
-        for module in self._model.modules():  # parents first
+        managed: dict[int, bool] = {}  # whether FSDP2 averages it with ranks outside the mesh
+        outside, inside = False, None
+        for prefix, module in self._model.named_modules():  # parents first
             if isinstance(module, FSDPModule):
                 entries = list(_fsdp_entries(module))
-                managed.update(id(p) for entry in entries for p in (entry.sharded_param, _gathered(entry)))
+                for entry in entries:
+                    beyond = self._goes_beyond(entry.mesh_info.mesh)
+                    managed[id(entry.sharded_param)] = managed[id(_gathered(entry))] = beyond
+                    outside |= beyond
                 if any(self._dims_for(entry.sharded_param) for entry in entries):
                     self._hook_gathered(module)
                     if self._hook_gathered not in module._forward_pre_hooks.values():
                         module.register_forward_pre_hook(self._hook_gathered)
-            for parameter in module._parameters.values():
-                if parameter is not None and id(parameter) not in managed:
+            for name, parameter in module._parameters.items():
+                if parameter is None or not parameter.requires_grad or managed.get(id(parameter)):
+                    continue
+                if id(parameter) not in managed:
                     self._hook(parameter, self._dims_for(parameter))
+                    if getattr(module, "_is_fsdp_managed_module", False) and api._PARALLEL not in vars(module):
+                        continue  # an FSDP2 module around the model may hold it
+                inside = inside or f"{prefix}.{name}".lstrip(".")
+        if outside and inside:
+            raise OptionError(
+                "FSDP2 averages some gradients with ranks outside the mesh that expert_parallelize was given, but "
+                f"not that of {inside}, whose copies would drift apart. Pass expert_parallelize a mesh of all "
+                'data-parallel ranks, with a dimension named "ep".'
+            )
+
+    def _goes_beyond(self, mesh: DeviceMesh) -> bool:
+        if mesh not in self._beyond:
+            self._beyond[mesh] = not _ranks(mesh) <= _ranks(self._mesh)
+        return self._beyond[mesh]
 
     def _hook_gathered(self, module: Any, args: object = None) -> None:
         """FSDP2 differentiates by a gathered parameter, which it makes in the module's first forward and keeps."""
         for entry in _fsdp_entries(module):
             if (gathered := _gathered(entry)) is not None:
-                self._hook(gathered, self._dims_for(entry.sharded_param))
+                self._hook(gathered, self._dims_for(entry.sharded_param), entry.mp_policy.reduce_dtype)
 
     def _dims_for(self, parameter: Tensor) -> tuple[int, ...]:
         """The dimensions of the mesh along which ranks hold copies that know nothing of each other."""
         own = parameter.device_mesh if isinstance(parameter, DTensor) else None
         if own not in self._uncovered:
-            covered = {dist.get_rank()} if own is None else set(own.mesh.flatten().tolist())
+            covered = {dist.get_rank()} if own is None else _ranks(own)
             self._uncovered[own] = tuple(dim for dim, peers in enumerate(self._peers) if not peers <= covered)
         return self._uncovered[own]
 
-    def _hook(self, parameter: Tensor, dims: tuple[int, ...]) -> None:
-        hooks = parameter._backward_hooks or {}
-        if dims and parameter.requires_grad and not any(isinstance(hook, _Mean) for hook in hooks.values()):
-            parameter.register_hook(_Mean(self._mesh, dims))
+    def _hook(self, parameter: Tensor, dims: tuple[int, ...], dtype: torch.dtype | None = None) -> None:
+        if not dims or not parameter.requires_grad:
+            return
+        if not any(isinstance(hook, _Mean) for hook in (parameter._backward_hooks or {}).values()):
+            parameter.register_hook(_Mean(self._mesh, dims, dtype))
+        # `Module.to` swaps a DTensor's insides, after which its hooks are listed but never run. This attaches them.
+        parameter._backward_hooks = parameter._backward_hooks
+
+
+def may_be_differentiated() -> bool:
+    """Reentrant checkpointing runs its first forward without grad, inside an autograd function.
+
+    Such a function also turns forward-mode grad off, which `no_grad` does not.
+    """
+    return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def _ranks(mesh: DeviceMesh) -> set[int]:
+    return set(mesh.mesh.flatten().tolist())
 
 
 def _fsdp_entries(module: Any) -> Iterator[Any]:

@@ -14,7 +14,7 @@ from moepatch import api
 from moepatch.errors import OptionError
 from moepatch.ops.dispatch import _BACKEND_OF_DEVICE, product_dtype
 from moepatch.parallel import eager, fused, mc2
-from moepatch.parallel.averaging import Averager
+from moepatch.parallel.averaging import Averager, may_be_differentiated
 from moepatch.parallel.modules import NO_ADAPTERS, Found, is_adapter
 from moepatch.parallel.plan import Dispatcher
 from moepatch.parallel.sharding import Layout, local_weights
@@ -60,7 +60,7 @@ class ParallelForward:
         if ids.ndim != 2 or ids.shape != scores.shape or len(ids) != len(x):
             shapes = ", ".join(str(list(tensor.shape)) for tensor in (x, ids, scores))
             raise OptionError(f"{self._name} takes input, ids and scores of [T, H], [T, K] and [T, K], not {shapes}")
-        if torch.is_grad_enabled() or self._module.training:  # reentrant checkpointing turns grad off
+        if self._module.training or may_be_differentiated():
             self._averager.visit(self._index)
         group = self._mesh.get_group()
         share = Share(group, self._layout, local_weights(self._module, self._form, self._layout, group), self._site(x))

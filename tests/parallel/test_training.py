@@ -1,6 +1,7 @@
 """SGD updates on two and four ranks, against one process on the global batch."""
 
 import copy
+import functools
 import math
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils.checkpoint import checkpoint
 
 import moepatch
 from moepatch.parallel import Plan, clip_grad_norm_, expert_parallelize
@@ -86,6 +88,74 @@ def test_accumulation_without_fsdp_sync(fsdp):
         model.set_requires_gradient_sync(step == 1)
         backward(model, step)
     assert_same(gradients(model), expected_gradients(FAMILY, steps=2))
+
+
+@on_ranks(2)
+def test_reentrant_checkpointing_in_eval_mode():
+    """`from_pretrained` returns a model in eval mode, and torch's own wrappers checkpoint it all the same."""
+    model = split(build(FAMILY)).eval()
+    for layer in layers_of(model):
+        layer.mlp.forward = functools.partial(checkpoint, layer.mlp.forward, use_reentrant=True)
+    backward(model)
+    assert_same(gradients(model), expected_gradients(FAMILY))
+
+
+@on_ranks(4)
+def test_a_model_that_is_moved_between_steps():
+    model = split(build(FAMILY), ep=2)
+    backward(model)
+    model.zero_grad()
+    backward(model.to("cpu"))
+    assert_same(gradients(model), expected_gradients(FAMILY))
+
+
+@on_ranks(4)
+@pytest.mark.parametrize(("sharded", "left_out"), [("dense", "layers.0.mlp.experts"), ("experts", "embed_tokens")])
+def test_fsdp_for_a_part_of_the_model_needs_the_whole_mesh(sharded, left_out):
+    mesh = mesh_of(fsdp=2, ep=2)
+
+    def model_on(given):
+        model = expert_parallelize(build(FAMILY), given)
+        if sharded == "dense":
+            ignored = {parameter for experts in experts_of(model) for parameter in experts.parameters()}
+            return fully_shard(model, mesh=mesh_of(all=4), ignored_params=ignored)
+        for experts in experts_of(model):
+            fully_shard(experts, mesh=mesh["fsdp"])
+        return model
+
+    with pytest.raises(moepatch.OptionError, match=f"but not that of model.{left_out}"):
+        backward(model_on(mesh["ep"]))
+    model = model_on(mesh)
+    backward(model)
+    assert_same(gradients(model), expected_gradients(FAMILY))
+
+
+@on_ranks(4)
+def test_fsdp_around_the_model():
+    mesh, model = mesh_of(fsdp=2, ep=2), build(FAMILY)
+    expert_parallelize(model.model, mesh["ep"])
+    for experts in experts_of(model):
+        fully_shard(experts, mesh=mesh["fsdp"])
+    backward(fully_shard(model, mesh=mesh_of(all=4)))
+    assert_same(gradients(model), expected_gradients(FAMILY))
+
+
+@on_ranks(2)
+def test_gradients_are_summed_in_fsdp_s_reduce_dtype():
+    model = split(build(FAMILY), fsdp="axis", mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        backward(model)
+    assert {call.args[0].dtype for call in all_reduce.call_args_list} == {torch.float32}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("fsdp", [None, "axis"])
+def test_tied_embeddings_after_generating(fsdp):
+    model = split(build(FAMILY, tie_word_embeddings=True), fsdp=fsdp).eval()
+    model.generate(torch.tensor([[3, 4]]), max_new_tokens=1 + dist.get_rank(), synced_gpus=True)
+    if fsdp:
+        model.reshard()  # or the optimizer would get the root's gathered parameters
+    assert_same(sgd_updates(model.train(), steps=1), expected_updates(FAMILY, steps=1, tie_word_embeddings=True))
 
 
 @on_ranks(4)
