@@ -89,7 +89,17 @@ def find(model: nn.Module, patterns: Sequence[str] | None) -> list[Found]:
             if reason or isinstance(form, str):
                 raise OptionError(f"cannot split {name or 'the model'} ({type(module).__name__}): {reason}")
             found.append(Found(name, module, form))
+    _refuse_tied(everything, found)
     return found
+
+
+def _refuse_tied(everything: dict[str, nn.Module], found: list[Found]) -> None:
+    """Each module's shards are new parameters, which would train apart."""
+    owners = {id(parameter): one for one in found for parameter in one.module.parameters()}
+    for name, module in everything.items():
+        for attribute, parameter in module._parameters.items():
+            if (owner := owners.get(id(parameter))) and owner.module is not module:
+                raise OptionError(f"cannot split {owner.name}: one of its tensors is tied to {name}.{attribute}")
 
 
 def has_experts(model: nn.Module) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
@@ -64,11 +65,14 @@ def expert_parallelize(model: Model, mesh: DeviceMesh, plan: Plan | None = None)
 def _experts_dimension(mesh: DeviceMesh) -> DeviceMesh:
     if mesh.get_coordinate() is None:
         raise OptionError("this rank is not in the mesh")
-    if mesh.ndim == 1:
-        return mesh
-    if "ep" not in (mesh.mesh_dim_names or ()):
+    if mesh.ndim > 1 and "ep" not in (mesh.mesh_dim_names or ()):
         raise OptionError(f'the mesh has {mesh.ndim} dimensions, so one must be named "ep": {mesh.mesh_dim_names}')
-    return mesh["ep"]
+    experts_mesh = mesh if mesh.ndim == 1 else mesh["ep"]
+    # Collectives place a shard by its rank in the group, and checkpoints by its place in the mesh.
+    listed, grouped = experts_mesh.mesh.tolist(), dist.get_process_group_ranks(experts_mesh.get_group())
+    if listed != grouped:
+        raise OptionError(f"the mesh lists its ranks as {listed}, but must have their process group's order, {grouped}")
+    return experts_mesh
 
 
 def _refuse_parallel(model: nn.Module) -> None:

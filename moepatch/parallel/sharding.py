@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -59,6 +60,11 @@ def mesh_for(layout: Layout, mesh: DeviceMesh) -> DeviceMesh:
     """A split width needs a second dimension. It stays under the same root mesh, as FSDP2 requires."""
     if layout.slices == 1:
         return mesh
+    if mesh._get_root_mesh().size() != dist.get_world_size():  # or ranks would each wait for groups of their own
+        raise OptionError(
+            f"{layout.ranks} ranks split the width of {layout.experts} experts, which takes new process groups, so "
+            'the mesh must be part of one that has all ranks. Make it with init_device_mesh, with a dimension "ep".'
+        )
     names = (f"ep_experts_{layout.experts}", f"ep_width_{layout.slices}")
     if mesh.mesh_dim_names is None:
         return DeviceMesh(mesh.device_type, mesh.mesh.view(layout.experts, -1), mesh_dim_names=names)

@@ -7,6 +7,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import moepatch
@@ -56,6 +57,9 @@ def test_refusals_of_the_layout():
     refused(model, "plan must be a Plan, not str", "eager")
     refused(model, "mc2 dispatcher cannot serve .* needs NPU tensors", Plan(dispatcher="mc2"))
     refused(model.lm_head, "Linear has no experts modules")
+    refused(model, r"lists its ranks as \[0, 2, 1, 3\]", mesh=DeviceMesh("cpu", [0, 2, 1, 3]))
+    pair = DeviceMesh.from_group(mesh_of(fsdp=2, ep=2).get_group("ep"), "cpu")
+    refused(build("gpt_oss", 1, num_experts_per_tok=1), "must be part of one that has all ranks", mesh=pair)
 
 
 @on_ranks(2)
@@ -63,6 +67,9 @@ def test_refusals_of_the_model():
     refused(split(build("gpt_oss")), "already parallel: .* has been through expert_parallelize")
     refused(fully_shard(build("gpt_oss"), mesh=world()), "already parallel: it is sharded by FSDP")
     refused(torch.nn.parallel.DistributedDataParallel(build("gpt_oss")), "already parallel: it is a DistributedData")
+    tied = build("gpt_oss")
+    experts_of(tied)[1].down_proj = experts_of(tied)[0].down_proj
+    refused(tied, "one of its tensors is tied to model.layers.0.mlp.experts.down_proj")
     if not STACKED:
         refused(zoo.SPECIMENS["qwen3_moe"].build(), "is a list of experts, as transformers 4 builds them")
         return
@@ -169,6 +176,18 @@ def test_status_and_doctor_show_the_layout():
     assert row in " ".join(render(record["status"], counts=False).split())
     assert "ran on: reference; experts on 4 ranks" in doctor._process_table([record])
     json.dumps(moepatch.status().to_dict())
+
+
+@on_ranks(2, preload=__name__)  # ranks of its own, as it leaves them without a group
+def test_status_apply_and_revert_outlive_the_process_group():
+    model = split(build("gpt_oss"), fsdp="all")
+    backward(model)
+    layout = moepatch.status(model).to_dict()["parallel"]
+    dist.barrier()
+    dist.destroy_process_group()
+    assert moepatch.apply().to_dict()["parallel"] == moepatch.status(model).to_dict()["parallel"] == layout
+    moepatch.revert()
+    assert "8 experts on 2 ranks" in " ".join(repr(moepatch.status(model)).split())
 
 
 @pytest.mark.parametrize(
