@@ -115,8 +115,8 @@ def expected_updates(family, experts=8, steps=2, accumulate=1, **settings):
 
 
 @once
-def expected_gradients(family, experts=8, steps=1):
-    model = build(family, experts)
+def expected_gradients(family, experts=8, steps=1, **settings):
+    model = build(family, experts, **settings)
     for step in range(steps):
         backward(model, step, alone=True)
     return gradients(model)

@@ -175,7 +175,9 @@ def test_fsdp_along_the_hidden_axis_with_a_split_width():
     for experts in experts_of(model):
         fully_shard(experts, mesh=mesh["fsdp"], shard_placement_fn=lambda parameter: Shard(parameter.ndim - 1))
     fully_shard(model, mesh=mesh_of(all=4))
-    assert_same(sgd_updates(model), expected_updates("gpt_oss", 1, num_experts_per_tok=1))
+    for step in range(2):  # not updates: here the sinks move so little that their own last bit exceeds the bound
+        backward(model, step)
+    assert_same(gradients(model), expected_gradients("gpt_oss", 1, steps=2, num_experts_per_tok=1))
 
 
 @on_ranks(4)
@@ -238,10 +240,15 @@ def test_the_kernels_run_when_applied_and_the_model_outlives_revert():
 
 
 def gradients_in(how, model, ranks):
-    with torch.autocast("cpu", enabled=how == "autocast"):
-        loss = sum(model(**batch(model, rank)).loss for rank in ranks) / len(ranks)
-    loss.backward()
-    return gradients(model)
+    """Of several batches, stacked: from one, the error of a 16-element tensor varies threefold by chance."""
+    each = []
+    for step in range(4):
+        with torch.autocast("cpu", enabled=how == "autocast"):
+            loss = sum(model(**batch(model, rank, step)).loss for rank in ranks) / len(ranks)
+        loss.backward()
+        each.append(gradients(model))
+        model.zero_grad()
+    return {name: torch.stack([one[name] for one in each]) for name in each[0]}
 
 
 @once
