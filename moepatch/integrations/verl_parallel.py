@@ -110,6 +110,17 @@ def _in_host_layout(model_attribute: str) -> Callable[..., Any]:
     return run
 
 
+def _restore(original: Callable[..., Any], model: Any, cpu_sharded_state: dict[str, Any], target_spec: Any) -> Any:
+    """The asynchronous trainers put back each rank's own shards, once they see that all have the same placements."""
+    if model in _host_meshes:
+        own = {name: getattr(parameter, "placements", None) for name, parameter in model.named_parameters()}
+        cpu_sharded_state = {
+            name: (shard, target_spec if spec is not None and spec.placements == own.get(name) else spec)
+            for name, (shard, spec) in cpu_sharded_state.items()
+        }
+    return original(model, cpu_sharded_state, target_spec)
+
+
 def _tell_workers(original: Callable[..., Any], **arguments: Any) -> Any:
     """The workers of an existing Ray cluster do not inherit the driver's variables, and would not be parallel."""
     environment = original(**arguments)
@@ -155,6 +166,7 @@ _TARGETS = (
     (_ENGINE, "FSDPEngine._build_fsdp_module", _wrap_model),
     ("verl.utils.fsdp_utils", "apply_fsdp2", _apply_fsdp2),
     ("verl.utils.fsdp_utils", "fsdp2_clip_grad_norm_", _clip),
+    ("verl.utils.fsdp_utils", "fsdp2_sharded_load_from_cpu", _restore),
     (_CHECKPOINTS, "FSDPCheckpointManager.save_checkpoint", _in_host_layout("model")),
     (_CHECKPOINTS, "FSDPCheckpointManager.load_checkpoint", _in_host_layout("model")),
     (_ENGINE, "FSDPEngine.get_per_tensor_param_shard", _in_host_layout("module")),

@@ -93,6 +93,18 @@ def test_checkpoints_are_verl_s_own(models, tmp_path, ranks, saved_at, resumed_a
 
 
 @in_verl(2)
+def test_the_asynchronous_trainers_go_back_to_older_weights(models):
+    verl, shards = importlib.import_module(ENGINE), importlib.import_module("verl.utils.fsdp_utils")
+    worker = verl.worker(models / "moe", 2)
+    before, saved = weights(worker.engine.module), shards.fsdp2_sharded_save_to_cpu(worker.engine.module)
+    # On a CPU what verl saves is the parameters' own memory.
+    state = {name: (shard.clone(), spec) for name, (shard, spec) in saved[0].items()}
+    verl.train(worker, 0)
+    shards.fsdp2_sharded_load_from_cpu(worker.engine.module, state, saved[1])
+    assert all(torch.equal(weight, before[name]) for name, weight in weights(worker.engine.module).items())
+
+
+@in_verl(2)
 def test_adapters_on_attention(models):
     verl, runs = importlib.import_module(ENGINE), []
     for hook in (False, True):
