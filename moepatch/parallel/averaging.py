@@ -59,6 +59,7 @@ class Averager:
     def _hook_parameters(self) -> None:
         managed: dict[int, bool] = {}  # whether FSDP2 averages it with ranks outside the mesh
         outside, inside = False, None
+        module: nn.Module
         for prefix, module in self._model.named_modules():  # parents first
             if isinstance(module, FSDPModule):
                 entries = list(_fsdp_entries(module))

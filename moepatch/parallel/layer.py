@@ -71,6 +71,8 @@ class ParallelForward:
             if not isinstance(out, Tensor) or out.shape != x.shape:
                 got = list(out.shape) if isinstance(out, Tensor) else type(out).__name__
                 raise OptionError(f"the dispatcher {self._label} must return a tensor of {list(x.shape)}, not {got}")
+            if out._is_view():  # a block may add to it in place, and a view would then lose FSDP2's hook
+                out = out.clone()
         out = out.to(hidden.dtype)
         return out if hidden.ndim == 2 else out.view(hidden.shape)
 

@@ -1,15 +1,18 @@
 """One layer, with routings that are hard on the exchanges."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moepatch
-from tests.parallel.harness import assert_layer_matches, assert_ran, call, gradients, layer_pair, random_ids
+from moepatch.parallel import Plan, expert_parallelize
+from tests.parallel.harness import assert_layer_matches, assert_ran, call, gradients, layer_pair, mesh_of, random_ids
 from tests.parallel.ranks import on_ranks
 
 
@@ -89,6 +92,18 @@ def test_no_tokens_anywhere(dispatcher):
     _, parallel = layer_pair(dispatcher=dispatcher)
     assert call(parallel, random_ids(0, 8), 0)["out"].shape == (0, 32)
     assert all(not grad.any() for grad in gradients(parallel).values())
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("dispatcher", ["fused", "eager", to_everyone])
+def test_the_output_may_be_added_to_in_place_under_fsdp(dispatcher):
+    """As some blocks add their shared expert. On a view, that drops the hook by which FSDP2 gathers for backward."""
+    stock, mesh = layer_pair()[0], mesh_of(fsdp=2, ep=2)
+    parallel = expert_parallelize(copy.deepcopy(stock), mesh, Plan(dispatcher=dispatcher))
+    fully_shard(parallel, mesh=mesh["fsdp"], reshard_after_forward=True)
+    for layer in (stock, parallel):
+        layer.register_forward_hook(lambda module, args, out: out.add_(1))
+    assert_layer_matches(stock, parallel, routings(4, 8)["unequal"])
 
 
 class Watch(TorchDispatchMode):
