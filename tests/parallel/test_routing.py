@@ -1,10 +1,13 @@
 """The routing tools, which see each rank's tokens with the layer's own ids, on expert-parallel models."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
 from moepatch import routing
+from moepatch.parallel import exchange
 from tests.parallel.harness import assert_ran, assert_same, backward, batch, build, gradients, split
 from tests.parallel.ranks import on_ranks
 
@@ -60,3 +63,15 @@ def test_replay(family, experts, layout, order):
     backward(free, alone=True)
     with pytest.raises(AssertionError):
         assert_same(gradients(model), gradients(free))
+
+
+@on_ranks(2)
+def test_dropped_slots_do_not_travel():
+    model = split(build("gpt_oss"), dispatcher="eager")
+    monitor, _ = routing.LoadMonitor(model), routing.configure(model, routing.RoutingConfig(capacity_factor=0.5))
+    ids = batch(model, dist.get_rank())["input_ids"]
+    with mock.patch.object(exchange, "all_to_all", wraps=exchange.all_to_all) as all_to_all:
+        model(input_ids=ids)
+    (load,) = monitor.read(local=True).values()
+    sent = [len(call.args[0]) for call in all_to_all.call_args_list[1::3]]  # between the counts and the way back
+    assert load.dropped.all() and sent == (load.counts.sum(1) - load.dropped).tolist()
