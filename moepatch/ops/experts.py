@@ -113,10 +113,10 @@ def reference(
 
 
 def _project(x: Tensor, e: int, matrix: Tensor, bias: Tensor | None, adapter: LowRank | None) -> Tensor:
-    y = F.linear(x, matrix, None if bias is None else bias[e])
-    if adapter is None:
-        return y
-    return y + (F.linear(x, adapter.a[e].to(x.dtype)) * adapter.scale) @ adapter.b[e].to(y.dtype)
+    y = F.linear(x, matrix)
+    if adapter is not None:
+        y = y + (F.linear(x, adapter.a[e].to(x.dtype)) * adapter.scale) @ adapter.b[e].to(y.dtype)
+    return y if bias is None else y + bias[e]  # as in stock, an fp32 bias lifts the activation out of autocast
 
 
 def _activate(gate: Tensor, up: Tensor, clamp: Clamp | None) -> Tensor:

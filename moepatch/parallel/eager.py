@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moepatch import ops
-from moepatch.ops.experts import _activate
+from moepatch.ops.experts import _activate, _project
 from moepatch.parallel.exchange import Fan, Link, swap_counts
 from moepatch.parallel.sharding import Layout
 from moepatch.parallel.share import Share
@@ -70,10 +69,9 @@ def _run_experts(rows: Tensor, counts: list[list[int]], weights: ops.ExpertWeigh
     experts = len(weights.down)
     pieces = list(rows.split([count for of_rank in counts for count in of_rank]))
     gate_up, down = ((w.mT if weights.transposed else w).unbind() for w in (weights.gate_up, weights.down))
-    gate_up_bias, down_bias = ([None] * experts if bias is None else bias.unbind() for bias in weights.tensors[2:])
     for e in range(experts):
-        z = F.linear(torch.cat(pieces[e::experts]), gate_up[e], gate_up_bias[e])
+        z = _project(torch.cat(pieces[e::experts]), e, gate_up[e], weights.gate_up_bias, None)
         gate, up = (z[:, 0::2], z[:, 1::2]) if weights.interleaved else z.chunk(2, dim=1)
-        y = F.linear(_activate(gate, up, weights.clamp), down[e], down_bias[e])
+        y = _project(_activate(gate, up, weights.clamp), e, down[e], weights.down_bias, None).to(rows.dtype)
         pieces[e::experts] = y.split([of_rank[e] for of_rank in counts])
     return torch.cat(pieces)
