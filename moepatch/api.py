@@ -101,7 +101,7 @@ def apply(
 
 def _check_expert_parallel(options: Options) -> None:
     """Outside verl nobody acts on the variable, and the job would run as if it were not set."""
-    if expert_parallel_degree() == 1 or options.killed or "moepatch.integrations.verl_hook" in sys.modules:
+    if options.killed or expert_parallel_degree() == 1 or "moepatch.integrations.verl_hook" in sys.modules:
         return
     message = (
         f"{EXPERT_PARALLEL} takes effect only in verl, once its hook is on. Elsewhere, unset it and call "

@@ -81,7 +81,7 @@ class ParallelForward:
         options, site = api._manifest.options or self._unapplied, site_of(self._target)
         backend = _BACKEND_OF_DEVICE.get(x.device.type, "reference") if options.backend == "auto" else options.backend
         site.backend, site.strict = "reference" if options.why_off("experts") else backend, options.strict
-        site.on_news = api._publish
+        site.on_news, site.stand_in = api._publish, "slower code"
         return site
 
     def describe(self, name: str | None = None) -> Sharded:

@@ -21,6 +21,7 @@ class Site:
         self.enabled = False
         self.backend = "auto"
         self.strict = False
+        self.stand_in = "the original code"
         self.calls: dict[str, int] = {}
         self.fallbacks: dict[str, int] = {}
         self.on_news: Callable[[], None] = lambda: None
@@ -34,7 +35,7 @@ class Site:
         if self.strict and not expected:
             raise FallbackError(f"{self.target} cannot run fused: {reason}")
         if self._count(self.fallbacks, reason) and not expected:
-            warnings.warn(f"moepatch: {self.target} runs the original code: {reason}", MoepatchWarning, stacklevel=2)
+            warnings.warn(f"moepatch: {self.target} runs {self.stand_in}: {reason}", MoepatchWarning, stacklevel=2)
 
     def forget(self) -> None:
         self.calls.clear()

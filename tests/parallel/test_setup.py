@@ -142,7 +142,7 @@ def test_other_adapters_are_averaged(order):
 def test_the_variables_count_without_apply():
     os.environ["MOEPATCH_BACKEND"] = "npu"
     model = split(build("gpt_oss"))
-    with pytest.warns(moepatch.MoepatchWarning, match="needs NPU tensors"):
+    with pytest.warns(moepatch.MoepatchWarning, match="runs slower code: .*needs NPU tensors"):
         backward(model)
     alone = build("gpt_oss")
     backward(alone, alone=True)
@@ -216,6 +216,12 @@ def test_apply_warns_that_the_variable_is_for_verl(monkeypatch):
         moepatch.apply()
     with pytest.raises(moepatch.OptionError, match="only in verl"):
         moepatch.apply(strict=True)
+
+
+def test_turning_everything_off_works_whatever_the_variable_holds(monkeypatch):
+    monkeypatch.setenv("MOEPATCH_EXPERT_PARALLEL", "yes")
+    monkeypatch.setenv("MOEPATCH_DISABLE", "all")
+    assert all(patch["state"] != "active" for patch in moepatch.apply(strict=True).to_dict()["patches"])
 
 
 def test_clipping_without_ranks_is_torch_s():
