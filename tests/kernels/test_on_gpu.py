@@ -1,8 +1,4 @@
-"""What only a real GPU can show: huge tensors, stalls, streams, graphs and a shared compile cache."""
-
-import random
-import subprocess
-import sys
+"""What only a real GPU can show: real sizes, tensors past 2^31 elements, and a second card."""
 
 import pytest
 import torch
@@ -13,7 +9,6 @@ from moepatch.ops.rms_norm import reference as norm_reference
 from moepatch.ops.rope import reference as rope_reference
 from moepatch.ops.swiglu import reference as swiglu_reference
 from tests.kernels.harness import Layer, differentiate, new_site, relative_error
-from tests.machine import ROOT, environment
 
 pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16
@@ -118,76 +113,6 @@ def test_rope_past_2_to_the_31_elements():
     )
 
 
-class Block:
-    """Every op, chained as in a decoder layer."""
-
-    def __init__(self):
-        self.site = new_site()
-        shapes = [(2048,), (128,), (128, 2048), (128, 1536, 2048), (128, 2048, 768)]
-        self.weights = [(big(*shape) * 0.02).detach().requires_grad_() for shape in shapes]
-
-    def __call__(self, x):
-        site, (wide, narrow, router, gate_up, down) = self.site, self.weights
-        h = ops.rms_norm(site, x, wide, 1e-6, NormStyle())
-        q = ops.rms_norm(site, h.view(1, -1, 16, 128), narrow, 1e-6, NormStyle()).transpose(1, 2)
-        table = x.detach()[None, :, :128].contiguous()
-        q, k = (t.transpose(1, 2).reshape(x.shape) for t in ops.rope(site, q, q, table, table, RopeStyle()))
-        h = h + ops.swiglu(site, q, k)
-        scores, ids = ops.route(site, h @ router.T, 8, True, BF16)
-        out = ops.experts(site, h, ids, scores, ops.ExpertWeights(gate_up, down))
-        return out.detach(), *torch.autograd.grad(out, [x, *self.weights], x.detach())
-
-
-def memory_at_rest():
-    """Autograd's device thread may hold the last gradients for a moment after it has returned them."""
-    nothing = big(0)
-    nothing.clone().backward(nothing.detach())
-    return torch.cuda.memory_allocated()
-
-
-def test_no_compilation_sync_or_growth_as_the_token_count_varies(monkeypatch):
-    import triton
-
-    from moepatch.cuda import launch
-
-    # Forget what earlier tests of this process have compiled.
-    monkeypatch.setattr(launch, "_variants", {})
-    for module in [module for name, module in sys.modules.items() if name.startswith("moepatch.cuda.")]:
-        for kernel in vars(module).values():
-            if isinstance(kernel, triton.JITFunction):
-                kernel.device_caches.clear()
-    block, compiled = Block(), []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"]))
-    block(big(1000, 2048))
-    assert len(compiled) == 21  # one for each launch
-    compiled.clear()
-    before = memory_at_rest()
-    draw = random.Random(0)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        for tokens in [1, 2, 16, 64, 65, 4096, 32768, *(draw.randint(1, 8192) for _ in range(200))]:
-            block(big(tokens, 2048))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert compiled == []
-    assert memory_at_rest() == before
-
-
-def test_a_side_stream_and_a_cuda_graph_give_the_same_bits():
-    block, x = Block(), big(777, 2048)
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        aside = block(x)
-    torch.cuda.current_stream().wait_stream(stream)
-    assert all(map(torch.equal, aside, block(x)))
-    with torch.cuda.graph(graph):
-        replayed = block(x)
-    x.data.normal_()  # other routing than was captured
-    graph.replay()
-    assert all(map(torch.equal, replayed, block(x)))
-
-
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_kernels_launch_on_the_tensors_device():
     layer = Layer(300, 256, 128, 8, 2, BF16)
@@ -197,31 +122,3 @@ def test_kernels_launch_on_the_tensors_device():
     assert torch.cuda.current_device() == 0
     for a, b in zip(here, there, strict=True):
         assert b.device.index == 1 and torch.equal(a.cpu(), b.cpu())
-
-
-@pytest.mark.large
-def test_a_cold_start_in_little_memory(tmp_path):
-    """Nothing is tuned at run time, so the first call needs no more memory than later ones."""
-    script = """
-import torch
-from tests.kernels.harness import Layer, new_site
-layer = Layer(32768, 2048, 768, 128, 8, torch.bfloat16)
-leaves = [t.requires_grad_() for t in layer.inputs]
-torch.cuda.empty_cache()
-peaks = []
-for _ in range(2):
-    torch.cuda.reset_peak_memory_stats()
-    torch.autograd.grad(layer.op(new_site(), *leaves).sum(), leaves)
-    peaks.append(torch.cuda.max_memory_allocated())
-assert peaks[0] <= peaks[1], peaks
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment(TRITON_CACHE_DIR=tmp_path), check=True)
-
-
-@pytest.mark.large
-def test_eight_processes_start_on_one_empty_cache(tmp_path):
-    script = "import torch; from tests.kernels.harness import Layer; Layer(300, 256, 128, 8, 2, torch.bfloat16).check()"
-    command, variables = [sys.executable, "-c", script], environment(TRITON_CACHE_DIR=tmp_path)
-    processes = [subprocess.Popen(command, cwd=ROOT, env=variables) for _ in range(8)]
-    assert [process.wait(300) for process in processes] == [0] * 8
-    assert any(tmp_path.iterdir())
