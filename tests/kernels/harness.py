@@ -28,8 +28,8 @@ def relative_error(got, truth, dims=None):
 
 
 def assert_same_bits(first, second):
-    for a, b in zip(first, second, strict=True):
-        assert torch.equal(a, b)
+    different = [i for i, (a, b) in enumerate(zip(first, second, strict=True)) if not torch.equal(a, b)]
+    assert not different, f"results {different} differ"
 
 
 def differentiate(function, inputs, upstream=None):

@@ -18,7 +18,10 @@ pytestmark = pytest.mark.gpu
 
 
 class Block:
-    """Every op, chained as in a decoder layer."""
+    """Every op, chained as in a decoder layer.
+
+    The results come in the order in which they are computed, so the first that differs shows which op is at fault.
+    """
 
     def __init__(self):
         self.site = new_site()
@@ -27,14 +30,17 @@ class Block:
 
     def __call__(self, x):
         site, (wide, narrow, router, gate_up, down) = self.site, self.weights
-        h = ops.rms_norm(site, x, wide, 1e-6, NormStyle())
-        q = ops.rms_norm(site, h.view(1, -1, 16, 128), narrow, 1e-6, NormStyle()).transpose(1, 2)
+        normed = ops.rms_norm(site, x, wide, 1e-6, NormStyle())
+        heads = ops.rms_norm(site, normed.view(1, -1, 16, 128), narrow, 1e-6, NormStyle()).transpose(1, 2)
         table = x.detach()[None, :, :128].contiguous()
-        q, k = (t.transpose(1, 2).reshape(x.shape) for t in ops.rope(site, q, q, table, table, RopeStyle()))
-        h = h + ops.swiglu(site, q, k)
-        scores, ids = ops.route(site, h @ router.T, 8, True, BF16)
+        q, k = (t.transpose(1, 2).reshape(x.shape) for t in ops.rope(site, heads, heads, table, table, RopeStyle()))
+        h = normed + ops.swiglu(site, q, k)
+        logits = h @ router.T
+        scores, ids = ops.route(site, logits, 8, True, BF16)
         out = ops.experts(site, h, ids, scores, ops.ExpertWeights(gate_up, down))
-        return out.detach(), *torch.autograd.grad(out, [x, *self.weights], x.detach())
+        forward = [normed, heads, q, h, logits, scores, out]
+        backward = [scores, down, gate_up, logits, router, h, q, heads, narrow, normed, wide, x]
+        return *(tensor.detach() for tensor in forward), *torch.autograd.grad(out, backward, x.detach())
 
 
 def memory_at_rest():
