@@ -5,21 +5,18 @@ Like the hook, this imports nothing of verl or torch. The work is in `verl_paral
 
 from __future__ import annotations
 
-import functools
 import logging
 import os
 import sys
 import weakref
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from moepatch.errors import OptionError
-from moepatch.patching.changes import BodyChange, MethodChange
-from moepatch.patching.gates import Refusal, satisfies
+from moepatch.integrations.verl_around import patch_around
+from moepatch.patching.gates import satisfies
 from moepatch.patching.options import EXPERT_PARALLEL, expert_parallel_degree, resolve
-from moepatch.patching.patch import Change, Patch, PatchSet
-from moepatch.patching.site import Site
+from moepatch.patching.patch import PatchSet
 
 _log = logging.getLogger("moepatch.verl")
 _awaiting: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -130,32 +127,8 @@ def _tell_workers(original: Callable[..., Any], **arguments: Any) -> Any:
     return environment
 
 
-def _patch(module_name: str, target: str, around: Callable[..., Any]) -> Patch:
-    """`around` gets the original and then the call's arguments: by name, if the target is a plain function."""
-
-    def wrap_method(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs)
-
-        return method
-
-    def wrap_function(original: Callable[..., Any]) -> Callable[..., Any]:
-        import inspect
-
-        return lambda *args, **kwargs: around(original, **inspect.signature(original).bind(*args, **kwargs).arguments)
-
-    def make(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
-        name, _, method = attribute.partition(".")
-        thing = getattr(module, name, None)
-        if thing is None or (method and not hasattr(thing, method)):
-            remedy = f"Use verl 0.9, or unset {EXPERT_PARALLEL}." if expert_parallel_degree() > 1 else None
-            return Refusal("this release of verl lacks it", remedy)
-        if method:
-            return MethodChange(module, name, thing, method, wrap_method)
-        return BodyChange(module, name, wrap_function)
-
-    return Patch("compat", module_name, target, make, serves_all=True)
+def _remedy() -> str | None:
+    return f"Use verl 0.9, or unset {EXPERT_PARALLEL}." if expert_parallel_degree() > 1 else None
 
 
 _ENGINE = "verl.workers.engine.fsdp.transformer_impl"
@@ -171,6 +144,6 @@ _TARGETS = (
     (_CHECKPOINTS, "FSDPCheckpointManager.load_checkpoint", _in_host_layout("model")),
     (_ENGINE, "FSDPEngine.get_per_tensor_param_shard", _in_host_layout("module")),
 )
-PATCHES = PatchSet((), tuple(_patch(*target) for target in _TARGETS))
+PATCHES = PatchSet((), tuple(patch_around(*target, remedy=_remedy) for target in _TARGETS))
 
 _check_at_start()

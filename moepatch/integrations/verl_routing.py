@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from moepatch.errors import OptionError
-from moepatch.patching.changes import MethodChange
-from moepatch.patching.gates import Refusal
+from moepatch.integrations.verl_around import patch_around
 from moepatch.patching.options import switch, word_of
-from moepatch.patching.patch import Change, Patch, PatchSet
-from moepatch.patching.site import Site
+from moepatch.patching.patch import PatchSet
 
 _STATE = "_moepatch_routing"
 
@@ -61,28 +57,11 @@ def _postprocess_output(original: Callable[..., Any], worker: Any, *args: Any, *
     return output
 
 
-def _patch(module_name: str, attribute: str, around: Callable[..., Any]) -> Patch:
-    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs)
-
-        return method
-
-    def make(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
-        name, _, method = attribute.partition(".")
-        if not hasattr(getattr(module, name, None), method):
-            return Refusal("this release of verl lacks it")
-        return MethodChange(module, name, getattr(module, name), method, wrap)
-
-    return Patch("compat", module_name, attribute, make, serves_all=True)
-
-
 PATCHES = PatchSet(
     (),
     (
-        _patch("verl.workers.engine.fsdp.transformer_impl", "FSDPEngineWithLMHead.forward_step", _forward_step),
-        _patch("verl.workers.engine.base", "BaseEngine.train_batch", _train_batch),
-        _patch("verl.workers.engine_workers", "TrainingWorker._postprocess_output", _postprocess_output),
+        patch_around("verl.workers.engine.fsdp.transformer_impl", "FSDPEngineWithLMHead.forward_step", _forward_step),
+        patch_around("verl.workers.engine.base", "BaseEngine.train_batch", _train_batch),
+        patch_around("verl.workers.engine_workers", "TrainingWorker._postprocess_output", _postprocess_output),
     ),
 )
