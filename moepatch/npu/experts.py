@@ -18,7 +18,7 @@ def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, weights: Expert
     count(target)
     rows, slots = scatter(x.to(product_dtype(x)), ids, scores, len(weights.down))
     rows = _project(rows, slots.ends, [weights.gate_up], adapters.gate_up, weights.gate_up_bias, weights.transposed)
-    rows = _activation(rows, weights)
+    rows = _activation(rows, weights).to(product_dtype(x))  # as in stock, an fp32 bias lifts it out of autocast
     rows = _project(rows, slots.ends, [weights.down], adapters.down, weights.down_bias, weights.transposed)
     return combine(rows, slots).to(x.dtype)
 

@@ -21,7 +21,7 @@ _TILE = 16
 def grouped_linear(
     rows: Tensor, ends: Tensor, weight: Sequence[Tensor], bias: Tensor | None = None, *, transposed: bool = False
 ) -> Tensor:
-    """rows [M, in] -> [M, out], in the dtype of the rows. `bias` is [E, out].
+    """rows [M, in] -> [M, out], multiplied in the dtype of the rows. `bias` is [E, out], and may widen the result.
 
     `weight` holds one tensor [E, out, in], or [E, in, out] when `transposed`; or that tensor's pieces in order.
     """
@@ -30,7 +30,7 @@ def grouped_linear(
         return out
     # The operator's own bias is not documented for stacked weights. As a second product, with ones, the bias also
     # gets a gradient that is summed in fp32 and in a fixed order, which indexing would not give it.
-    ones = rows.new_ones(len(rows), _TILE)
+    ones = rows.new_ones(len(rows), _TILE, dtype=torch.promote_types(rows.dtype, bias.dtype))
     return out + _Product.apply(ones, ends, True, F.pad(bias[:, None], (0, 0, 0, _TILE - 1)))
 
 

@@ -56,13 +56,14 @@ def scatter(x: Tensor, ids: Tensor, scores: Tensor, experts: int) -> tuple[Tenso
     bounds = counts.long().cumsum(0)
     ends = torch.cat([bounds[: experts - 1], bounds[experts:]])
     remote = torch.arange(len(rows), device=x.device)[:, None] >= bounds[experts - 1 : experts]
-    scores = _append_zeros(scores.masked_fill(outside, 0).to(x.dtype), fillers)
+    scores = _append_zeros(scores.masked_fill(outside, 0), fillers)
     return guarded(rows).masked_fill(remote, 0), Slots(row_of_slot, ends, remote, scores, tokens)
 
 
 def combine(rows: Tensor, slots: Slots) -> Tensor:
     """rows [M, H] -> [T, H], each token's rows summed by score."""
-    out = torch.ops.npu.npu_moe_token_unpermute(rows.masked_fill(slots.remote, 0), slots.row_of_slot, slots.scores)
+    scores = slots.scores.to(rows.dtype)
+    out = torch.ops.npu.npu_moe_token_unpermute(rows.masked_fill(slots.remote, 0), slots.row_of_slot, scores)
     return guarded(out)[: slots.tokens]
 
 

@@ -36,9 +36,9 @@ def prepare(case, device="cpu"):
         layer = layer_of(variant)
         x, scores, *weights = map(leaf, layer.inputs)
         if variant == "listed":
-            op, args = "listed_experts", (x, layer.ids.to(device), scores, weights)
+            op, args = "listed_experts", (x, layer.ids.to(device), scores, weights, ops.Adapters())
         else:
-            args = x, layer.ids.to(device), scores, ops.ExpertWeights(*weights, **layer.form)
+            args = x, layer.ids.to(device), scores, ops.ExpertWeights(*weights, **layer.form), ops.Adapters()
     elif op == "rms_norm":
         style = NORM_STYLES[variant]
         args = leaf(randn(2, 5, 48)), leaf(randn(48)), 1e-6, style, leaf(randn(2, 5, 48)) if style.gate else None
