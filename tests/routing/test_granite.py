@@ -14,6 +14,11 @@ from tests.models.zoo import only
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
+@pytest.fixture
+def offline():
+    """Overrides the folder's fixture, since this test downloads its model."""
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not os.environ.get("GRANITE"), reason="set GRANITE=1")
 @only(">=5.13", "earlier releases' Granite is not patched")
