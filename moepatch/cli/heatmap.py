@@ -87,10 +87,12 @@ def _profile(source: str, text: str, args: argparse.Namespace) -> LoadReport:
 def _sequences(source: str, text: str, limit: int, length: int) -> Iterator[list[int]]:
     import transformers
 
+    from moepatch.measure.models import first_line
+
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     except Exception as error:  # the hub client and the tokenizers raise all kinds
-        raise moepatch.OptionError(f"cannot load the tokenizer of {source!r}: {_first_line(error)}") from error
+        raise moepatch.OptionError(f"cannot load the tokenizer of {source!r}: {first_line(error)}") from error
     tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     if not tokens:
         raise moepatch.OptionError(f"the tokenizer of {source!r} makes no tokens of the text; are its files missing?")
@@ -108,16 +110,8 @@ def _load(source: str, config: Any, dtype: Any, device: Any) -> Any:
     from moepatch.measure import models
 
     spread = {"device_map": "auto"} if device.type != "cpu" and importlib.util.find_spec("accelerate") else {}
-    try:
-        auto = models._auto_class(config)
-        model = auto.from_pretrained(source, config=config, **models._dtype_argument(dtype), **spread)
-    except Exception as error:  # the hub client and the readers of weight files raise all kinds
-        raise moepatch.OptionError(f"cannot load the weights of {source!r}: {_first_line(error)}") from error
+    model = models.load(source, config, dtype, **spread)
     return (model if spread else model.to(device)).eval()
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _as_text(report: LoadReport) -> str:

@@ -114,7 +114,10 @@ def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -
         needed = sum(parameter.numel() for parameter in skeleton.parameters()) * (8 if dtype.itemsize == 4 else 12)
         machine.require_memory(needed, device.type, "--layers N builds only a few layers, from the model's config")
     loaded = args.model is not None and not args.layers
-    model = models.load(args.model, config, dtype, device) if loaded else models.build(config, dtype, device)
+    if loaded:
+        model = models.load(args.model, config, dtype, hint=" (--layers N needs only the config)").to(device).train()
+    else:
+        model = models.build(config, dtype, device)
     models.use_experts_backend(model, "eager")
     model.eval()  # no dropout or jitter, which would differ between the runs
     model.training = True  # of the outermost module alone, whose loss is fused only in training

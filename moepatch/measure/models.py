@@ -28,7 +28,7 @@ def read_config(name: str, *, trust_remote_code: bool = False) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
     except Exception as error:  # the hub client and the config classes raise all kinds
-        raise OptionError(f"cannot read a model config from {name!r}: {_first_line(error)}") from error
+        raise OptionError(f"cannot read a model config from {name!r}: {first_line(error)}") from error
 
 
 def keep_layers(config: Any, layers: int) -> None:
@@ -67,14 +67,13 @@ def skeleton(config: Any, dtype: torch.dtype) -> nn.Module:
         raise OptionError(f"transformers cannot build a model from this config: {error!r}") from error
 
 
-def load(name: str, config: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
+def load(name: str, config: Any, dtype: torch.dtype, *, hint: str = "", **options: Any) -> Any:
+    """`options` go to `from_pretrained`, and `hint` ends the message if that fails."""
     auto, source = _auto_class(config), locate(name)
     try:
-        model = auto.from_pretrained(source, config=config, **_dtype_argument(dtype))
+        return auto.from_pretrained(source, config=config, **_dtype_argument(dtype), **options)
     except Exception as error:  # the hub client and the readers of weight files raise all kinds
-        message = f"cannot load the weights of {name!r}: {_first_line(error)} (--layers N needs only the config)"
-        raise OptionError(message) from error
-    return model.to(device).train()
+        raise OptionError(f"cannot load the weights of {name!r}: {first_line(error)}{hint}") from error
 
 
 def count_parameters(config: Any) -> int:
@@ -101,5 +100,5 @@ def _dtype_argument(dtype: torch.dtype) -> dict[str, torch.dtype]:
     return {"dtype" if renamed else "torch_dtype": dtype}
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
