@@ -90,3 +90,16 @@ def test_each_layout_is_as_accurate_as_stock_in_half_precision(name):
     step = compare_step(model, {"direction": torch.randn_like(model.x)}, backend="triton")
     assert_fused(step.status, {"experts": 1, "router": 1})
     assert_parity(step)
+
+
+@pytest.mark.parametrize("name", cases(["gpt_oss"]))
+def test_the_reference_keeps_fp32_biases_out_of_autocast_as_stock_does(name):
+    """Rounding the biases, and so the activation, would change the output by about 4e-3."""
+    model = SPECIMENS[name].build()
+    block, x = moe_block(model), torch.randn(1, 40, HIDDEN, device=DEVICE)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        stock = block(x)[0]
+        moepatch.apply(backend="reference", strict=True, disable="router")
+        ours = block(x)[0]
+    assert any(p["calls"] for p in moepatch.status().to_dict()["patches"] if p["group"] == "experts")
+    assert (ours - stock).norm() <= 1e-5 * stock.norm()
