@@ -6,8 +6,11 @@ import functools
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from triton.runtime.jit import JITFunction
+
+from moepatch.patching.gates import satisfies
 
 INTERPRETED = not isinstance(tl.sigmoid, JITFunction)
 """Triton reads TRITON_INTERPRET as it is imported; setting the variable later changes nothing that we can use."""
@@ -18,6 +21,8 @@ class Gpu(NamedTuple):
     """80 for an A100, 90 for an H100."""
     processors: int
     interpreted: bool = False
+    gluon: bool = False
+    """Whether the kernels in `hopper` may run."""
 
 
 def gpu_of(tensor: torch.Tensor) -> Gpu:
@@ -30,4 +35,10 @@ def _describe(device: torch.device) -> Gpu:
         # The interpreter takes Hopper's path, on so few processors that persistent loops go round.
         return Gpu(90, 3, interpreted=True)
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+    return real_gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def real_gpu(capability: int, processors: int) -> Gpu:
+    """Gluon is experimental and leaves all synchronisation to us, so only a release that has run on a card gets it."""
+    gluon = capability == 90 and not INTERPRETED and satisfies(triton.__version__, "==3.6.*")
+    return Gpu(capability, processors, gluon=gluon)

@@ -75,12 +75,12 @@ def _kind(value: Any) -> Any:
     kind = type(value)
     if kind is int:
         return value == 1, value % 16 == 0, -(2**31) <= value < 2**31
-    if kind is Boxes:
-        return value.base.dtype, *value.block_shape
     if kind is tuple:
         return tuple([_kind(item) for item in value])
     if kind is float or value is None:
         return kind
+    if hasattr(value, "block_shape"):  # a descriptor, Triton's or Gluon's
+        return value.base.dtype, *value.block_shape
     raise TypeError(f"a kernel cannot take a {kind.__name__} at run time")
 
 

@@ -8,7 +8,7 @@ from moepatch.cuda.experts import passes
 @pytest.fixture
 def portable_tiles(monkeypatch):
     """The pointer path that cards other than Hopper take."""
-    monkeypatch.setattr(passes, "gpu_of", lambda tensor: device.gpu_of(tensor)._replace(capability=80))
+    monkeypatch.setattr(passes, "gpu_of", lambda tensor: device.gpu_of(tensor)._replace(capability=80, gluon=False))
 
 
 @pytest.fixture

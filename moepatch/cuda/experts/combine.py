@@ -31,6 +31,16 @@ def _combine_kernel(
     tl.store(out + tokens.to(tl.int64)[:, None] * H + cols, acc, mask=(tokens < T)[:, None] & (cols < H))
 
 
+@triton.jit(do_not_specialize=["slots", "height"])
+def _terms_kernel(terms, out, row_of_slot, slots, height, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(row_of_slot + slot, mask=slot < slots, other=-1).to(tl.int64)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for term in range(COUNT):
+        total += tl.load(terms + term * height.to(tl.int64) + row, mask=row >= 0, other=0.0)
+    tl.store(out + slot, total, mask=slot < slots)
+
+
 def combine(sorted_rows: Tensor, scores: Tensor | None, order: Order, k: int, dtype: torch.dtype) -> Tensor:
     """[rows, H] -> [T, H], weighted by `scores` [T, K] if given."""
     tokens, hidden = order.row_of_slot.numel() // k, sorted_rows.shape[1]
@@ -40,4 +50,11 @@ def combine(sorted_rows: Tensor, scores: Tensor | None, order: Order, k: int, dt
         _combine_kernel, (ceil_div(tokens, tile.rows) * ceil_div(hidden, tile.cols),),
         sorted_rows, scores, out, order.row_of_slot, tokens, k, hidden, tile.rows, tile.cols, num_warps=tile.warps,
     )  # fmt: skip
+    return out
+
+
+def sum_terms(terms: Tensor, order: Order, like: Tensor) -> Tensor:
+    """[terms, rows] -> [T, K]: the sum of each slot's terms, and zero for a slot without an expert."""
+    (count, height), out = terms.shape, like.new_empty(like.shape)
+    launch(_terms_kernel, (ceil_div(out.numel(), 256),), terms, out, order.row_of_slot, out.numel(), height, count, 256)
     return out

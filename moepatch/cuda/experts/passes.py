@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from moepatch.cuda.device import gpu_of
-from moepatch.cuda.experts.activation import activation_backward
+from moepatch.cuda.experts.choice import back_through_activation, matrix_grad, multiply_rows, project_up
 from moepatch.cuda.experts.combine import combine
 from moepatch.cuda.experts.low_rank import Update, factor_grad, narrow_rows
-from moepatch.cuda.experts.products import multiply_rows, project_up
 from moepatch.cuda.experts.sort import Order, empty_order, sort_slots
-from moepatch.cuda.experts.weight_grads import bias_grad, matrix_grad
+from moepatch.cuda.experts.weight_grads import bias_grad
 from moepatch.cuda.opaque import count, opaque
 from moepatch.cuda.tiles import ExpertTiles, expert_tiles
 from moepatch.ops import Clamp
@@ -125,27 +124,23 @@ def backward_down(
 
     `adapter` is empty, or holds a, b and the narrow rows of the forward.
     """
-    # Slots without an expert keep this zero. The fill also gives autograd's thread the CUDA context that TMA needs.
-    d_scores = scores.new_zeros(scores.shape)
     d_out, scores, rows = _dense(d_out, z.dtype), _small(scores), Order(*order)
     k, tiles = scores.shape[1], _tiles(d_out, z.shape[2], transposed)
     update = _update_back(d_out, adapter, scale, rows, transposed, k)
-    g = multiply_rows(
-        d_out, _dense(down, z.dtype), rows, tiles.activation_grad, depth_last=transposed, k=k, update=update
-    )
-    dz = activation_backward(
-        g, z, scores, d_scores, d_out, _small(bias), rows,
-        interleaved=interleaved, clamp=_clamp(alpha, limit), keep_activation=want_matrix or want_factors,
+    dz, d_scores, weighted = back_through_activation(
+        d_out, _dense(down, z.dtype), _small(bias), z, scores, rows, tiles.activation_grad,
+        depth_last=transposed, interleaved=interleaved, clamp=_clamp(alpha, limit),
+        keep_activation=want_matrix or want_factors, update=update,
     )  # fmt: skip
     d_down = (
-        matrix_grad(g, d_out, rows, k, tiles.down_grad, down.dtype, hidden_first=not transposed)
+        matrix_grad(weighted, d_out, rows, k, tiles.down_grad, down.dtype, hidden_first=not transposed)
         if want_matrix
         else z.new_empty(0)
     )
     d_bias = bias_grad(d_out, scores, rows, bias.dtype) if want_bias and bias is not None else z.new_empty(0)
     grads = [dz, d_scores, d_down, d_bias]
     if want_factors and update is not None:
-        grads.append(factor_grad(update.narrow, g, rows, rank_last=transposed))
+        grads.append(factor_grad(update.narrow, weighted, rows, rank_last=transposed))
         grads.append(factor_grad(adapter[2], d_out, rows, rank_last=not transposed, k=k))
     return grads
 

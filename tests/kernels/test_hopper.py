@@ -1,0 +1,100 @@
+"""The Gluon kernels, which need an H100 and the Triton release that they are gated to."""
+
+import pytest
+import torch
+
+from moepatch.cuda import device
+from tests.kernels.harness import Layer, assert_same_bits, differentiate, new_site
+from tests.machine import DEVICE, GPU
+
+pytestmark = pytest.mark.skipif(
+    not (GPU and device.gpu_of(torch.empty(0, device=DEVICE)).gluon), reason="needs Hopper and Triton 3.6"
+)
+BF16 = torch.bfloat16
+SMALL = (256, 256)  # fewer steps than a tile has pieces
+WIDE = (2048, 768)
+EVERY_PRODUCT = ["_rows_kernel"] * 3 + ["_sums_kernel", "_rows_kernel", "_sums_kernel"]
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    from moepatch.cuda.hopper import products, weight_grads
+
+    names, launch = [], products.launch
+    for module in (products, weight_grads):
+        monkeypatch.setattr(
+            module, "launch", lambda kernel, *args: (names.append(kernel.__name__), launch(kernel, *args))
+        )
+    return names
+
+
+@pytest.mark.parametrize("ranks", [(0, 0), (3, 80)], ids=["full", "lora"])
+@pytest.mark.parametrize(("dtype", "layout"), [(BF16, "plain"), (torch.float16, "transposed")], ids=str)
+@pytest.mark.parametrize(("sides", "tokens"), [(SMALL, 20000), (WIDE, 1500)], ids=["small", "wide"])
+def test_output_and_gradients(sides, tokens, dtype, layout, ranks, launched, poisoned_memory):
+    Layer(tokens, *sides, 16, 8, dtype, layout, ranks=ranks).check()
+    assert launched == EVERY_PRODUCT
+
+
+@pytest.mark.parametrize("ranks", [(0, 0), (3, 80)], ids=["full", "lora"])
+@pytest.mark.parametrize("sides", [SMALL, WIDE], ids=["small", "wide"])
+def test_counts_around_each_box_and_ids_of_no_expert(sides, ranks, poisoned_memory):
+    counts = torch.tensor([0, 1, 63, 64, 65, 0, 127, 128, 129, 191, 192, 193, 256, 257, 700, 0])
+    ids = torch.cat(
+        [torch.arange(16).repeat_interleave(counts), torch.tensor([-1, 16, 2**31, -(2**40), 2**32 + 1] * 2)]
+    )
+    layer = Layer(len(ids) // 8, *sides, 16, 8, BF16, ranks=ranks)
+    layer.ids = ids[torch.randperm(len(ids))].view(-1, 8).to(DEVICE)
+    nowhere = (layer.ids < 0) | (layer.ids > 15)
+    layer.inputs[1][nowhere] = float("nan")
+    _, _, d_scores, d_gate_up, d_down, *_ = layer.check()
+    assert not d_scores[nowhere].any() and not d_gate_up[counts == 0].any() and not d_down[counts == 0].any()
+
+
+@pytest.mark.parametrize("tokens", [0, 5])
+def test_no_rows_at_all(tokens, poisoned_memory):
+    layer = Layer(tokens, *SMALL, 16, 8, BF16)
+    layer.ids.fill_(16)
+    assert not any(result.any() for result in layer.run()[0])
+
+
+@pytest.mark.parametrize(
+    ("layout", "weights", "expected"),
+    [
+        ("biased", BF16, EVERY_PRODUCT[3:]),
+        ("interleaved", BF16, EVERY_PRODUCT[2:]),
+        ("plain", torch.float32, ["_rows_kernel"] * 4),
+    ],
+    ids=["biased", "interleaved", "autocast"],
+)
+def test_in_turn_with_the_plain_kernels(layout, weights, expected, launched, poisoned_memory):
+    Layer(1000, *SMALL, 16, 8, weights, layout).check(autocast=None if weights == BF16 else BF16)
+    assert launched == expected
+
+
+def test_frozen_weights_and_no_grad_change_no_bit(launched, poisoned_memory):
+    layer = Layer(1000, *WIDE, 16, 8, BF16)
+    (x, scores, *weights), (whole, upstream) = layer.inputs, layer.run()
+    launched.clear()
+    frozen, _ = differentiate(lambda *tensors: layer.op(new_site(), *tensors, *weights), [x, scores], upstream)
+    assert_same_bits([*frozen, layer.op(new_site(), *layer.inputs)], [*whole[:3], whole[0]])
+    assert launched == ["_rows_kernel"] * 6
+
+
+@pytest.mark.parametrize("poison", [float("nan"), float("inf")])
+def test_a_bad_token_stays_with_its_own_output_and_experts(poison):
+    layer = Layer(1000, *WIDE, 16, 8, BF16)
+    clean, upstream = layer.run()
+    layer.inputs[0][0, 3] = poison
+    out, dx, d_scores, d_gate_up, d_down = layer.run(upstream)[0]
+    assert not out[0].isfinite().any()
+    assert_same_bits([out[1:], dx[1:], d_scores[1:]], [result[1:] for result in clean[:3]])
+    others = [e for e in range(16) if e not in layer.ids[0]]
+    assert_same_bits([d_gate_up[others], d_down[others]], [result[others] for result in clean[3:]])
+
+
+def test_gates_far_out_in_either_tail():
+    """The sigmoid flushes subnormal results, and its exponential overflows."""
+    layer = Layer(1000, *SMALL, 16, 8, BF16)
+    layer.inputs[0] *= 100
+    layer.check()
