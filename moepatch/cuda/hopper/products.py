@@ -13,63 +13,85 @@ from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts.combine import sum_terms
 from moepatch.cuda.experts.low_rank import Update
 from moepatch.cuda.experts.sort import Order
-from moepatch.cuda.hopper import finish, ring
+from moepatch.cuda.hopper import finish, queues, ring
 from moepatch.cuda.hopper.multiply import run
 from moepatch.cuda.hopper.ring import BOX, Matrix
 from moepatch.cuda.launch import launch
 
 
 @gluon.jit
-def _load_matrix(
-    stages, stage, w, expert, col, k, DEPTH: gl.constexpr, WIDTH: gl.constexpr, DEPTH_LAST: gl.constexpr,
-    GATED: gl.constexpr,
+def _planner(
+    to_multipliers, to_copier, to_gatherer, slot_of_row, expert_of_tile, first_row, tickets, E,
+    K: gl.constexpr, WIDTH: gl.constexpr, STEPS: gl.constexpr, GATED: gl.constexpr,
 ):  # fmt: skip
-    for box in gl.static_range(4):
-        n = col + (box % 2 * (WIDTH // 2) + box // 2 * BOX if GATED else box * BOX)
-        if DEPTH_LAST:
-            ring.load_shared(stages, stage, box, w, expert * WIDTH + n, k)
-        else:
-            ring.load_shared(stages, stage, box, w, expert * DEPTH + k, n)
+    ACROSS: gl.constexpr = WIDTH // (4 * BOX)
+    tile, tiles, sent = gl.program_id(0), gl.load(first_row + E) // (2 * BOX) * ACROSS, 0
+    while tile < tiles:
+        row, col = tile // ACROSS * (2 * BOX), tile % ACROSS * (2 * BOX if GATED else 4 * BOX)
+        expert, lower = gl.load(expert_of_tile + tile // ACROSS), gl.load(slot_of_row + row + BOX)
+        if K is not None:
+            queues.send(to_gatherer, sent, (STEPS,), slot_of_row + row)
+        queues.send(to_copier, sent, (STEPS, expert, row, col))
+        queues.send(to_multipliers, sent, (STEPS, 1 + (lower >= 0), row, col))
+        sent += 1
+        queues.wait_for_room(to_copier, sent)
+        tile = queues.draw(tickets)
+    queues.send_end(to_gatherer, sent if K is not None else 0)
+    queues.send_end(to_copier, sent)
+    queues.send_end(to_multipliers, sent)
 
 
 @gluon.jit
-def _loader(
-    stages, source, w, narrow, factor, slot_of_row, expert_of_tile, first_row, tickets, E,
-    K: gl.constexpr, DEPTH: gl.constexpr, WIDTH: gl.constexpr, RANK: gl.constexpr,
-    DEPTH_LAST: gl.constexpr, GATED: gl.constexpr,
+def _copy_all(
+    stages, count, rows, w, expert, row, col,
+    DEPTH: gl.constexpr, WIDTH: gl.constexpr, DEPTH_LAST: gl.constexpr, GATED: gl.constexpr,
 ):  # fmt: skip
-    ACROSS: gl.constexpr = WIDTH // (4 * BOX)
-    tile, tiles, stage, lap = gl.program_id(0), gl.load(first_row + E) // (2 * BOX) * ACROSS, 0, 0
-    while tile < tiles:
-        row, col = tile // ACROSS * (2 * BOX), tile % ACROSS * (2 * BOX if GATED else 4 * BOX)
-        expert, groups = gl.load(expert_of_tile + tile // ACROSS), 1 + (gl.load(slot_of_row + row + BOX) >= 0)
-        if K is not None:
-            upper, lower = ring.tokens_of(slot_of_row, row, K), ring.tokens_of(slot_of_row, row + BOX, K)
-        ring.post(stages, stage, lap, row, col, groups, (DEPTH + RANK + BOX - 1) // BOX)
-        for k in range(0, DEPTH, BOX):
-            ring.wait_empty(stages, stage, lap)
-            if K is None:
-                ring.load_own(stages, stage, source, row, k, groups)
-            else:
-                ring.expect(stages, stage, 4)
-            _load_matrix(stages, stage, w, expert, col, k, DEPTH, WIDTH, DEPTH_LAST, GATED)
-            if K is not None:
-                ring.gather_own(stages, stage, 0, source, upper, k, DEPTH)
-                if groups == 2:
-                    ring.gather_own(stages, stage, 1, source, lower, k, DEPTH)
-                ring.end_gathers(stages, stage)
-            stage, lap = ring.advance(stage, lap)
+    APART: gl.constexpr = WIDTH // 2 if GATED else 2 * BOX
+    for k in range(0, DEPTH, BOX):
+        if DEPTH_LAST:
+            n = expert * WIDTH + col
+            ring.copy(stages, count, w, (n, k), (n + APART, k), rows, (row, k))
+        else:
+            m = expert * DEPTH + k
+            ring.copy(stages, count, w, (m, col), (m, col + APART), rows, (row, k))
+        count += 1
+    return count
+
+
+@gluon.jit
+def _copier(
+    stages, queue, source, w, narrow, factor, K: gl.constexpr, DEPTH: gl.constexpr, WIDTH: gl.constexpr,
+    RANK: gl.constexpr, DEPTH_LAST: gl.constexpr, GATED: gl.constexpr,
+):  # fmt: skip
+    count, tiles = 0, 1
+    steps, expert, row, col = queues.take(queue, 0, 4)
+    while steps > 0:
+        count = _copy_all(
+            stages, count, source if K is None else None, w, expert, row, col, DEPTH, WIDTH, DEPTH_LAST, GATED
+        )
         if RANK > 0:
             # Past the rank the narrow rows read as zeros, which cancels any of the next expert's factor in a box.
-            for k in range(0, RANK, BOX):
-                ring.wait_empty(stages, stage, lap)
-                ring.load_own(stages, stage, narrow, row, k, groups)
-                _load_matrix(stages, stage, factor, expert, col, k, RANK, WIDTH, DEPTH_LAST, GATED)
-                if K is not None:
-                    ring.end_gathers(stages, stage)
-                stage, lap = ring.advance(stage, lap)
-        tile = ring.next_tile(tickets)
-    ring.post_end(stages, stage, lap, K is not None)
+            count = _copy_all(stages, count, narrow, factor, expert, row, col, RANK, WIDTH, DEPTH_LAST, GATED)
+        steps, expert, row, col = queues.take(queue, tiles, 4)
+        tiles += 1
+
+
+@gluon.jit
+def _gatherer(stages, queue, source, K: gl.constexpr, DEPTH: gl.constexpr, RANK: gl.constexpr):
+    count, tiles = 0, 0
+    while queues.read(queue, tiles, 1)[0] > 0:
+        for k in range(DEPTH // BOX):
+            upper = ring.token_box(source, queues.slots_of(queue, tiles, 0), k, K, DEPTH)
+            stage = ring.wait_empty(stages, count)
+            ring.gather(stages, stage, 0, *upper)
+            ring.gather(stages, stage, 1, *ring.token_box(source, queues.slots_of(queue, tiles, 1), k, K, DEPTH))
+            ring.end_gathers(stages, stage)
+            count += 1
+        for _ in range(0, RANK, BOX):
+            ring.end_gathers(stages, ring.wait_empty(stages, count))
+            count += 1
+        queues.discard(queue, tiles)
+        tiles += 1
 
 
 @gluon.jit(do_not_specialize=["height", "E"])
@@ -80,15 +102,14 @@ def _rows_kernel(
     DEPTH_LAST: gl.constexpr, GATED: gl.constexpr,
 ):  # fmt: skip
     """With GATED it is the up projection, and with `dz` the backward of the down projection."""
+    STEPS: gl.constexpr = (DEPTH + RANK + BOX - 1) // BOX
     then: gl.constexpr = finish.activation if GATED else finish.store if dz is None else finish.activation_grad
     run(
-        ring.new_ring(w.dtype, K is not None), _loader,
-        (
-            source, w, narrow, factor, slot_of_row, expert_of_tile, first_row, tickets,
-            E, K, DEPTH, WIDTH, RANK, DEPTH_LAST, GATED,
-        ),
+        w.dtype, _planner, (slot_of_row, expert_of_tile, first_row, tickets, E, K, WIDTH, STEPS, GATED),
+        _copier, (source, w, narrow, factor, K, DEPTH, WIDTH, RANK, DEPTH_LAST, GATED),
+        None if K is None else _gatherer, (source, K, DEPTH, RANK),
         then, (out, z, height, dz, scores, d_score_terms, slot_of_row, WIDTH),
-        4 if dz is None else 24, True, DEPTH_LAST,
+        2 if GATED else 4, 4 if GATED else 1 if dz is None else 8, STEPS, (True, DEPTH_LAST),
     )  # fmt: skip
 
 
@@ -97,9 +118,11 @@ def _launch(
     k: int | None, depth_last: bool, gated: bool,
 ) -> None:  # fmt: skip
     height, width = order.slot_of_row.numel(), w.shape[1 if depth_last else 2]
+    half = (2, 1) if depth_last else (1, 2)
     launch(
         _rows_kernel, (min(gpu_of(w).processors, height // 128 * (width // 256)),),
-        source if k else Matrix(source), Matrix(w), update and Matrix(update.narrow), update and Matrix(update.factor),
+        source if k else Matrix(source, 2), Matrix(w, *half),
+        update and Matrix(update.narrow, 2), update and Matrix(update.factor, *half),
         order.slot_of_row, order.expert_of_tile, order.first_row, order.counts.new_zeros(1), *targets, height,
         w.shape[0], k, source.shape[1], width, update.rank if update else 0, depth_last, gated,
     )  # fmt: skip

@@ -1,7 +1,7 @@
-"""The shared memory through which a program's loader feeds its two multipliers, and tells them what to work on.
+"""The shared memory through which the copier and the gatherer feed the two multipliers.
 
-Everything moves in boxes of 64 x 64. A stage of the ring holds one step of a reduction: a box for each multiplier, and
-four that they share. Both sides keep their place as a stage and the parity of their lap.
+A stage of the ring holds one step of a reduction, in boxes of 64 x 64: one for each multiplier, and four that they
+share. Every role counts the steps that it has done, from which the stage and the parity of its barriers follow.
 """
 
 from __future__ import annotations
@@ -15,19 +15,21 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 BOX = gl.constexpr(64)
 BOX_BYTES = gl.constexpr(2 * 64 * 64)
 BOX_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
-STAGES = gl.constexpr(4)
-_GATHER_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_WORD_LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
-_GATHERERS = gl.constexpr(128)
+GATHER_WARPS = gl.constexpr(2)
+_GATHER_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [GATHER_WARPS.value, 1], [1, 0]))
+_STAGES = gl.constexpr(4)
 
 
 class Matrix(TensorDescriptor):
-    """A contiguous tensor, with all but its last axis as rows. The checks are left to the CUDA driver."""
+    """A contiguous tensor, with all but its last axis as rows, that moves `down` x `across` boxes at a time.
 
-    def __init__(self, tensor: Tensor) -> None:
+    The checks are left to the CUDA driver.
+    """
+
+    def __init__(self, tensor: Tensor, down: int = 1, across: int = 1) -> None:
         width = tensor.shape[-1]
         self.base, self.shape, self.strides = tensor, [tensor.numel() // width, width], [width, 1]
-        self.block_shape, self.layout = [BOX.value, BOX.value], BOX_LAYOUT.value
+        self.block_shape, self.layout = [down * BOX.value, across * BOX.value], BOX_LAYOUT.value
 
 
 @gluon.jit
@@ -39,150 +41,96 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
+def retire(barriers):
+    """Every barrier must end here, or Triton gives its memory to something else after its last use.
+
+    The processor keeps barriers in a cache, and when another process gets its turn on the card it writes them back,
+    over whatever is there by then.
+    """
+    for i in gl.static_range(barriers.shape[0]):
+        mbarrier.invalidate(barriers.index(i))
+
+
+@gluon.jit
+def place(count, SIZE: gl.constexpr):
+    """Where item `count` lies in a ring of SIZE, and the parity of its lap. The count may wrap."""
+    return count & (SIZE - 1), gl.to_tensor((count & SIZE) != 0).to(gl.int32)
+
+
+@gluon.jit
 def new_ring(dtype: gl.constexpr, GATHERED: gl.constexpr):
-    """Each thread of a loader that gathers arrives at a stage's `full` barrier too."""
-    own = gl.allocate_shared_memory(dtype, [STAGES * 2, BOX, BOX], BOX_LAYOUT)
-    shared = gl.allocate_shared_memory(dtype, [STAGES * 4, BOX, BOX], BOX_LAYOUT)
-    mail = gl.allocate_shared_memory(gl.int32, [STAGES * 4, 1], mbarrier.MBarrierLayout())
-    full, empty = new_barriers(STAGES, 1 + _GATHERERS if GATHERED else 1), new_barriers(STAGES, 2)
-    return own, shared, mail, full, empty
+    own = gl.allocate_shared_memory(dtype, [_STAGES * 2, BOX, BOX], BOX_LAYOUT)
+    shared = gl.allocate_shared_memory(dtype, [_STAGES * 4, BOX, BOX], BOX_LAYOUT)
+    return own, shared, new_barriers(_STAGES, 1 + 32 * GATHER_WARPS if GATHERED else 1), new_barriers(_STAGES, 2)
 
 
 @gluon.jit
-def advance(stage, lap):
-    return (stage + 1) & (STAGES - 1), lap ^ (stage == STAGES - 1).to(gl.int32)
+def _block(boxes, index, ROWS: gl.constexpr, COLS: gl.constexpr):
+    """Boxes that follow each other are one matrix, whether they lie below or beside each other."""
+    shape: gl.constexpr = [boxes.shape[0] * BOX * BOX // (ROWS * COLS), ROWS, COLS]
+    return boxes._reinterpret(boxes.dtype, shape, BOX_LAYOUT).index(index)
 
 
 @gluon.jit
-def _own_box(ring, stage, group):
-    return ring[0].index(stage * 2 + group)
+def wait_empty(ring, count):
+    stage, lap = place(count, _STAGES)
+    mbarrier.wait(ring[3].index(stage), lap ^ 1)
+    return stage
 
 
 @gluon.jit
-def _shared_box(ring, stage, box):
-    return ring[1].index(stage * 4 + box)
+def copy(ring, count, shared, first, second, own=None, own_at=None):
+    """The copier's step: two halves of the shared boxes and, unless they are gathered, the multipliers' own."""
+    stage = wait_empty(ring, count)
+    full = ring[2].index(stage)
+    mbarrier.expect(full, (4 if own is None else 6) * BOX_BYTES)
+    tma.async_copy_global_to_shared(shared, first, full, _block(ring[1], 2 * stage, *shared.block_shape))
+    tma.async_copy_global_to_shared(shared, second, full, _block(ring[1], 2 * stage + 1, *shared.block_shape))
+    if own is not None:
+        tma.async_copy_global_to_shared(own, own_at, full, _block(ring[0], stage, 2 * BOX, BOX))
 
 
 @gluon.jit
-def _mail(ring, stage, word):
-    return ring[2].index(stage * 4 + word)
+def token_box(source, slots, box, K: gl.constexpr, WIDTH: gl.constexpr):
+    """From 64 slots in shared memory: the addresses of a box of their tokens' columns, and which are not padding."""
+    slots = slots.load(gl.SliceLayout(1, _GATHER_LAYOUT))[:, None]
+    cols = box * BOX + gl.arange(0, BOX, gl.SliceLayout(0, _GATHER_LAYOUT))
+    return (source + cols)[None, :] + (slots.to(gl.uint32) // K).to(gl.int64) * WIDTH, slots >= 0
 
 
 @gluon.jit
-def _full(ring, stage):
-    return ring[3].index(stage)
-
-
-@gluon.jit
-def _empty(ring, stage):
-    return ring[4].index(stage)
-
-
-# The loader's side.
-
-
-@gluon.jit
-def next_tile(tickets):
-    """Tiles differ in cost, so programs draw them from a counter. No number depends on who computes it."""
-    return gl.num_programs(0) + gl.atomic_add(tickets, 1, sem="relaxed")
-
-
-@gluon.jit
-def wait_empty(ring, stage, lap):
-    mbarrier.wait(_empty(ring, stage), lap ^ 1)
-
-
-@gluon.jit
-def post(ring, stage, lap, row, col, groups, steps):
-    """Announce a tile with its first stage: where it goes, how many multipliers have a part, and its steps."""
-    wait_empty(ring, stage, lap)
-    words = row, col, groups, steps
-    for i in gl.static_range(4):
-        _mail(ring, stage, i).store(gl.full([1], words[i], gl.int32, _WORD_LAYOUT))
-    gl.thread_barrier()
-
-
-@gluon.jit
-def post_end(ring, stage, lap, GATHERED: gl.constexpr):
-    post(ring, stage, lap, 0, 0, 0, 0)
-    mbarrier.arrive(_full(ring, stage), count=1 + _GATHERERS if GATHERED else 1)
-
-
-@gluon.jit
-def expect(ring, stage, BOXES: gl.constexpr, pred=True):
-    """Once for each stage: how many of its boxes the copy engine brings."""
-    mbarrier.expect(_full(ring, stage), BOXES * BOX_BYTES, pred)
-
-
-@gluon.jit
-def load_own(ring, stage, source, row, col, groups):
-    """Boxes below each other, one for each of `groups` multipliers. It expects these, and the four shared ones."""
-    for group in gl.static_range(2):
-        expect(ring, stage, 5 + group, groups == group + 1)
-    for group in gl.static_range(2):
-        box = _own_box(ring, stage, group)
-        tma.async_copy_global_to_shared(source, [row + group * BOX, col], _full(ring, stage), box, group < groups)
-
-
-@gluon.jit
-def load_shared(ring, stage, box, source, row, col):
-    tma.async_copy_global_to_shared(source, [row, col], _full(ring, stage), _shared_box(ring, stage, box))
-
-
-@gluon.jit
-def tokens_of(slot_of_row, row, K: gl.constexpr, wanted=True):
-    """The tokens of a box of rows, with -1 for padding, and for all of them unless `wanted`."""
-    slots = gl.load(slot_of_row + row + gl.arange(0, BOX, gl.SliceLayout(1, _GATHER_LAYOUT)), mask=wanted, other=-1)
-    return gl.where(slots >= 0, (slots.to(gl.uint32) // K).to(gl.int32), -1)
-
-
-@gluon.jit
-def gather_own(ring, stage, group, source, tokens, col, WIDTH: gl.constexpr):
+def gather(ring, stage, group, pointers, real):
     """Padding reads as zeros."""
-    cols = gl.multiple_of(col, BOX) + gl.arange(0, BOX, gl.SliceLayout(0, _GATHER_LAYOUT))
-    pointers = (source + cols)[None, :] + tokens.to(gl.int64)[:, None] * WIDTH
-    async_copy.async_copy_global_to_shared(_own_box(ring, stage, group), pointers, (tokens >= 0)[:, None])
+    async_copy.async_copy_global_to_shared(ring[0].index(2 * stage + group), pointers, real)
 
 
 @gluon.jit
 def end_gathers(ring, stage):
-    """Once for each stage of a loader that gathers, even a stage that has nothing gathered."""
-    async_copy.mbarrier_arrive(_full(ring, stage), increment_count=False)
-
-
-# A multiplier's side.
+    """Once for each step, even one that has nothing gathered."""
+    async_copy.mbarrier_arrive(ring[2].index(stage), increment_count=False)
 
 
 @gluon.jit
-def wait_full(ring, stage, lap):
-    mbarrier.wait(_full(ring, stage), lap)
-
-
-@gluon.jit
-def receive(ring, stage, lap):
-    """What `post` was given. After the last tile come no groups and no steps."""
-    wait_full(ring, stage, lap)
-    words = ()
-    for i in gl.static_range(4):
-        words += (gl.max(_mail(ring, stage, i).load(_WORD_LAYOUT), 0),)
-    return words
+def wait_full(ring, count):
+    stage, lap = place(count, _STAGES)
+    mbarrier.wait(ring[2].index(stage), lap)
+    return stage
 
 
 @gluon.jit
 def factors(ring, stage, group, OWN_DEPTH_LAST: gl.constexpr, SHARED_DEPTH_LAST: gl.constexpr):
-    """[64, depth] and [depth, 256]. Four boxes in a row are one matrix, whichever way it lies."""
-    left = _own_box(ring, stage, group)
+    """[64, depth] and [depth, 256]."""
+    left = ring[0].index(2 * stage + group)
     if not OWN_DEPTH_LAST:
         left = left.permute((1, 0))
     if SHARED_DEPTH_LAST:
-        right = ring[1]._reinterpret(left.dtype, [STAGES, 4 * BOX, BOX], BOX_LAYOUT).index(stage).permute((1, 0))
+        right = _block(ring[1], stage, 4 * BOX, BOX).permute((1, 0))
     else:
-        right = ring[1]._reinterpret(left.dtype, [STAGES, BOX, 4 * BOX], BOX_LAYOUT).index(stage)
+        right = _block(ring[1], stage, BOX, 4 * BOX)
     return left, right
 
 
 @gluon.jit
-def release_previous(ring, stage, pred=True):
-    """Worked out, not remembered: Triton 3.6 fails to carry `previous = stage` round a loop if both start equal."""
+def release(ring, count, pred=True):
     gl.thread_barrier()  # one thread arrives for all four warps
-    mbarrier.arrive(_empty(ring, (stage - 1) & (STAGES - 1)), pred=pred)
+    mbarrier.arrive(ring[3].index(count & (_STAGES - 1)), pred=pred)
