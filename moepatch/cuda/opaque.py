@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
@@ -13,6 +14,8 @@ from moepatch.patching.site import site_of
 
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
 
+_thread = threading.local()
+
 
 def opaque(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher]:
     """Make a launcher the op `moepatch::name` in compiled code. Eager calls skip the dispatcher and its cost.
@@ -23,6 +26,9 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher
     def decorate(launcher: Launcher) -> Launcher:
         @wraps(launcher)
         def on_device(first: Tensor, *args: Any) -> Any:
+            if first.is_cuda and not hasattr(_thread, "has_context"):
+                first.new_zeros(1)  # TMA needs a CUDA context, which a thread only gets with its first kernel
+                _thread.has_context = True
             if first.is_cuda and first.get_device() != torch.cuda.current_device():
                 with torch.cuda.device(first.device):
                     return launcher(first, *args)

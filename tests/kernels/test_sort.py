@@ -21,7 +21,7 @@ def check_order(ids, experts):
         tiles += [expert] * (len(rows) // ROW_TILE - len(tiles))
         starts.append(len(rows))
     assert counts == [len(own) for own in slots]
-    assert first_row == starts
+    assert first_row == [*starts, 0]
     assert slot_of_row[: len(rows)] == rows
     assert expert_of_tile[: len(tiles)] == tiles
     placed = {slot: row for row, slot in enumerate(rows)}

@@ -26,10 +26,11 @@ class Order(NamedTuple):
         row_of_slot     [4, 0, 5, -1]
         slot_of_row     [1, -1, -1, -1,   0, 2, -1, -1,   ...]    -1 is padding
         expert_of_tile  [0, 2, ...]
-        first_row       [0, 4, 4, 8]                              the last entry is the number of rows in use
+        first_row       [0, 4, 4, 8, 0]                           then the rows in use, and a counter
         counts          [1, 0, 2]
 
-    Buffers are sized for the worst case. Rows and tiles past those in use are never written or read.
+    Buffers are sized for the worst case. Rows and tiles past those in use hold anything. The Gluon kernels draw
+    their tiles from the counter, and each leaves it at zero again.
     """
 
     row_of_slot: Tensor
@@ -88,6 +89,7 @@ def _place_kernel(
     if chunk == 0:
         tl.store(first_row + experts, starts, mask=experts < E)
         tl.store(first_row + E, used)
+        tl.store(first_row + E + 1, 0)
         tl.store(counts_out + experts, counts, mask=experts < E)
 
     # The programs share out the padding rows and the tiles.
@@ -120,7 +122,7 @@ def most_rows(slots: int, experts: int) -> int:
 def empty_order(ids: Tensor, experts: int) -> Order:
     slots = ids.numel()
     rows = most_rows(slots, experts)
-    sizes = (slots, rows, rows // ROW_TILE, experts + 1, experts)
+    sizes = (slots, rows, rows // ROW_TILE, experts + 2, experts)
     return Order(*[ids.new_empty(size, dtype=torch.int32) for size in sizes])
 
 

@@ -1,8 +1,8 @@
-"""What becomes of a held tile, in pieces that each take less time than a step of the next tile.
+"""What becomes of a held tile, in rounds of phases. A phase runs beside one step of the next tile, and should fit it.
 
-Each of these takes the round, the phase within it, the state, the tile's place, the multiplier's desk and what to write to, and
-returns the state. The state is the held parts and two values for each row. The desk is two boxes of shared memory,
-through which everything leaves, and a barrier.
+Each of these takes the round, the phase, the state, the tile's place, the multiplier's desk and what to write to, and
+returns the state. The state is the held parts, the bits of each row's score, and each thread's share of its gradient.
+The desk is two boxes of shared memory, through which everything leaves, and a barrier.
 """
 
 from __future__ import annotations
@@ -130,7 +130,8 @@ def activation_grad(turn, PHASE: gl.constexpr, state, row, col, desk, targets):
         held = move_up(held)
         if (turn == 3) & (row < height):
             terms = d_score_terms + (afresh(col) // (4 * BOX)).to(gl.int64) * height + afresh(row)
-            gl.store(terms + gl.arange(0, BOX, ROW_LAYOUT), gl.convert_layout(gl.sum(d_score, 1), ROW_LAYOUT, True))
+            term = gl.convert_layout(gl.sum(d_score, 1), ROW_LAYOUT, assert_trivial=True)
+            gl.store(terms + gl.arange(0, BOX, ROW_LAYOUT), term)
     elif PHASE >= 3:
         if PHASE == 3:
             mbarrier.wait(arrived, turn & 1)

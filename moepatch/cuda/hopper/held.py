@@ -1,4 +1,4 @@
-"""A finished tile of 64 x 256, held in registers: four boxes of eight parts of 8 columns, with two 16-bit values to a word.
+"""A finished tile of 64 x 256, held in registers: four boxes of eight parts, with two 16-bit values to a word.
 
 Unpacked, each value would take a whole register, and the next tile's sums would not fit beside them.
 """
@@ -12,24 +12,13 @@ from moepatch.cuda.hopper.ring import BOX
 
 PART = gl.constexpr(8)
 PART_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16]))
-PAIR_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 16, 16]))
 ROW_LAYOUT = gl.constexpr(gl.SliceLayout(1, PART_LAYOUT))
-
-
-@gluon.jit
-def halves(matrix):
-    return matrix.reshape(BOX, 2, matrix.shape[1] // 2).permute(0, 2, 1).split()
-
-
-@gluon.jit
-def as_part(matrix):
-    return gl.convert_layout(matrix, PART_LAYOUT, assert_trivial=True).to(gl.float32)
 
 
 @gluon.jit
 def pairs(part):
     """The even and the odd columns, of which each thread has one."""
-    return as_part(part).reshape(BOX, PART // 2, 2).split()
+    return gl.convert_layout(part, PART_LAYOUT, assert_trivial=True).reshape(BOX, PART // 2, 2).split()
 
 
 @gluon.jit
@@ -66,7 +55,7 @@ def hold(tile, dtype: gl.constexpr):
     if tile.shape[1] == PART:
         parts = (pack(tile, dtype),)
     else:
-        left, right = halves(tile)
+        left, right = tile.reshape(BOX, 2, tile.shape[1] // 2).permute(0, 2, 1).split()
         parts = hold(left, dtype) + hold(right, dtype)
     return parts
 

@@ -14,14 +14,14 @@ from moepatch.cuda.experts.combine import sum_terms
 from moepatch.cuda.experts.low_rank import Update
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.hopper import finish, queues, ring
-from moepatch.cuda.hopper.multiply import run
+from moepatch.cuda.hopper.program import run
 from moepatch.cuda.hopper.ring import BOX, Matrix
 from moepatch.cuda.launch import launch
 
 
 @gluon.jit
 def _planner(
-    to_multipliers, to_copier, to_gatherer, slot_of_row, expert_of_tile, first_row, tickets, E,
+    to_multipliers, to_copier, to_gatherer, slot_of_row, expert_of_tile, first_row, E,
     K: gl.constexpr, WIDTH: gl.constexpr, STEPS: gl.constexpr, GATED: gl.constexpr,
 ):  # fmt: skip
     ACROSS: gl.constexpr = WIDTH // (4 * BOX)
@@ -34,9 +34,10 @@ def _planner(
         queues.send(to_copier, sent, (STEPS, expert, row, col))
         queues.send(to_multipliers, sent, (STEPS, 1 + (lower >= 0), row, col))
         sent += 1
-        queues.wait_for_room(to_copier, sent)
-        tile = queues.draw(tickets)
-    queues.send_end(to_gatherer, sent if K is not None else 0)
+        queues.wait_for_room(to_copier, sent)  # drawn sooner, tiles that share weights would run far apart in time
+        tile = queues.draw(first_row + E + 1, tiles)
+    if K is not None:
+        queues.send_end(to_gatherer, sent)
     queues.send_end(to_copier, sent)
     queues.send_end(to_multipliers, sent)
 
@@ -96,7 +97,7 @@ def _gatherer(stages, queue, source, K: gl.constexpr, DEPTH: gl.constexpr, RANK:
 
 @gluon.jit(do_not_specialize=["height", "E"])
 def _rows_kernel(
-    source, w, narrow, factor, slot_of_row, expert_of_tile, first_row, tickets,
+    source, w, narrow, factor, slot_of_row, expert_of_tile, first_row,
     out, z, dz, scores, d_score_terms, height, E,
     K: gl.constexpr, DEPTH: gl.constexpr, WIDTH: gl.constexpr, RANK: gl.constexpr,
     DEPTH_LAST: gl.constexpr, GATED: gl.constexpr,
@@ -105,7 +106,7 @@ def _rows_kernel(
     STEPS: gl.constexpr = (DEPTH + RANK + BOX - 1) // BOX
     then: gl.constexpr = finish.activation if GATED else finish.store if dz is None else finish.activation_grad
     run(
-        w.dtype, _planner, (slot_of_row, expert_of_tile, first_row, tickets, E, K, WIDTH, STEPS, GATED),
+        w.dtype, _planner, (slot_of_row, expert_of_tile, first_row, E, K, WIDTH, STEPS, GATED),
         _copier, (source, w, narrow, factor, K, DEPTH, WIDTH, RANK, DEPTH_LAST, GATED),
         None if K is None else _gatherer, (source, K, DEPTH, RANK),
         then, (out, z, height, dz, scores, d_score_terms, slot_of_row, WIDTH),
@@ -123,7 +124,7 @@ def _launch(
         _rows_kernel, (min(gpu_of(w).processors, height // 128 * (width // 256)),),
         source if k else Matrix(source, 2), Matrix(w, *half),
         update and Matrix(update.narrow, 2), update and Matrix(update.factor, *half),
-        order.slot_of_row, order.expert_of_tile, order.first_row, order.counts.new_zeros(1), *targets, height,
+        order.slot_of_row, order.expert_of_tile, order.first_row, *targets, height,
         w.shape[0], k, source.shape[1], width, update.rank if update else 0, depth_last, gated,
     )  # fmt: skip
 

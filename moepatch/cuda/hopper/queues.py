@@ -1,7 +1,8 @@
 """How the planner tells the other roles what to work on: messages of up to four words, in shared memory.
 
-Sender and reader each count the messages. A message starts with its number of steps, and none ends the work.
-A message to the gatherer comes with the slots of two boxes of rows.
+Sender and reader each count the messages. A message starts with its number of steps, and one with none ends the work.
+A message to the gatherer comes with the slots of two boxes of rows. A queue is its words, the barriers that say that
+a message has been sent, those that say that it has been read, and the slots if it has them.
 """
 
 from __future__ import annotations
@@ -13,30 +14,35 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from moepatch.cuda.hopper.ring import BOX, new_barriers, place
 
 _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+_SENDERS_OF_SLOTS = gl.constexpr(33)
+"""Each of the planner's threads arrives when its slots have, and one of them again when the words are written."""
 _ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 
 @gluon.jit
 def new_queue(SIZE: gl.constexpr, READERS: gl.constexpr, SLOTS: gl.constexpr = False):
     words = gl.allocate_shared_memory(gl.int32, [SIZE * 4, 1], _FLAT)
-    queue = words, new_barriers(SIZE, 33 if SLOTS else 1), new_barriers(SIZE, READERS)
+    queue = words, new_barriers(SIZE, _SENDERS_OF_SLOTS if SLOTS else 1), new_barriers(SIZE, READERS)
     if SLOTS:
         queue += (gl.allocate_shared_memory(gl.int32, [SIZE * 2, BOX], _FLAT),)
     return queue
 
 
 @gluon.jit
-def draw(tickets):
-    """Tiles differ in cost, so programs draw them from a counter. No number depends on who computes it."""
+def draw(counter, tiles):
+    """Tiles differ in cost, so a program draws each but its first. No number depends on who computes it.
+
+    Every tile is followed by one draw, and the last of them wraps the counter to zero for the next kernel.
+    """
     code: gl.constexpr = """{
         .reg .pred first;
-        setp.eq.u32 first, $2, 0;
+        setp.eq.u32 first, $3, 0;
         mov.u32 $0, 0;
-        @first atom.relaxed.gpu.global.inc.u32 $0, [$1], 0x7fffffff;
+        @first atom.relaxed.gpu.global.inc.u32 $0, [$1], $2;
     }"""
-    lanes = gl.arange(0, 32, _ONE_WARP)
-    ticket = gl.inline_asm_elementwise(code, "=r,l,r", [tickets, lanes], gl.int32, is_pure=False, pack=1)
-    return gl.num_programs(0) + gl.max(ticket, 0)
+    operands = counter, tiles - 1, gl.arange(0, 32, _ONE_WARP)
+    drawn = gl.inline_asm_elementwise(code, "=r,l,r,r", operands, gl.int32, is_pure=False, pack=1)
+    return gl.num_programs(0) + gl.max(drawn, 0)
 
 
 @gluon.jit
@@ -70,7 +76,7 @@ def send(queue, count, words, slots=None):
 def send_end(queue, count):
     at = wait_for_room(queue, count)
     _write(queue, at, (0, 0, 0, 0))
-    mbarrier.arrive(queue[1].index(at), count=33 if len(queue) == 4 else 1)
+    mbarrier.arrive(queue[1].index(at), count=_SENDERS_OF_SLOTS if len(queue) == 4 else 1)
 
 
 @gluon.jit

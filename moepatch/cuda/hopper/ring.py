@@ -47,18 +47,20 @@ def retire(barriers):
     The processor keeps barriers in a cache, and when another process gets its turn on the card it writes them back,
     over whatever is there by then.
     """
-    for i in gl.static_range(barriers.shape[0]):
+    COUNT: gl.constexpr = barriers.shape[0]
+    for i in gl.static_range(COUNT):
         mbarrier.invalidate(barriers.index(i))
 
 
 @gluon.jit
 def place(count, SIZE: gl.constexpr):
-    """Where item `count` lies in a ring of SIZE, and the parity of its lap. The count may wrap."""
+    """Where item `count` lies in a ring of SIZE, and the parity of its lap."""
     return count & (SIZE - 1), gl.to_tensor((count & SIZE) != 0).to(gl.int32)
 
 
 @gluon.jit
 def new_ring(dtype: gl.constexpr, GATHERED: gl.constexpr):
+    """The own boxes, the shared ones, and each stage's two barriers: full and empty."""
     own = gl.allocate_shared_memory(dtype, [_STAGES * 2, BOX, BOX], BOX_LAYOUT)
     shared = gl.allocate_shared_memory(dtype, [_STAGES * 4, BOX, BOX], BOX_LAYOUT)
     return own, shared, new_barriers(_STAGES, 1 + 32 * GATHER_WARPS if GATHERED else 1), new_barriers(_STAGES, 2)

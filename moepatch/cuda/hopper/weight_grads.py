@@ -9,20 +9,20 @@ from triton.experimental.gluon import language as gl
 from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.hopper import finish, queues, ring
-from moepatch.cuda.hopper.multiply import run
+from moepatch.cuda.hopper.program import run
 from moepatch.cuda.hopper.ring import BOX, Matrix
 from moepatch.cuda.launch import launch
 
 
 @gluon.jit
 def _planner(
-    to_multipliers, to_copier, to_gatherer, slot_of_row, first_row, counts, tickets, E,
+    to_multipliers, to_copier, to_gatherer, slot_of_row, first_row, counts, E,
     WIDTH: gl.constexpr, H: gl.constexpr, HIDDEN_FIRST: gl.constexpr,
 ):  # fmt: skip
     DOWN: gl.constexpr = H // (2 * BOX)
     ACROSS: gl.constexpr = WIDTH // (4 * BOX)
-    tile, sent, pairs = gl.program_id(0), 0, 0
-    while tile < E * DOWN * ACROSS:
+    tile, tiles, sent, pairs = gl.program_id(0), E * DOWN * ACROSS, 0, 0
+    while tile < tiles:
         expert, m, n = tile // (DOWN * ACROSS), tile % DOWN * (2 * BOX), tile // DOWN % ACROSS * (4 * BOX)
         count, row = gl.load(counts + expert), gl.load(first_row + expert)
         # An idle expert takes one step, over rows outside the matrix and no tokens. Both read as zeros.
@@ -37,7 +37,7 @@ def _planner(
             pairs += 1
         sent += 1
         queues.wait_for_room(to_copier, sent)
-        tile = queues.draw(tickets)
+        tile = queues.draw(first_row + E + 1, tiles)
     queues.send_end(to_gatherer, pairs)
     queues.send_end(to_copier, sent)
     queues.send_end(to_multipliers, sent)
@@ -57,6 +57,7 @@ def _copier(stages, queue, sorted_rows):
 
 @gluon.jit
 def _gatherer(stages, queue, source, K: gl.constexpr, H: gl.constexpr):
+    """The slots come from the planner, because a load of its own would wait behind the rows that it has asked for."""
     count, pairs = 0, 0
     steps, m, rows = queues.read(queue, 0, 3)
     while steps > 0:
@@ -75,11 +76,11 @@ def _gatherer(stages, queue, source, K: gl.constexpr, H: gl.constexpr):
 
 @gluon.jit(do_not_specialize=["E"])
 def _sums_kernel(
-    sorted_rows, tokens, out, slot_of_row, first_row, counts, tickets, E,
+    sorted_rows, tokens, out, slot_of_row, first_row, counts, E,
     K: gl.constexpr, WIDTH: gl.constexpr, H: gl.constexpr, HIDDEN_FIRST: gl.constexpr,
 ):  # fmt: skip
     run(
-        out.dtype, _planner, (slot_of_row, first_row, counts, tickets, E, WIDTH, H, HIDDEN_FIRST),
+        out.dtype, _planner, (slot_of_row, first_row, counts, E, WIDTH, H, HIDDEN_FIRST),
         _copier, (sorted_rows,), _gatherer, (tokens, K, H),
         finish.store if HIDDEN_FIRST else finish.store_transposed, (out,), 4, 1, None, (False, False),
     )  # fmt: skip
@@ -91,6 +92,6 @@ def matrix_grad(sorted_rows: Tensor, tokens: Tensor, order: Order, k: int, hidde
     launch(
         _sums_kernel, (min(gpu_of(out).processors, out.numel() // (128 * 256)),),
         Matrix(sorted_rows, 1, 2), tokens, Matrix(out), order.slot_of_row, order.first_row, order.counts,
-        order.counts.new_zeros(1), count, k, width, hidden, hidden_first,
+        count, k, width, hidden, hidden_first,
     )  # fmt: skip
     return out
