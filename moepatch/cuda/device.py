@@ -14,6 +14,8 @@ from moepatch.patching.gates import satisfies
 
 INTERPRETED = not isinstance(tl.sigmoid, JITFunction)
 """Triton reads TRITON_INTERPRET as it is imported; setting the variable later changes nothing that we can use."""
+GLUON_RELEASES = ">=3.6,<3.10"
+"""Gluon is experimental and leaves all synchronisation to us, so only releases that have run on a card get it."""
 
 
 class Gpu(NamedTuple):
@@ -39,6 +41,5 @@ def _describe(device: torch.device) -> Gpu:
 
 
 def real_gpu(capability: int, processors: int) -> Gpu:
-    """Gluon is experimental and leaves all synchronisation to us, so only a release that has run on a card gets it."""
-    gluon = capability == 90 and not INTERPRETED and satisfies(triton.__version__, "==3.6.*")
+    gluon = capability == 90 and not INTERPRETED and satisfies(triton.__version__, GLUON_RELEASES)
     return Gpu(capability, processors, gluon=gluon)

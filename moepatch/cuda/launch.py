@@ -85,7 +85,9 @@ def _kind(value: Any) -> Any:
 
 
 def _through_triton(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], warps: int, stages: int) -> Any:
-    return _patiently(lambda: kernel.run(*args, grid=grid, warmup=False, num_warps=warps, num_stages=stages))
+    # Fused multiply-adds stop being Triton's default after 3.9, which warns unless they are asked for.
+    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+    return _patiently(lambda: kernel.run(*args, grid=grid, warmup=False, **options))
 
 
 def _patiently(use_cache: Callable[[], Any]) -> Any:

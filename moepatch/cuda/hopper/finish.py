@@ -12,6 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from moepatch.cuda.hopper.held import PART, PART_LAYOUT, ROW_LAYOUT, afresh, move_up, pack, pairs, unpack, widen
+from moepatch.cuda.hopper.names import barrier, tma_load, tma_store
 from moepatch.cuda.hopper.ring import BOX, BOX_BYTES
 
 
@@ -21,18 +22,25 @@ def _box(desk, which):
 
 
 @gluon.jit
+def _wait_for_stores(PENDING: gl.constexpr):
+    """Until all but the last PENDING have left the desk. Only the thread that started them knows."""
+    tma.store_wait(PENDING)
+    barrier()
+
+
+@gluon.jit
 def _send(target, row, col, box):
     """The fence also covers the desk's other box."""
     fence_async_shared()
-    gl.thread_barrier()
-    tma.async_copy_shared_to_global(target, [row, col], box)
+    barrier()
+    tma_store(target, [row, col], box)
 
 
 @gluon.jit
 def store(turn, PHASE: gl.constexpr, state, row, col, desk, targets):
     """A round of one phase for each of the four boxes."""
     box = _box(desk, turn & 1)
-    tma.store_wait(1)
+    _wait_for_stores(1)
     box.store(unpack(state[0][:8], box.dtype))
     _send(targets[0], row, col + turn * BOX, box)
     return move_up(state[0]), state[1], state[2]
@@ -41,7 +49,7 @@ def store(turn, PHASE: gl.constexpr, state, row, col, desk, targets):
 @gluon.jit
 def store_transposed(turn, PHASE: gl.constexpr, state, row, col, desk, targets):
     box = _box(desk, turn & 1)
-    tma.store_wait(1)
+    _wait_for_stores(1)
     box.permute((1, 0)).store(unpack(state[0][:8], box.dtype))
     _send(targets[0], col + turn * BOX, row, box)
     return move_up(state[0]), state[1], state[2]
@@ -61,13 +69,13 @@ def activation(turn, PHASE: gl.constexpr, state, row, col, desk, targets):
     held, first, second = state[0], _box(desk, 0), _box(desk, 1)
     col += turn * BOX
     if PHASE == 0 and z is not None:
-        tma.store_wait(0)
+        _wait_for_stores(0)
         first.store(unpack(held[:8], a.dtype))
         second.store(unpack(held[16:24], a.dtype))
         _send(z, row, col, first)
-        tma.async_copy_shared_to_global(z, [height + row, col], second)
+        tma_store(z, [height + row, col], second)
     if PHASE == 2:
-        tma.store_wait(0)
+        _wait_for_stores(0)
     if PHASE >= 2:
         for part in gl.static_range(4 * PHASE - 8, 4 * PHASE - 4):
             gate, up = widen(held[part], a.dtype), widen(held[part + 16], a.dtype)
@@ -113,10 +121,10 @@ def activation_grad(turn, PHASE: gl.constexpr, state, row, col, desk, targets):
     first, second, arrived = _box(desk, 0), _box(desk, 1), desk[2]
     at = col + turn * BOX
     if PHASE == 0:
-        tma.store_wait(0)
+        _wait_for_stores(0)
         mbarrier.expect(arrived, 2 * BOX_BYTES)
-        tma.async_copy_global_to_shared(z, [row, at], arrived, first)
-        tma.async_copy_global_to_shared(z, [height + row, at], arrived, second)
+        tma_load(z, [row, at], arrived, first)
+        tma_load(z, [height + row, at], arrived, second)
         if turn == 0:  # the slots borrow the scores' registers, so that neither load is waited for
             score = gl.load(slot_of_row + afresh(row) + gl.arange(0, BOX, ROW_LAYOUT), mask=row < height, other=-1)
     elif PHASE == 2:
@@ -124,7 +132,7 @@ def activation_grad(turn, PHASE: gl.constexpr, state, row, col, desk, targets):
             score = _as_bits(gl.load(scores + score, mask=score >= 0, other=0.0))
     elif PHASE == 7:
         if weighted is not None:
-            tma.store_wait(0)
+            _wait_for_stores(0)
             first.store(unpack(held[:8], z.dtype))
             _send(weighted, row, at, first)
         held = move_up(held)
@@ -139,5 +147,5 @@ def activation_grad(turn, PHASE: gl.constexpr, state, row, col, desk, targets):
             held, d_score = _through_swiglu(held, _as_number(score, scores), d_score, first, second, part)
         if PHASE == 6:
             _send(dz, row, at, first)
-            tma.async_copy_shared_to_global(dz, [row, I + at], second)
+            tma_store(dz, [row, I + at], second)
     return held, score, d_score

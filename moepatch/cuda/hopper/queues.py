@@ -11,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from moepatch.cuda.hopper.names import async_load, barrier
 from moepatch.cuda.hopper.ring import BOX, new_barriers, place
 
 _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -56,7 +57,7 @@ def wait_for_room(queue, count):
 def _write(queue, at, words):
     for i in gl.static_range(len(words)):
         queue[0].index(4 * at + i).store(gl.full([1], words[i], gl.int32, _ONE_WARP))
-    gl.thread_barrier()
+    barrier()
 
 
 @gluon.jit
@@ -66,7 +67,7 @@ def send(queue, count, words, slots=None):
     if slots is not None:
         for box in gl.static_range(2):
             pointers = slots + box * BOX + gl.arange(0, BOX, _ONE_WARP)
-            async_copy.async_copy_global_to_shared(queue[3].index(2 * at + box), pointers)
+            async_load(queue[3].index(2 * at + box), pointers)
         async_copy.mbarrier_arrive(queue[1].index(at), increment_count=False)
     _write(queue, at, words)
     mbarrier.arrive(queue[1].index(at))
@@ -96,7 +97,7 @@ def slots_of(queue, count, box):
 
 @gluon.jit
 def discard(queue, count):
-    gl.thread_barrier()  # one thread arrives for all
+    barrier()  # one thread arrives for all
     mbarrier.arrive(queue[2].index(count & (queue[1].shape[0] - 1)))
 
 

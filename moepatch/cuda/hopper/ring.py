@@ -9,8 +9,10 @@ from __future__ import annotations
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from moepatch.cuda.hopper.names import async_load, barrier, reinterpret, tma_load
 
 BOX = gl.constexpr(64)
 BOX_BYTES = gl.constexpr(2 * 64 * 64)
@@ -70,7 +72,7 @@ def new_ring(dtype: gl.constexpr, GATHERED: gl.constexpr):
 def _block(boxes, index, ROWS: gl.constexpr, COLS: gl.constexpr):
     """Boxes that follow each other are one matrix, whether they lie below or beside each other."""
     shape: gl.constexpr = [boxes.shape[0] * BOX * BOX // (ROWS * COLS), ROWS, COLS]
-    return boxes._reinterpret(boxes.dtype, shape, BOX_LAYOUT).index(index)
+    return reinterpret(boxes, boxes.dtype, shape, BOX_LAYOUT).index(index)
 
 
 @gluon.jit
@@ -86,10 +88,10 @@ def copy(ring, count, shared, first, second, own=None, own_at=None):
     stage = wait_empty(ring, count)
     full = ring[2].index(stage)
     mbarrier.expect(full, (4 if own is None else 6) * BOX_BYTES)
-    tma.async_copy_global_to_shared(shared, first, full, _block(ring[1], 2 * stage, *shared.block_shape))
-    tma.async_copy_global_to_shared(shared, second, full, _block(ring[1], 2 * stage + 1, *shared.block_shape))
+    tma_load(shared, first, full, _block(ring[1], 2 * stage, *shared.block_shape))
+    tma_load(shared, second, full, _block(ring[1], 2 * stage + 1, *shared.block_shape))
     if own is not None:
-        tma.async_copy_global_to_shared(own, own_at, full, _block(ring[0], stage, 2 * BOX, BOX))
+        tma_load(own, own_at, full, _block(ring[0], stage, 2 * BOX, BOX))
 
 
 @gluon.jit
@@ -103,7 +105,7 @@ def token_box(source, slots, box, K: gl.constexpr, WIDTH: gl.constexpr):
 @gluon.jit
 def gather(ring, stage, group, pointers, real):
     """Padding reads as zeros."""
-    async_copy.async_copy_global_to_shared(ring[0].index(2 * stage + group), pointers, real)
+    async_load(ring[0].index(2 * stage + group), pointers, real)
 
 
 @gluon.jit
@@ -134,5 +136,5 @@ def factors(ring, stage, group, OWN_DEPTH_LAST: gl.constexpr, SHARED_DEPTH_LAST:
 
 @gluon.jit
 def release(ring, count, pred=True):
-    gl.thread_barrier()  # one thread arrives for all four warps
+    barrier()  # one thread arrives for all four warps
     mbarrier.arrive(ring[3].index(count & (_STAGES - 1)), pred=pred)

@@ -33,7 +33,9 @@ def _planner(
         else:
             queues.send(to_multipliers, sent, (steps, 2, m, expert * WIDTH + n))
         for step in range(0, steps, 2):
-            queues.send(to_gatherer, pairs, (gl.minimum(steps - step, 2), m // BOX, count), slot_of_row + row + step * BOX)
+            queues.send(
+                to_gatherer, pairs, (gl.minimum(steps - step, 2), m // BOX, count), slot_of_row + row + step * BOX
+            )
             pairs += 1
         sent += 1
         queues.wait_for_room(to_copier, sent)
