@@ -100,8 +100,9 @@ def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -
     if args.model is None:
         # The first layer is dense, so that the MLP kernel runs too. In a gradient that a few numbers make up (narrow
         # heads, two choices, few tokens), whether our rounding or stock's comes out smaller is a matter of luck.
-        name, heads = ("tiny", (2, 1, 128)) if device.type == "cpu" else ("small", (4, 2, 128))
-        preset = PRESETS[name]._replace(choices=4, heads=heads)
+        preset = PRESETS["tiny"]._replace(choices=4, heads=(2, 1, 128))
+        if device.type != "cpu":  # a width that gets the same kernels as real models do
+            preset = PRESETS["small"]._replace(choices=4, heads=(4, 2, 128), width=512)
         config = models.preset_config(preset, args.layers or 3, mlp_only_layers=[] if args.layers == 1 else [0])
     else:
         config = models.read_config(args.model)

@@ -41,5 +41,8 @@ def _describe(device: torch.device) -> Gpu:
 
 
 def real_gpu(capability: int, processors: int) -> Gpu:
-    gluon = capability == 90 and not INTERPRETED and satisfies(triton.__version__, GLUON_RELEASES)
-    return Gpu(capability, processors, gluon=gluon)
+    return Gpu(capability, processors, gluon=capability == 90 and not INTERPRETED and has_known_gluon())
+
+
+def has_known_gluon() -> bool:
+    return satisfies(triton.__version__, GLUON_RELEASES)

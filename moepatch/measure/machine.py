@@ -55,10 +55,18 @@ def examine(backend: str) -> tuple[dict[str, str], list[Problem]]:
         slow = _problem("backend", "TRITON_INTERPRET is set, so the GPU goes unused", "Unset TRITON_INTERPRET.")
         facts["kernels"] = "Triton's interpreter, which is for checks and not for speed"
         return facts, [slow] if cuda else []
-    facts["kernels"] = (
-        "Triton, tuned for this GPU" if major == 9 else "Triton, with tiles that are not tuned for this GPU"
-    )
+    facts["kernels"] = describe_kernels(major)
     return facts, [*cache_problems(triton.knobs.cache.dir), *_compiler_problems()]
+
+
+def describe_kernels(major: int) -> str:
+    from moepatch.cuda import device
+
+    if major != 9:
+        return "Triton, with tiles that are not tuned for this GPU"
+    if device.has_known_gluon():
+        return "Triton, tuned for this GPU"
+    return f"Triton, tuned for this GPU, but its fastest expert kernels need triton{device.GLUON_RELEASES}"
 
 
 def _describe_npus() -> str:

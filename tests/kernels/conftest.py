@@ -12,6 +12,12 @@ def portable_tiles(monkeypatch):
 
 
 @pytest.fixture
+def without_gluon(monkeypatch):
+    """The plain kernels, as a release of Triton gets them that the Gluon ones are not known to work on."""
+    monkeypatch.setattr(passes, "gpu_of", lambda tensor: device.gpu_of(tensor)._replace(gluon=False))
+
+
+@pytest.fixture
 def poisoned_memory(monkeypatch):
     """Every new buffer starts as NaN, or as the largest integer."""
     new_empty = torch.Tensor.new_empty

@@ -58,6 +58,7 @@ def small_ops():
 
 CASES = {
     "plain": lambda: experts(2048, 768, BF16),
+    "odd_width": lambda: experts(2048, 704, BF16),
     "gpt_oss": lambda: experts(2880, 2880, BF16, transposed=True, gpt_oss=True),
     "transposed_autocast": lambda: experts(2048, 768, torch.float16, transposed=True, weight_dtype=torch.float32),
     "fp32": lambda: experts(2048, 768, torch.float32),
@@ -80,8 +81,10 @@ def pretend(capability, report):
 def describe(kernel):
     ptx = kernel.asm["ptx"]
     facts = {"kernel": kernel.name, "shared": kernel.metadata.shared, "tma": "cp.async.bulk.tensor" in ptx}
-    atomic = re.search(r"\b(atom|red)\.\S*global|cp\.reduce", ptx)
-    print(json.dumps({**facts, "mma": "mma" in ptx, "atomic": bool(atomic)}), flush=True)
+    facts["atomics"] = sorted(set(re.findall(r"\b(?:atom|red)\.\S*global\S*|cp\.reduce\S*", ptx)))
+    ttgir = kernel.asm["ttgir"]
+    facts["barriers_left"] = ttgir.count("ttng.init_barrier") - ttgir.count("ttng.inval_barrier")
+    print(json.dumps({**facts, "mma": "mma" in ptx}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The Gluon kernels, which need an H100 and the Triton release that they are gated to."""
+"""The Gluon kernels, which need an H100 and a Triton release that they are gated to."""
 
 import pytest
 import torch
@@ -8,10 +8,10 @@ from tests.kernels.harness import Layer, assert_same_bits, differentiate, new_si
 from tests.machine import DEVICE, GPU
 
 pytestmark = pytest.mark.skipif(
-    not (GPU and device.gpu_of(torch.empty(0, device=DEVICE)).gluon), reason="needs Hopper and Triton 3.6"
+    not (GPU and device.gpu_of(torch.empty(0, device=DEVICE)).gluon), reason="needs Hopper and a known Triton"
 )
 BF16 = torch.bfloat16
-SMALL = (256, 256)  # fewer steps than a tile has pieces
+SMALL = (256, 256)  # fewer steps than it takes to finish a tile
 WIDE = (2048, 768)
 EVERY_PRODUCT = ["_rows_kernel"] * 3 + ["_sums_kernel", "_rows_kernel", "_sums_kernel"]
 
@@ -34,6 +34,20 @@ def launched(monkeypatch):
 def test_output_and_gradients(sides, tokens, dtype, layout, ranks, launched, poisoned_memory):
     Layer(tokens, *sides, 16, 8, dtype, layout, ranks=ranks).check()
     assert launched == EVERY_PRODUCT
+
+
+def test_tiles_that_hide_only_some_rounds_and_ten_choices(launched, poisoned_memory):
+    Layer(3000, 1280, 512, 16, 10, BF16).check()
+    assert launched == EVERY_PRODUCT
+
+
+def test_a_retained_graph_finds_the_counter_of_tiles_at_zero():
+    layer = Layer(3000, *SMALL, 16, 8, BF16)
+    leaves = [tensor.requires_grad_() for tensor in layer.inputs]
+    out = layer.op(new_site(), *leaves)
+    first, second = (torch.autograd.grad(out, leaves, out.detach(), retain_graph=True) for _ in range(2))
+    assert_same_bits(first, second)
+    assert out.grad_fn.saved_tensors[-2][-1] == 0
 
 
 @pytest.mark.parametrize("ranks", [(0, 0), (3, 80)], ids=["full", "lora"])

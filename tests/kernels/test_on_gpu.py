@@ -34,11 +34,22 @@ def assert_ends_match(op, reference, inputs, axis=0):
 @pytest.mark.large
 @pytest.mark.parametrize(
     ("shape", "layout"),
-    [(REAL, "plain"), (REAL, "transposed"), ((2048, 512, 512, 10), "plain"), ((2880, 2880, 32, 4), "gpt_oss")],
-    ids=["qwen3_30b", "qwen3_30b_transposed", "qwen3_next", "gpt_oss_20b"],
+    [
+        (REAL, "plain"),
+        (REAL, "transposed"),
+        ((2048, 512, 512, 10), "plain"),
+        ((2880, 2880, 32, 4), "gpt_oss"),
+        ((4096, 1536, 16, 8), "plain"),
+    ],
+    ids=["qwen3_30b", "qwen3_30b_transposed", "qwen3_next", "gpt_oss_20b", "qwen3_235b_fewer_experts"],
 )
 def test_whole_layers_of_real_models(shape, layout):
     Layer(4096, *shape, BF16, layout).check()
+
+
+@pytest.mark.large
+def test_a_real_layer_on_the_plain_kernels(without_gluon):
+    Layer(4096, *REAL, BF16).check()
 
 
 @pytest.mark.large

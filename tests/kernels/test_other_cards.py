@@ -3,12 +3,17 @@
 import json
 
 import pytest
+import triton
 
+from moepatch.cuda import device, tiles
+from moepatch.measure.machine import describe_kernels
 from tests.machine import succeed
 
 # The most that one block may use, in KiB, from the CUDA programming guide.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 PRODUCTS = {"_up_kernel", "_product_kernel", "_matrix_kernel"}
+GLUON = {"_rows_kernel", "_sums_kernel"}
+DRAW_A_TILE = "atom.relaxed.gpu.global.inc.u32"
 
 
 @pytest.mark.slow
@@ -16,10 +21,36 @@ PRODUCTS = {"_up_kernel", "_product_kernel", "_matrix_kernel"}
 def test_kernels_build_and_fit(capability):
     output = succeed("-m", "tests.kernels.cross_build", capability, TRITON_INTERPRET=None, timeout=1200)
     kernels = [json.loads(line) for line in output.splitlines()]
-    assert {kernel["kernel"] for kernel in kernels} >= {*PRODUCTS, "_place_kernel", "_rope_kernel", "_swiglu_kernel"}
+    names = {kernel["kernel"] for kernel in kernels}
+    assert names >= {*PRODUCTS, "_place_kernel", "_rope_kernel", "_swiglu_kernel"}
+    assert names & GLUON == (GLUON if capability == 90 and device.has_known_gluon() else set())
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY[capability] * 1024, kernel
-        assert not kernel["atomic"], kernel
-        if kernel["kernel"] in PRODUCTS:
+        assert kernel["atomics"] == ([DRAW_A_TILE] if kernel["kernel"] in GLUON else []), kernel
+        assert kernel["barriers_left"] == 0, kernel  # a stale one is written back when processes take turns
+        if kernel["kernel"] in PRODUCTS | GLUON:
             assert kernel["mma"], kernel
             assert kernel["tma"] == (capability == 90), kernel
+
+
+@pytest.mark.parametrize(("release", "known"), [("3.6.0", True), ("3.9.1+git1234", True), ("3.10.0.dev0", False)])
+def test_gluon_runs_only_on_hopper_and_known_releases_and_doctor_says_so(release, known, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", release)
+    monkeypatch.setattr(device, "INTERPRETED", False)
+    assert [device.real_gpu(capability, 132).gluon for capability in (89, 90, 100)] == [False, known, False]
+    assert (device.GLUON_RELEASES in describe_kernels(9)) != known
+
+
+@pytest.mark.parametrize(
+    ("hidden", "width", "itemsize", "gluon"),
+    [
+        (2048, 768, 2, True),
+        (4096, 1536, 2, True),
+        (2048, 768, 4, False),
+        (2880, 2880, 2, False),
+        (2048, 1408, 2, False),
+    ],
+)
+def test_which_experts_get_gluon(hidden, width, itemsize, gluon):
+    chosen = tiles.expert_tiles(device.Gpu(90, 132, gluon=True), hidden, width, itemsize, False)
+    assert {tile.gluon for tile in chosen} == {gluon}

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import shutil
 import subprocess
 import sys
 
@@ -107,6 +108,30 @@ def test_forty_repeats_give_the_same_bits_beside_other_work():
     other.synchronize()
 
 
+@pytest.mark.parametrize("plain", [False, True], ids=["chosen", "plain"])
+def test_the_same_bits_while_another_process_shares_the_card(plain, request):
+    """The card then stops our kernels midway, and saves and restores their state, every few milliseconds."""
+    if plain:
+        request.getfixturevalue("without_gluon")
+    script = """
+import torch
+busy = torch.randn(4096, 4096, device="cuda")
+print(flush=True)
+while True:
+    (busy @ busy).sum().item()
+"""
+    block, x = Block(), big(16384, 2048)
+    alone = block(x)
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as rival:
+        try:
+            rival.stdout.readline()
+            for _ in range(60):
+                assert_same_bits(block(x), alone)
+            assert rival.poll() is None
+        finally:
+            rival.kill()
+
+
 def test_a_sequence_alone_and_inside_a_batch():
     layer = Layer(4 * 1500, *REAL, BF16)
     (out, dx, d_scores, *_), (upstream,) = layer.run()
@@ -174,3 +199,14 @@ def test_eight_processes_start_on_one_empty_cache(tmp_path):
     processes = [subprocess.Popen(command, cwd=ROOT, env=variables) for _ in range(8)]
     assert [process.wait(300) for process in processes] == [0] * 8
     assert any(tmp_path.iterdir())
+
+
+@pytest.mark.large
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit's compute-sanitizer")
+def test_memcheck_finds_no_error():
+    """Without the caching allocator every tensor is an allocation of its own, whose ends the tool knows."""
+    command = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "1", "--kernel-name", "regex=^_[a-z]"]
+    command += [sys.executable, "-m", "tests.kernels.awkward_calls"]
+    variables = environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1)
+    result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=1200)
+    assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout + result.stderr

@@ -1,0 +1,41 @@
+"""Every kernel, forward and backward, at the sizes and ids that are likeliest to take it out of bounds.
+
+usage: compute-sanitizer python -m tests.kernels.awkward_calls
+
+Nothing is compared, because the references would take most of the time.
+"""
+
+import torch
+
+from tests.kernels import cross_build
+from tests.kernels.harness import Layer, new_site
+
+BF16 = torch.bfloat16
+LAYERS = {
+    "gluon": ((256, 256, 16, 8, BF16), {}),
+    "gluon, long reductions": ((2048, 768, 16, 8, BF16), {}),
+    "gluon, transposed, LoRA": ((256, 256, 16, 8, torch.float16, "transposed"), {"ranks": (3, 80)}),
+    "plain, LoRA": ((200, 72, 5, 3, BF16), {"ranks": (3, 80)}),
+    "plain, large tiles": ((2880, 2880, 3, 2, BF16, "gpt_oss"), {}),
+    "pointers": ((100, 37, 5, 3, BF16), {}),
+    "fp32": ((200, 72, 5, 3, torch.float32), {}),
+}
+
+
+def main():
+    for name, (shape, options) in LAYERS.items():
+        for tokens, strays in ((1, 0.0), (333, 0.2), (5, 1.0)):
+            layer = Layer(tokens, *shape, **options)
+            bad = torch.tensor([-1, shape[2], 2**31, -(2**40), 2**32 + 1], device=layer.ids.device)
+            chosen = torch.rand_like(layer.ids, dtype=torch.float32) < strays
+            layer.ids = torch.where(chosen, bad[layer.ids % len(bad)], layer.ids)
+            leaves = [tensor.requires_grad_() for tensor in layer.inputs]
+            torch.autograd.grad(layer.op(new_site(), *leaves).sum(), leaves)
+        print(name, flush=True)
+    with torch.device("cuda"):
+        cross_build.small_ops().backward()
+    torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    main()
