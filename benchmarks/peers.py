@@ -107,8 +107,9 @@ def compare(layer: nn.Module, preset: Preset, tokens: int, backward: bool, names
         for name in names[:: -1 if turn % 2 else 1]:
             with moepatch.patched(backend="triton", strict=True) if name == "moepatch" else nullcontext():
                 runs[name].append(speed.measure(workloads[name], DEVICE, 20))
-                if name != "ceiling" and (workloads[name].forward() - expected).norm() > 0.02 * expected.norm():
-                    raise SystemExit(f"{name} does not compute what stock does")
+                with torch.no_grad():
+                    if name != "ceiling" and not (workloads[name].forward() - expected).norm() < 0.02 * expected.norm():
+                        raise SystemExit(f"{name} does not compute what stock does")
     return {
         name: {"ms": statistics.median(run.ms for run in its), "peak_mib": its[-1].peak_mib}
         for name, its in runs.items()
