@@ -1,4 +1,4 @@
-"""Time each of the experts' kernels alone, with the tile that is in use and with its neighbours.
+"""Time each of the experts' plain kernels alone, with its chosen tile and with the neighbours of that.
 
 usage: python benchmarks/tiles.py [--model PRESET] [--tokens T ...]
 """
@@ -57,7 +57,7 @@ def candidates(preset: Preset, tokens: int) -> Iterator[tuple[str, str, Callable
         "gate_up_grad": lambda tile: matrix_grad(dz, x, order, k, tile, x.dtype, hidden_first=False),
         "down_grad": lambda tile: matrix_grad(a, x, order, k, tile, x.dtype, hidden_first=True),
     }
-    chosen = expert_tiles(gpu_of(x), hidden, width, 2, False)._asdict()
+    chosen = expert_tiles(gpu_of(x)._replace(gluon=False), hidden, width, 2, False)._asdict()
     for name, product in products.items():
         for tile in dict.fromkeys(
             [chosen[name], *(GRAD_TILES if name in ("gate_up_grad", "down_grad") else ROW_TILES)]
@@ -84,7 +84,7 @@ def main() -> None:
         table: dict[str, list[tuple[float, str]]] = {}
         for name, label, run in candidates(preset, tokens):
             table.setdefault(name, []).append((time_us(run), label))
-        print(f"T={tokens}, microseconds, * marks the tile in use")
+        print(f"T={tokens}, microseconds, * marks the chosen tile")
         for name, results in table.items():
             print(f"  {name:16}", " | ".join(f"{us:.0f} {label}" for us, label in sorted(results)))
 

@@ -58,6 +58,7 @@ def small_ops():
 
 CASES = {
     "plain": lambda: experts(2048, 768, BF16),
+    "narrow": lambda: experts(512, 512, BF16),
     "odd_width": lambda: experts(2048, 704, BF16),
     "gpt_oss": lambda: experts(2880, 2880, BF16, transposed=True, gpt_oss=True),
     "transposed_autocast": lambda: experts(2048, 768, torch.float16, transposed=True, weight_dtype=torch.float32),

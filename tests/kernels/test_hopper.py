@@ -36,8 +36,9 @@ def test_output_and_gradients(sides, tokens, dtype, layout, ranks, launched, poi
     assert launched == EVERY_PRODUCT
 
 
-def test_tiles_that_hide_only_some_rounds_and_ten_choices(launched, poisoned_memory):
-    Layer(3000, 1280, 512, 16, 10, BF16).check()
+@pytest.mark.parametrize("hidden", [512, 1280, 1536])
+def test_tiles_that_hide_only_some_rounds_and_ten_choices(hidden, launched, poisoned_memory):
+    Layer(3000, hidden, 512, 16, 10, BF16).check()
     assert launched == EVERY_PRODUCT
 
 

@@ -5,6 +5,6 @@
     gatherer      2 warps    fills the ring with tokens' rows, where a product has those
     multipliers   2 x 4      each multiply half of the tile's rows, and store them
 
-They take 16-bit experts without biases, whose sides are multiples of 256. The interpreter cannot run them. Unlike the
-plain kernels, they neither compute nor write the second half of a row tile that has only padding there.
+They take 16-bit experts whose sides are multiples of 256; `experts.choice` says which products. The interpreter cannot
+run them. Unlike the plain kernels, they neither compute nor write the half of a row tile that has only padding.
 """

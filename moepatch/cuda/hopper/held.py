@@ -79,5 +79,8 @@ def move_up(parts):
 
 @gluon.jit
 def afresh(number):
-    """The same number, but LLVM cannot tell. Else it works out a loop's addresses ahead, and they spill."""
+    """The same number, but the compilers cannot tell.
+
+    Else LLVM works out a loop's addresses ahead, and they spill; and Triton 3.6 crashes on a loop of one round.
+    """
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [number], gl.int32, is_pure=False, pack=1)

@@ -37,7 +37,7 @@ def _new_state(held):
 def _finish_from(first, state, at, desk, finish: gl.constexpr, targets, ROUNDS: gl.constexpr, PHASES: gl.constexpr):
     for turn in range(first, ROUNDS):
         for phase in gl.static_range(PHASES):
-            state = finish(turn, phase, state, *at, desk, targets)
+            state = finish(afresh(turn), phase, state, *at, desk, targets)
 
 
 @gluon.jit
@@ -67,7 +67,7 @@ def multiplier(
                 for turn in range(done):
                     for phase in gl.static_range(PHASES):
                         count, total = _step(ring, count, total, True if phase else turn > 0, GROUP, FORM)
-                        state = finish(turn, phase, state, *at, desk, targets)
+                        state = finish(afresh(turn), phase, state, *at, desk, targets)
                 for step in range(done * PHASES, STEPS):
                     count, total = _step(ring, count, total, True if done else step > 0, GROUP, FORM)
             total = warpgroup_mma_wait(0, (total,))

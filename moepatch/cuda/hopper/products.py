@@ -71,7 +71,7 @@ def _copier(
             stages, count, source if K is None else None, w, expert, row, col, DEPTH, WIDTH, DEPTH_LAST, GATED
         )
         if RANK > 0:
-            # Past the rank the narrow rows read as zeros, which cancels any of the next expert's factor in a box.
+            # Past the rank the narrow rows read as zeros. That cancels the next experts' factors in a box, if finite.
             count = _copy_all(stages, count, narrow, factor, expert, row, col, RANK, WIDTH, DEPTH_LAST, GATED)
         steps, expert, row, col = queues.take(queue, tiles, 4)
         tiles += 1
