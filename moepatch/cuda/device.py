@@ -14,8 +14,8 @@ from moepatch.patching.gates import satisfies
 
 INTERPRETED = not isinstance(tl.sigmoid, JITFunction)
 """Triton reads TRITON_INTERPRET as it is imported; setting the variable later changes nothing that we can use."""
-GLUON_RELEASES = ">=3.6,<3.10"
-"""Gluon is experimental and leaves all synchronisation to us, so only releases that have run on a card get it."""
+GLUON_RELEASES = ">=3.6,<3.8"
+"""Gluon is experimental and leaves all synchronisation to us. A release gets it once the stress tests pass with it."""
 
 
 class Gpu(NamedTuple):

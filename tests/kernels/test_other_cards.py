@@ -33,7 +33,9 @@ def test_kernels_build_and_fit(capability):
             assert kernel["tma"] == (capability == 90), kernel
 
 
-@pytest.mark.parametrize(("release", "known"), [("3.6.0", True), ("3.9.1+git1234", True), ("3.10.0.dev0", False)])
+@pytest.mark.parametrize(
+    ("release", "known"), [("3.6.0", True), ("3.7.1+git1234", True), ("3.8.0.dev0", False), ("3.10.0", False)]
+)
 def test_gluon_runs_only_on_hopper_and_known_releases_and_doctor_says_so(release, known, monkeypatch):
     monkeypatch.setattr(triton, "__version__", release)
     monkeypatch.setattr(device, "INTERPRETED", False)
