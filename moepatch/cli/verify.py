@@ -94,7 +94,6 @@ def _describe(setting: dict[str, Any]) -> str:
 
 
 def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -> torch.nn.Module:
-
     from moepatch.measure import models
 
     if args.model is None:
@@ -119,10 +118,22 @@ def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -
         model = models.load(args.model, config, dtype, hint=" (--layers N needs only the config)").to(device).train()
     else:
         model = models.build(config, dtype, device)
+        _keep_tokens_apart(model)
     models.use_experts_backend(model, "eager")
     model.eval()  # no dropout or jitter, which would differ between the runs
     model.training = True  # of the outermost module alone, whose loss is fused only in training
     return model
+
+
+def _keep_tokens_apart(model: torch.nn.Module) -> None:
+    """Random attention adds much the same vector to every token, and the more so the wider the model is.
+
+    The tokens then crowd onto a few experts. The others go untested, and a router's gradient comes down to so few
+    numbers that in bf16 correct code fails about one step in thirty.
+    """
+    for name, weight in model.named_parameters():
+        if name.endswith(".o_proj.weight"):
+            weight.data *= min(1, 64 / len(weight))
 
 
 def _train(model: Any, steps: int, tokens: int, backend: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from moepatch import cuda
+from moepatch import cuda, ops
 from moepatch.measure import machine, models, parity
 from moepatch.measure.presets import PRESETS
 from moepatch.measure.sources import locate
@@ -76,6 +76,21 @@ def test_right_kernels_pass(dtype, cli):
     assert states() == {}
 
 
+def test_random_weights_give_every_expert_tokens(cli, tmp_path, monkeypatch):
+    models.preset_config(PRESETS["small"], 3).save_pretrained(tmp_path)
+    route, shares = ops.route, []
+
+    def watched(*args):
+        scores, ids = route(*args)
+        shares.append(ids.flatten().bincount(minlength=16) / (ids.numel() / 16))
+        return scores, ids
+
+    monkeypatch.setattr(ops, "route", watched)
+    assert cli("verify", tmp_path, "--layers", 3, *REFERENCE, "--tokens", 512).code == 0
+    assert len(shares) == 3
+    assert torch.stack(shares).min() > 0.2
+
+
 @pytest.mark.parametrize("index", [int, torch.tensor])
 def test_slicing_experts_once_gives_the_bits_of_indexing(index):
     weight, x = torch.nn.Parameter(torch.randn(4, 5, 5)), torch.randn(3, 5)
@@ -112,14 +127,13 @@ def one_experts_matrix(patch, factor):
 def routing_weights(patch, factor):
     from moepatch.cuda.experts import passes
 
-    right = passes.activation_backward
+    right = passes.back_through_activation
 
-    def wrong(g, z, scores, d_scores, *args, **options):
-        dz = right(g, z, scores, d_scores, *args, **options)
-        d_scores *= factor
-        return dz
+    def wrong(*args, **options):
+        dz, d_scores, weighted = right(*args, **options)
+        return dz, d_scores * factor, weighted
 
-    patch.setattr(passes, "activation_backward", wrong)
+    patch.setattr(passes, "back_through_activation", wrong)
 
 
 def norm_weight(patch, factor):
