@@ -44,6 +44,7 @@ def main() -> None:
     panels[0].set_ylabel("Speedup over stock")
     figure.suptitle(f"Experts layer of {run['model']} in bf16, on one {run['device']}")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    args.image.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(args.image, dpi=110)
 
 

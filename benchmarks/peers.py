@@ -2,7 +2,8 @@
 
 usage: pip install liger-kernel sonic-moe==0.1.2.post1; python -m benchmarks.peers [--json FILE]
 
-Both peers compile and tune themselves on first use, which takes minutes.
+Both peers compile and tune themselves on first use, which takes minutes. Without a GPU,
+`--model tiny --tokens 64 --without Liger SonicMoE` checks that the script works.
 """
 
 from __future__ import annotations
@@ -24,7 +25,8 @@ import moepatch
 from moepatch.measure import devices, speed
 from moepatch.measure.presets import PRESETS, Preset
 
-DEVICE = torch.device("cuda")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+BACKEND = "triton" if DEVICE.type == "cuda" else "reference"
 SKEW, ROUNDS = 0.5, 3
 SONIC_TILES = [(128, 256, False), (256, 128, False), (128, 192, True), (128, 128, True)]
 """Rows, columns and ping-pong, in clusters of 2 x 1. Tuning over all of its tiles gave no result in four minutes."""
@@ -105,13 +107,13 @@ def compare(layer: nn.Module, preset: Preset, tokens: int, backward: bool, names
         expected = own(layer, preset, tokens, False).forward().float()
     for turn in range(ROUNDS):
         for name in names[:: -1 if turn % 2 else 1]:
-            with moepatch.patched(backend="triton", strict=True) if name == "moepatch" else nullcontext():
+            with moepatch.patched(backend=BACKEND, strict=True) if name == "moepatch" else nullcontext():
                 runs[name].append(speed.measure(workloads[name], DEVICE, 20))
                 with torch.no_grad():
                     if name != "ceiling" and not (workloads[name].forward() - expected).norm() < 0.02 * expected.norm():
                         raise SystemExit(f"{name} does not compute what stock does")
     return {
-        name: {"ms": statistics.median(run.ms for run in its), "peak_mib": its[-1].peak_mib}
+        name: {"ms": statistics.median(run.ms for run in its), "peak_mib": its[-1].peak_mib or 0}
         for name, its in runs.items()
     }
 

@@ -1,0 +1,31 @@
+"""The benchmarks behind the headline figures, at a size that says only that they run."""
+
+import json
+
+import pytest
+from matplotlib.image import imread
+
+from tests.machine import ROOT, succeed
+
+pytestmark = pytest.mark.slow
+TINY = ["--model", "tiny", "--tokens", 64]
+
+
+def test_the_peers_figures_become_a_chart(tmp_path):
+    figures, chart = tmp_path / "peers.json", tmp_path / "new folder" / "peers.png"
+    succeed("-m", "benchmarks.peers", *TINY, "--without", "Liger", "SonicMoE", "--json", figures, cwd=ROOT)
+    run = json.loads(figures.read_text())
+    assert run["version"] == 1
+    assert [(row["backward"], *row["sides"]) for row in run["rows"]] == [
+        (backward, "stock", "moepatch", "ceiling") for backward in (True, False)
+    ]
+    succeed("benchmarks/chart.py", figures, chart, cwd=ROOT)
+    assert imread(chart).std() > 0
+
+
+def test_each_side_of_the_step_runs_the_groups_that_it_names():
+    lines = succeed("-m", "benchmarks.step", *TINY, "--layers", 1, "--repeats", 1, "--kinds", "lora", cwd=ROOT)
+    stock, default, with_loss = (set(line.partition("  loss ")[2].split()[1:]) for line in lines.splitlines())
+    assert not stock
+    assert {"lora", "router", "rms_norm", "rope"} <= default
+    assert with_loss - default == {"loss"}
