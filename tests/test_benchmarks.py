@@ -29,3 +29,8 @@ def test_each_side_of_the_step_runs_the_groups_that_it_names():
     assert not stock
     assert {"lora", "router", "rms_norm", "rope"} <= default
     assert with_loss - default == {"loss"}
+
+
+def test_all_six_products_are_timed():
+    lines = succeed("benchmarks/products.py", *TINY, "--repeats", 1, cwd=ROOT).splitlines()
+    assert len({line.split()[1] for line in lines}) == 6
