@@ -219,5 +219,6 @@ def _as_text(report: dict[str, Any]) -> str:
         verdict += [f"  and {len(failures) - 12} more"] if len(failures) > 12 else []
         if report["dtype"] != "float32":
             verdict.append("In 16 bits an error just over its limit can be the luck of rounding: try --dtype fp32.")
+            verdict.append("On Hopper fp32 does not test the Gluon kernels: compare with MOEPATCH_GLUON=0 too.")
     verdict.append(f"Checked {_describe(report)}.")
     return "\n\n".join([render({**status, "patches": used}), "\n".join(columns(rows)), "\n".join(verdict)])

@@ -11,6 +11,7 @@ import triton.language as tl
 from triton.runtime.jit import JITFunction
 
 from moepatch.patching.gates import satisfies
+from moepatch.patching.options import wants_gluon
 
 INTERPRETED = not isinstance(tl.sigmoid, JITFunction)
 """Triton reads TRITON_INTERPRET as it is imported; setting the variable later changes nothing that we can use."""
@@ -41,7 +42,8 @@ def _describe(device: torch.device) -> Gpu:
 
 
 def real_gpu(capability: int, processors: int) -> Gpu:
-    return Gpu(capability, processors, gluon=capability == 90 and not INTERPRETED and has_known_gluon())
+    gluon = capability == 90 and not INTERPRETED and has_known_gluon() and wants_gluon()
+    return Gpu(capability, processors, gluon=gluon)
 
 
 def has_known_gluon() -> bool:

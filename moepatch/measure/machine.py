@@ -13,6 +13,7 @@ from pathlib import Path
 
 from moepatch.errors import OptionError
 from moepatch.measure import devices
+from moepatch.patching.options import wants_gluon
 
 _NETWORK = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "wekafs", "panfs", "fuse.")
 _CACHE_REMEDY = "Set TRITON_CACHE_DIR to a writable folder on a local disk."
@@ -64,9 +65,11 @@ def describe_kernels(major: int) -> str:
 
     if major != 9:
         return "Triton, with tiles that are not tuned for this GPU"
-    if device.has_known_gluon():
-        return "Triton, tuned for this GPU"
-    return f"Triton, tuned for this GPU, but its fastest expert kernels need triton{device.GLUON_RELEASES}"
+    if not device.has_known_gluon():
+        return f"Triton, tuned for this GPU; the faster Gluon kernels need triton{device.GLUON_RELEASES}"
+    if not wants_gluon():
+        return "Triton, tuned for this GPU; MOEPATCH_GLUON turns the faster Gluon kernels off"
+    return "Triton, tuned for this GPU, with Gluon kernels for 16-bit experts whose sides are multiples of 256"
 
 
 def _describe_npus() -> str:

@@ -12,7 +12,7 @@ from moepatch.errors import OptionError
 DEFAULT_GROUPS = ("experts", "router", "rms_norm", "rope", "mlp", "lora", "compat")
 GROUPS = (*DEFAULT_GROUPS, "loss")
 BACKENDS = ("auto", "triton", "npu", "reference")
-VARIABLES = ("MOEPATCH_ENABLE", "MOEPATCH_DISABLE", "MOEPATCH_BACKEND", "MOEPATCH_STRICT")
+VARIABLES = ("MOEPATCH_ENABLE", "MOEPATCH_DISABLE", "MOEPATCH_BACKEND", "MOEPATCH_STRICT", "MOEPATCH_GLUON")
 EXPERT_PARALLEL = "MOEPATCH_EXPERT_PARALLEL"
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
@@ -65,12 +65,18 @@ def resolve(
         strict = _truth(strict, "strict")
     else:
         strict = current.strict if current else switch("MOEPATCH_STRICT")
+    wants_gluon()  # a bad value fails now, and not in the first step
     return Options(on, off, backend, strict, killed="all" in off_by_variable)
 
 
-def switch(variable: str) -> bool:
-    """An on-or-off variable, which is off when unset or empty."""
-    return _truth(word_of(os.environ.get(variable, "")) or "0", variable)
+def switch(variable: str, default: bool = False) -> bool:
+    """An on-or-off variable, which has its default when unset or empty."""
+    return _truth(word_of(os.environ.get(variable, "")) or default, variable)
+
+
+def wants_gluon() -> bool:
+    """Not one of the `Options`: a process keeps its kernels, so that a recomputed forward gives the same bits."""
+    return switch("MOEPATCH_GLUON", default=True)
 
 
 def expert_parallel_degree() -> int:

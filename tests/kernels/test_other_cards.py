@@ -41,6 +41,19 @@ def test_gluon_runs_only_on_hopper_and_known_releases_and_doctor_says_so(release
     monkeypatch.setattr(device, "INTERPRETED", False)
     assert [device.real_gpu(capability, 132).gluon for capability in (89, 90, 100)] == [False, known, False]
     assert (device.GLUON_RELEASES in describe_kernels(9)) != known
+    assert ("with Gluon kernels" in describe_kernels(9)) == known
+
+
+@pytest.mark.parametrize(
+    ("release", "value", "gluon"),
+    [("3.6.0", "0", False), ("3.6.0", ' "Off"\r', False), ("3.6.0", "", True), ("3.8.0", "1", False)],
+)
+def test_the_variable_turns_gluon_off_but_never_forces_it(release, value, gluon, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", release)
+    monkeypatch.setattr(device, "INTERPRETED", False)
+    monkeypatch.setenv("MOEPATCH_GLUON", value)
+    assert {tile.gluon for tile in tiles.expert_tiles(device.real_gpu(90, 132), 2048, 768, 2, False)} == {gluon}
+    assert ("with Gluon kernels" in describe_kernels(9)) == gluon
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_bad_arguments_raise_and_change_nothing(options, message):
     assert moepatch.status().to_dict() == before
 
 
-@pytest.mark.parametrize("name", ["ENABLE", "DISABLE", "BACKEND", "STRICT"])
+@pytest.mark.parametrize("name", ["ENABLE", "DISABLE", "BACKEND", "STRICT", "GLUON"])
 def test_a_bad_variable_is_named(name, monkeypatch):
     monkeypatch.setenv(f"MOEPATCH_{name}", "nonsense")
     with pytest.raises(moepatch.MoepatchError, match=f"MOEPATCH_{name}"):
