@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable
 from functools import wraps
@@ -9,7 +10,9 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
+import moepatch
 from moepatch.patching.site import site_of
 
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
@@ -18,17 +21,18 @@ _thread = threading.local()
 
 
 def opaque(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher]:
-    """Make a launcher the op `moepatch::name` in compiled code. Eager calls skip the dispatcher and its cost.
+    """Make a launcher an op in compiled code. Eager calls skip the dispatcher and its cost.
 
-    The launcher takes positional arguments, a tensor first, and runs with that tensor's device current.
+    The launcher takes positional arguments, a tensor first, and runs with that tensor's device current. The op's name
+    ends in our version: Inductor's cache outlives an upgrade, and its key leaves out the shapes that `fake` gives.
     """
+    name += "_" + re.sub(r"\W", "_", moepatch.__version__)
 
     def decorate(launcher: Launcher) -> Launcher:
         @wraps(launcher)
         def on_device(first: Tensor, *args: Any) -> Any:
-            if first.is_cuda and not hasattr(_thread, "has_context"):
-                first.new_zeros(1)  # TMA needs a CUDA context, which a thread only gets with its first kernel
-                _thread.has_context = True
+            if not getattr(_thread, "has_context", False):
+                _get_context(first)
             if first.is_cuda and first.get_device() != torch.cuda.current_device():
                 with torch.cuda.device(first.device):
                     return launcher(first, *args)
@@ -44,6 +48,13 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher
         return cast(Launcher, call)
 
     return decorate
+
+
+def _get_context(like: Tensor) -> None:
+    """TMA needs a CUDA context, which a thread only gets with its first kernel."""
+    with _disable_current_modes():  # selective checkpointing refuses an op that only its recomputation runs
+        torch.zeros(1, device=like.device)
+    _thread.has_context = like.is_cuda
 
 
 def count(target: str) -> None:

@@ -128,7 +128,7 @@ def backward_down(
     k, tiles = scores.shape[1], _tiles(d_out, z.shape[2], transposed)
     update = _update_back(d_out, adapter, scale, rows, transposed, k)
     dz, d_scores, weighted = back_through_activation(
-        d_out, _dense(down, z.dtype), _small(bias), z, scores, rows, tiles.activation_grad,
+        d_out, _dense(down, z.dtype), _small(bias), _dense(z, z.dtype), scores, rows, tiles.activation_grad,
         depth_last=transposed, interleaved=interleaved, clamp=_clamp(alpha, limit),
         keep_activation=want_matrix or want_factors, update=update,
     )  # fmt: skip
