@@ -19,11 +19,20 @@ DRAW_A_TILE = "atom.relaxed.gpu.global.inc.u32"
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_kernels_build_and_fit(capability):
-    output = succeed("-m", "tests.kernels.cross_build", capability, TRITON_INTERPRET=None, timeout=1200)
-    kernels = [json.loads(line) for line in output.splitlines()]
-    names = {kernel["kernel"] for kernel in kernels}
+    names = build_and_check(capability)
     assert names >= {*PRODUCTS, "_place_kernel", "_rope_kernel", "_swiglu_kernel"}
     assert names & GLUON == (GLUON if capability == 90 and device.has_known_gluon() else set())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not device.has_known_gluon(), reason="needs a Triton that gets the Gluon kernels")
+def test_the_gluon_kernels_alone_build_and_fit():
+    assert build_and_check(90, "plain", "narrow", "transposed_autocast", "lora") >= GLUON
+
+
+def build_and_check(capability, *cases):
+    output = succeed("-m", "tests.kernels.cross_build", capability, *cases, TRITON_INTERPRET=None, timeout=1200)
+    kernels = [json.loads(line) for line in output.splitlines()]
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY[capability] * 1024, kernel
         assert kernel["atomics"] == ([DRAW_A_TILE] if kernel["kernel"] in GLUON else []), kernel
@@ -31,6 +40,7 @@ def test_kernels_build_and_fit(capability):
         if kernel["kernel"] in PRODUCTS | GLUON:
             assert kernel["mma"], kernel
             assert kernel["tma"] == (capability == 90), kernel
+    return {kernel["kernel"] for kernel in kernels}
 
 
 @pytest.mark.parametrize(
