@@ -85,6 +85,9 @@ def describe(kernel):
     facts["atomics"] = sorted(set(re.findall(r"\b(?:atom|red)\.\S*global\S*|cp\.reduce\S*", ptx)))
     ttgir = kernel.asm["ttgir"]
     facts["barriers_left"] = ttgir.count("ttng.init_barrier") - ttgir.count("ttng.inval_barrier")
+    # What comes last before each run of tensor-core instructions: the wait for their operands, or a proxy fence.
+    events = " ".join(re.findall(r"mbarrier\.try_wait|fence\.proxy\.async|wgmma\.mma_async", ptx))
+    facts["unfenced_gathers"] = bool(re.search(r"cp\.async\.c[ag]", ptx)) and "try_wait wgmma" in events
     print(json.dumps({**facts, "mma": "mma" in ptx}), flush=True)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from moepatch.cuda.hopper import queues
 from moepatch.cuda.hopper.held import ROW_LAYOUT, afresh, hold
@@ -23,6 +23,8 @@ _NOWHERE = gl.constexpr(2**30)
 def _step(ring, count, total, later, GROUP: gl.constexpr, FORM: gl.constexpr):
     """Starts this step's product, and frees the stage of the one before."""
     left, right = factors(ring, wait_full(ring, count), GROUP, FORM[0], FORM[1])
+    if FORM[2]:
+        fence_async_shared()  # the gatherer writes through the generic proxy, and the tensor cores read through another
     total = warpgroup_mma_wait(1, (warpgroup_mma(left, right, total, use_acc=later, is_async=True),))
     release(ring, count - 1, later)
     return afresh(count + 1), total
@@ -47,7 +49,8 @@ def multiplier(
 ):  # fmt: skip
     """STEPS is that of every tile, or `None` if they differ, which allows only one phase to a round.
 
-    FORM says, of its own boxes and of the shared ones, whether the reduction runs along their last axis.
+    FORM says, of its own boxes and of the shared ones, whether the reduction runs along their last axis; and then
+    whether its own are gathered.
     """
     desk, total = (boxes, 2 * GROUP, barriers.index(GROUP)), gl.zeros([BOX, 4 * BOX], gl.float32, _SUM_LAYOUT)
     held, at, count, tiles = hold(total, boxes.dtype), (gl.to_tensor(_NOWHERE), gl.to_tensor(0)), 0, 1

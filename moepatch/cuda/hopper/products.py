@@ -110,7 +110,7 @@ def _rows_kernel(
         _copier, (source, w, narrow, factor, K, DEPTH, WIDTH, RANK, DEPTH_LAST, GATED),
         None if K is None else _gatherer, (source, K, DEPTH, RANK),
         then, (out, z, height, dz, scores, d_score_terms, slot_of_row, WIDTH),
-        2 if GATED else 4, 4 if GATED else 1 if dz is None else 8, STEPS, (True, DEPTH_LAST),
+        2 if GATED else 4, 4 if GATED else 1 if dz is None else 8, STEPS, (True, DEPTH_LAST, K is not None),
     )  # fmt: skip
 
 

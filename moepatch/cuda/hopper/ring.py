@@ -104,7 +104,7 @@ def token_box(source, slots, box, K: gl.constexpr, WIDTH: gl.constexpr):
 
 @gluon.jit
 def gather(ring, stage, group, pointers, real):
-    """Padding reads as zeros. Only the stage's barrier stands between this and the product: see docs/kernels.md."""
+    """Padding reads as zeros."""
     async_load(ring[0].index(2 * stage + group), pointers, real)
 
 

@@ -84,7 +84,7 @@ def _sums_kernel(
     run(
         out.dtype, _planner, (slot_of_row, first_row, counts, E, WIDTH, H, HIDDEN_FIRST),
         _copier, (sorted_rows,), _gatherer, (tokens, K, H),
-        finish.store if HIDDEN_FIRST else finish.store_transposed, (out,), 4, 1, None, (False, False),
+        finish.store if HIDDEN_FIRST else finish.store_transposed, (out,), 4, 1, None, (False, False, True),
     )  # fmt: skip
 
 
