@@ -46,13 +46,16 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, n
     device, constants = gpu.get_current_device(), args[count:]
     kinds, values = [device, num_warps, num_stages, constants], []
     for value in args[:count]:
-        if isinstance(value, Tensor):
-            dtype, value = value.dtype, value.data_ptr()
-            kinds.append((dtype, value % 16 == 0))
+        if value is None:
+            kinds.append(None)
+        elif isinstance(value, Tensor):
+            kinds.append(value.dtype)
+            value = value.data_ptr()
+            kinds.append(value % 16 == 0)
         else:
             kinds.append(_kind(value))
         values.append(value)
-    key = tuple(kinds)
+    key = tuple(kinds)  # True equals 1, but a flag only ever follows a dtype
     compiled = variants.get(key)
     if compiled is None:
         variants[key] = _through_triton(kernel, grid, args, num_warps, num_stages)
@@ -74,7 +77,7 @@ def _kind(value: Any) -> Any:
     """At least all that Triton specialises on. Where it does not, a second key leads to the same compiled kernel."""
     kind = type(value)
     if kind is int:
-        return value == 1, value % 16 == 0, -(2**31) <= value < 2**31
+        return (value == 1) + 2 * (value % 16 == 0) + 4 * (-(2**31) <= value < 2**31)
     if kind is tuple:
         return tuple([_kind(item) for item in value])
     if kind is float or value is None:

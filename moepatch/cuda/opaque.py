@@ -17,6 +17,9 @@ from moepatch.patching.site import site_of
 
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
 
+UNWANTED: Any = None
+"""Among a launcher's results, one that nobody asked for. Compiled code gets an empty tensor, as an op has no `None`."""
+
 _thread = threading.local()
 
 
@@ -39,7 +42,8 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher
             return launcher(first, *args)
 
         schema = torch.library.infer_schema(launcher, mutates_args=())
-        torch.library.custom_op(f"moepatch::{name}", on_device, mutates_args=(), schema=schema).register_fake(fake)
+        definition = torch.library.custom_op(f"moepatch::{name}", _filled(on_device), mutates_args=(), schema=schema)
+        definition.register_fake(_filled(fake))
         op = getattr(torch.ops.moepatch, name).default
 
         def call(*args: Any) -> Any:
@@ -48,6 +52,17 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher
         return cast(Launcher, call)
 
     return decorate
+
+
+def _filled(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def tensors_only(first: Tensor, *args: Any) -> Any:
+        results = function(first, *args)
+        if isinstance(results, Tensor):
+            return results
+        return type(results)([first.new_empty(0) if result is UNWANTED else result for result in results])
+
+    return tensors_only
 
 
 def _get_context(like: Tensor) -> None:
@@ -62,7 +77,12 @@ def count(target: str) -> None:
     site_of(target).count_call("triton")
 
 
-def as_rows(tensor: Tensor) -> Tensor:
-    """[..., D] as [rows, D] with adjacent channels; a view where the strides allow it."""
-    rows = tensor.reshape(-1, tensor.shape[-1])
-    return rows if rows.stride(1) == 1 else rows.contiguous()
+def as_rows(tensor: Tensor | None) -> tuple[Tensor | None, int]:
+    """[..., D] as evenly spaced rows with adjacent channels, and their stride. It is a copy only if it has to be."""
+    if tensor is None:
+        return None, 0
+    width = tensor.shape[-1]
+    if tensor.is_contiguous():
+        return tensor, width
+    rows = tensor.reshape(-1, width)
+    return (rows, rows.stride(0)) if rows.stride(1) == 1 else (rows.contiguous(), width)

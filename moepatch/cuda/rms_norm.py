@@ -12,7 +12,7 @@ from torch import Tensor
 from moepatch.cuda.device import gpu_of
 from moepatch.cuda.guards import incoming, needs_backward, refuse_overwritten, watch
 from moepatch.cuda.launch import ceil_div, launch
-from moepatch.cuda.opaque import as_rows, count, opaque
+from moepatch.cuda.opaque import UNWANTED, as_rows, count, opaque
 from moepatch.cuda.tiles import norm_backward_tile, whole_rows
 from moepatch.ops.rms_norm import NormStyle, result_dtype
 
@@ -100,13 +100,12 @@ def _forward(
 ) -> Tensor:  # fmt: skip
     count(target)
     out = _empty_result(x, weight, gate, dtype)
-    x, gate = as_rows(x), None if gate is None else as_rows(gate)
-    height, width = x.shape
-    group = group_size or width
+    (rows, x_stride), (gate, gate_stride), width = as_rows(x), as_rows(gate), x.shape[-1]
+    height, group = x.numel() // width, group_size or width
     tile = whole_rows(group)
     launch(
         _forward_kernel, (ceil_div(height, tile.rows), width // group),
-        x, weight.contiguous(), gate, out, height, x.stride(0), 0 if gate is None else gate.stride(0), eps,
+        rows, weight.contiguous(), gate, out, height, x_stride, gate_stride, eps,
         width, group, round_first, zero_centered, gate_kind, tile.rows, tile.cols, num_warps=tile.warps,
     )  # fmt: skip
     return out
@@ -115,8 +114,8 @@ def _forward(
 def _fake_backward(
     d_out: Tensor, x: Tensor, weight: Tensor, gate: Tensor | None, want_weight: bool, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    d_gate = x.new_empty(0) if gate is None else gate.new_empty(x.shape)
-    return x.new_empty(x.shape), weight.new_empty(weight.shape if want_weight else 0), d_gate
+    d_weight = weight.new_empty(weight.shape) if want_weight else UNWANTED
+    return x.new_empty(x.shape), d_weight, UNWANTED if gate is None else gate.new_empty(x.shape)
 
 
 @opaque("rms_norm_backward", _fake_backward)
@@ -125,17 +124,16 @@ def _backward(
     zero_centered: bool, group_size: int | None, gate_kind: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     d_x, d_weight, d_gate = _fake_backward(d_out, x, weight, gate, False)
-    d_out, x, gate = as_rows(d_out), as_rows(x), None if gate is None else as_rows(gate)
-    height, width = x.shape
-    group = group_size or width
+    (grads, d_out_stride), (rows, x_stride), (gate, gate_stride) = as_rows(d_out), as_rows(x), as_rows(gate)
+    width = x.shape[-1]
+    height, group = x.numel() // width, group_size or width
     tile, stages, programs = norm_backward_tile(gpu_of(x), group, max(x.itemsize, d_out.itemsize))
     programs = min(programs, ceil_div(height, tile.rows))
     # Each program sums its own rows, and the parts are added in a fixed order: no atomics.
     parts = x.new_empty((programs, width), dtype=torch.float32) if want_weight else None
     launch(
         _backward_kernel, (programs, width // group),
-        x, weight.contiguous(), gate, d_out, d_x, parts, None if gate is None else d_gate,
-        height, x.stride(0), 0 if gate is None else gate.stride(0), d_out.stride(0), eps,
+        rows, weight.contiguous(), gate, grads, d_x, parts, d_gate, height, x_stride, gate_stride, d_out_stride, eps,
         width, group, zero_centered, gate_kind, tile.rows, tile.cols, stages, num_warps=tile.warps,
     )  # fmt: skip
     return d_x, d_weight if parts is None else parts.sum(0).to(weight.dtype), d_gate

@@ -40,13 +40,13 @@ def _swiglu_kernel(
 def _launch(
     gate: Tensor, up: Tensor, out: Tensor | None, d_out: Tensor | None, d_gate: Tensor | None, d_up: Tensor | None
 ) -> None:
-    gate, up, d_out = as_rows(gate), as_rows(up), None if d_out is None else as_rows(d_out)
-    height, width = gate.shape
-    tile = row_pieces(width)
+    width = gate.shape[-1]
+    height, tile = gate.numel() // width, row_pieces(width)
+    (gates, gate_stride), (ups, up_stride), (d_out, d_out_stride) = as_rows(gate), as_rows(up), as_rows(d_out)
     launch(
         _swiglu_kernel, (ceil_div(height, tile.rows) * ceil_div(width, tile.cols),),
-        gate, up, out, d_out, d_gate, d_up, height, gate.stride(0), up.stride(0),
-        0 if d_out is None else d_out.stride(0), width, tile.rows, tile.cols, num_warps=tile.warps,
+        gates, ups, out, d_out, d_gate, d_up, height, gate_stride, up_stride, d_out_stride,
+        width, tile.rows, tile.cols, num_warps=tile.warps,
     )  # fmt: skip
 
 

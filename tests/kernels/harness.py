@@ -22,6 +22,12 @@ def randn(*shape, dtype=torch.float32, scale=1.0):
     return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
 
 
+def in_every_layout():
+    """Tensors of one shape: contiguous, with two other row strides, with all rows the same, and with no row stride."""
+    sliced = [randn(3, 7, width)[..., :48] for width in (64, 96)]
+    return [randn(3, 7, 48), *sliced, randn(48).expand(3, 7, 48), randn(48, 7, 3).permute(2, 1, 0)]
+
+
 def relative_error(got, truth, dims=None):
     error, size = (torch.linalg.vector_norm(t, dim=dims) for t in (got.double() - truth, truth.double()))
     return torch.where(error == 0, 0, error / size)
@@ -46,7 +52,7 @@ def differentiate(function, inputs, upstream=None):
     return [*(out.detach() for out in outputs), *grads], upstream
 
 
-def assert_matches(op, reference, inputs, *, per_expert=(), autocast=None):
+def assert_matches(op, reference, inputs, *, per_expert=(), autocast=None, upstream=None):
     """`op(site, *inputs)` against `reference(*inputs)` in fp64, for the outputs and every gradient.
 
     fp32 must be within 1e-4. With a 16-bit dtype involved, the limit is 1.5 times the reference's own error in it.
@@ -54,7 +60,7 @@ def assert_matches(op, reference, inputs, *, per_expert=(), autocast=None):
     """
     site = new_site()
     with torch.autocast(DEVICE.type, autocast, enabled=autocast is not None):
-        ours, upstream = differentiate(lambda *tensors: op(site, *tensors), inputs)
+        ours, upstream = differentiate(lambda *tensors: op(site, *tensors), inputs, upstream)
         stock, _ = differentiate(reference, inputs, upstream)
     assert site.calls == {"triton": 1}
     truth, _ = differentiate(reference, [tensor.double() for tensor in inputs], upstream)

@@ -4,7 +4,7 @@ import torch
 from moepatch import ops
 from moepatch.ops import NormStyle
 from moepatch.ops.rms_norm import reference
-from tests.kernels.harness import assert_matches, new_site, randn
+from tests.kernels.harness import assert_matches, in_every_layout, new_site, randn
 from tests.machine import DTYPES, GPU, HALF
 
 STYLES = {
@@ -53,6 +53,17 @@ def test_strided_inputs():
     check(randn(3, 7, 4, 128)[..., 64:])
     check(randn(3, 7, 4, 64).transpose(1, 2))
     check(randn(64, 9).T)
+
+
+@pytest.mark.parametrize("first", range(5))
+def test_input_gate_and_gradient_each_have_their_own_strides(first):
+    (x, gate, grad), style = (in_every_layout() * 2)[first : first + 3], STYLES["silu_gate"]
+    assert_matches(
+        lambda site, x, weight, gate: ops.rms_norm(site, x, weight, 1e-3, style, gate),
+        lambda x, weight, gate: reference(x, weight, 1e-3, style, gate),
+        [x, randn(48), gate],
+        upstream=[grad],
+    )
 
 
 def test_zero_and_huge_rows():

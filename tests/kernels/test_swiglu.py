@@ -2,7 +2,7 @@ import pytest
 
 from moepatch import ops
 from moepatch.ops.swiglu import reference
-from tests.kernels.harness import assert_matches, randn
+from tests.kernels.harness import assert_matches, in_every_layout, randn
 from tests.machine import DTYPES, GPU
 
 
@@ -19,6 +19,12 @@ def test_other_shapes(shape):
 
 def test_halves_of_one_tensor():
     assert_matches(ops.swiglu, reference, list(randn(37, 96).chunk(2, 1)))
+
+
+@pytest.mark.parametrize("first", range(5))
+def test_gate_up_and_gradient_each_have_their_own_strides(first):
+    gate, up, grad = (in_every_layout() * 2)[first : first + 3]
+    assert_matches(ops.swiglu, reference, [gate, up], upstream=[grad])
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -2,8 +2,7 @@
 
 Between forward and backward only the input, the pre-activations z and the order are kept; and for each LoRA adapter,
 its projection's input taken onto the rank. The backward is in two passes so that z can be freed before the larger
-weight gradient is allocated. A result that is not wanted comes back as an empty tensor, since a `torch.library` op
-cannot return `None`.
+weight gradient is allocated.
 """
 
 from __future__ import annotations
@@ -19,7 +18,7 @@ from moepatch.cuda.experts.combine import combine
 from moepatch.cuda.experts.low_rank import Update, factor_grad, narrow_rows
 from moepatch.cuda.experts.sort import Order, empty_order, sort_slots
 from moepatch.cuda.experts.weight_grads import bias_grad
-from moepatch.cuda.opaque import count, opaque
+from moepatch.cuda.opaque import UNWANTED, count, opaque
 from moepatch.cuda.tiles import ExpertTiles, expert_tiles
 from moepatch.ops import Clamp
 
@@ -47,8 +46,8 @@ def _clamp(alpha: float | None, limit: float | None) -> Clamp | None:
     return None if alpha is None or limit is None else Clamp(alpha, limit)
 
 
-def _like(tensor: Tensor | None, wanted: bool, fallback: Tensor) -> Tensor:
-    return tensor.new_empty(tensor.shape) if wanted and tensor is not None else fallback.new_empty(0)
+def _like(tensor: Tensor | None, wanted: bool) -> Tensor:
+    return tensor.new_empty(tensor.shape) if wanted and tensor is not None else UNWANTED
 
 
 def _fake_forward(
@@ -111,7 +110,7 @@ def _fake_backward_down(
 ) -> list[Tensor]:  # fmt: skip
     dz = z.new_empty((z.shape[1], 2 * z.shape[2]))
     d_factors = [factor.new_empty(factor.shape) for factor in adapter[:2] if want_factors]
-    return [dz, scores.new_empty(scores.shape), _like(down, want_matrix, z), _like(bias, want_bias, z), *d_factors]
+    return [dz, scores.new_empty(scores.shape), _like(down, want_matrix), _like(bias, want_bias), *d_factors]
 
 
 @opaque("experts_backward_down", _fake_backward_down)
@@ -135,9 +134,9 @@ def backward_down(
     d_down = (
         matrix_grad(weighted, d_out, rows, k, tiles.down_grad, down.dtype, hidden_first=not transposed)
         if want_matrix
-        else z.new_empty(0)
+        else UNWANTED
     )
-    d_bias = bias_grad(d_out, scores, rows, bias.dtype) if want_bias and bias is not None else z.new_empty(0)
+    d_bias = bias_grad(d_out, scores, rows, bias.dtype) if want_bias and bias is not None else UNWANTED
     grads = [dz, d_scores, d_down, d_bias]
     if want_factors and update is not None:
         grads.append(factor_grad(update.narrow, weighted, rows, rank_last=transposed))
@@ -150,7 +149,7 @@ def _fake_backward_up(
     scale: float, k: int, transposed: bool, want_input: bool, want_matrix: bool, want_bias: bool, want_factors: bool,
 ) -> list[Tensor]:  # fmt: skip
     d_factors = [factor.new_empty(factor.shape) for factor in adapter[:2] if want_factors]
-    return [_like(x, want_input, dz), _like(gate_up, want_matrix, dz), _like(bias, want_bias, dz), *d_factors]
+    return [_like(x, want_input), _like(gate_up, want_matrix), _like(bias, want_bias), *d_factors]
 
 
 @opaque("experts_backward_up", _fake_backward_up)
@@ -168,13 +167,13 @@ def backward_up(
         dx = combine(d_rows, None, rows, k, x.dtype)
         del d_rows
     else:
-        dx = dz.new_empty(0)
+        dx = UNWANTED
     d_gate_up = (
         matrix_grad(dz, x, rows, k, tiles.gate_up_grad, gate_up.dtype, hidden_first=transposed)
         if want_matrix
-        else dz.new_empty(0)
+        else UNWANTED
     )
-    d_bias = bias_grad(dz, None, rows, bias.dtype) if want_bias and bias is not None else dz.new_empty(0)
+    d_bias = bias_grad(dz, None, rows, bias.dtype) if want_bias and bias is not None else UNWANTED
     grads = [dx, d_gate_up, d_bias]
     if want_factors and update is not None:
         grads.append(factor_grad(update.narrow, x, rows, rank_last=transposed, k=k))
