@@ -15,8 +15,8 @@ from moepatch.patching.options import wants_gluon
 
 INTERPRETED = not isinstance(tl.sigmoid, JITFunction)
 """Triton reads TRITON_INTERPRET as it is imported; setting the variable later changes nothing that we can use."""
-GLUON_RELEASES = ">=3.6,<3.8"
-"""Gluon is experimental and leaves all synchronisation to us. A release gets it once the stress tests pass with it."""
+GLUON_RELEASES = ">=3.6,<3.9"
+"""Gluon is experimental and leaves all synchronisation to us. A release gets it only after the stress tests."""
 
 
 class Gpu(NamedTuple):

@@ -37,6 +37,7 @@ def build_and_check(capability, *cases):
         assert kernel["shared"] <= SHARED_MEMORY[capability] * 1024, kernel
         assert kernel["atomics"] == ([DRAW_A_TILE] if kernel["kernel"] in GLUON else []), kernel
         assert kernel["barriers_left"] == 0, kernel  # a stale one is written back when processes take turns
+        assert not (kernel["kernel"] in GLUON and kernel["unfenced_gathers"]), kernel
         if kernel["kernel"] in PRODUCTS | GLUON:
             assert kernel["mma"], kernel
             assert kernel["tma"] == (capability == 90), kernel
@@ -44,7 +45,7 @@ def build_and_check(capability, *cases):
 
 
 @pytest.mark.parametrize(
-    ("release", "known"), [("3.6.0", True), ("3.7.1+git1234", True), ("3.8.0.dev0", False), ("3.10.0", False)]
+    ("release", "known"), [("3.6.0", True), ("3.8.0+git1234", True), ("3.9.0.dev0", False), ("3.10.0", False)]
 )
 def test_gluon_runs_only_on_hopper_and_known_releases_and_doctor_says_so(release, known, monkeypatch):
     monkeypatch.setattr(triton, "__version__", release)
@@ -56,7 +57,7 @@ def test_gluon_runs_only_on_hopper_and_known_releases_and_doctor_says_so(release
 
 @pytest.mark.parametrize(
     ("release", "value", "gluon"),
-    [("3.6.0", "0", False), ("3.6.0", ' "Off"\r', False), ("3.6.0", "", True), ("3.8.0", "1", False)],
+    [("3.6.0", "0", False), ("3.6.0", ' "Off"\r', False), ("3.6.0", "", True), ("3.9.0", "1", False)],
 )
 def test_the_variable_turns_gluon_off_but_never_forces_it(release, value, gluon, monkeypatch):
     monkeypatch.setattr(triton, "__version__", release)
