@@ -1,9 +1,9 @@
 """The experts layer with the same weights and routing: stock, Liger, SonicMoE, moepatch and the cuBLAS ceiling.
 
-usage: pip install liger-kernel sonic-moe==0.1.2.post1; python -m benchmarks.peers [--json FILE]
+usage: python -m benchmarks.peers [--json FILE]
 
-Both peers compile and tune themselves on first use, which takes minutes. Without a GPU,
-`--model tiny --tokens 64 --without Liger SonicMoE` checks that the script works.
+docs/performance.md says how to install the peers. Both compile and tune themselves on first use, which takes minutes.
+Without a GPU, `--model tiny --tokens 64 --without Liger SonicMoE` checks that the script works.
 """
 
 from __future__ import annotations
