@@ -8,9 +8,11 @@ import sys
 
 import pytest
 import torch
+import triton
 
 from moepatch import ops
 from moepatch.ops import NormStyle, RopeStyle
+from moepatch.patching.gates import satisfies
 from tests.kernels.harness import Layer, assert_same_bits, new_site
 from tests.kernels.test_on_gpu import BF16, REAL, big
 from tests.machine import ROOT, environment
@@ -206,8 +208,10 @@ def test_eight_processes_start_on_one_empty_cache(tmp_path):
 def test_memcheck_finds_no_error():
     """Without the caching allocator every tensor is an allocation of its own, whose ends the tool knows."""
     command = ["compute-sanitizer", "--tool", "memcheck", "--error-exitcode", "1", "--kernel-name", "regex=^_[a-z]"]
-    # From 3.8 Triton's loader tries an attribute that older drivers refuse. A call that it needs raises if it fails.
-    command += ["--report-api-errors", "no", sys.executable, "-m", "tests.kernels.awkward_calls"]
+    if satisfies(triton.__version__, ">=3.8"):
+        # Its loader tries an attribute that older drivers refuse. A call that it needs raises if it fails.
+        command += ["--report-api-errors", "no"]
+    command += [sys.executable, "-m", "tests.kernels.awkward_calls"]
     variables = environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1)
     result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, timeout=1200)
     assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout + result.stderr
