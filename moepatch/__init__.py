@@ -10,7 +10,7 @@ from types import ModuleType
 from moepatch.api import apply, attach, linear_log_probs, patched, register_family, revert, status
 from moepatch.errors import FallbackError, KernelError, MoepatchError, MoepatchWarning, OptionError, PatchError
 
-__version__ = "0.3.1"
+__version__ = "0.4.0"
 
 __all__ = [
     "FallbackError",

@@ -27,8 +27,9 @@ if TYPE_CHECKING:
 
 
 def _publish() -> None:
-    idle = _manifest.options is None and not _parallel
-    records.publish(None if idle else Status(*_snapshot(), _unreached or None, _sharded(None))._report())
+    with _manifest.lock:
+        idle = _manifest.options is None and not _parallel
+        records.publish(None if idle else Status(*_snapshot(), _unreached or None, _sharded(None))._report())
 
 
 def _snapshot() -> tuple[Options | None, list[PatchStatus]]:
@@ -42,11 +43,11 @@ def _sharded(model: Module | None) -> list[Sharded]:
     return [vars(m)[_PARALLEL].describe(name) for name, m in model.named_modules() if _PARALLEL in vars(m)]
 
 
-def _not_reached(model: Module, *, attached: bool = False) -> list[Unreached]:
+def _not_reached(model: Module) -> list[Unreached]:
     """Expert-parallel modules run the kernels by themselves, and need no patch."""
     from moepatch.hf import reach
 
-    found = reach.unreached(model, _manifest, attached=attached)
+    found = reach.unreached(model, _manifest)
     parallel = {sharded.module for sharded in _sharded(model)}
     return [module for module in found if module.module not in parallel]
 
@@ -113,7 +114,7 @@ def _check_expert_parallel(options: Options) -> None:
 
 
 def revert() -> None:
-    """Undo every patch and forget the options. Do not call it between a checkpointed forward and its backward."""
+    """Undo every patch and forget the options."""
     _configure(None)
 
 
@@ -131,17 +132,17 @@ def patched(
 
 
 def attach(model: Module) -> Status:
-    """Reach the forwards that were captured on this model's modules before `apply()`; `revert()` undoes it.
+    """Check that the patches reach this model: a module that they do not gives a warning, or `PatchError` when strict.
 
-    `device_map`, tensor parallelism and some releases' output recording capture them. Modules that remain out of
-    reach give a warning, or `PatchError` when strict.
+    It also points the forwards that were captured on the model's modules before `apply()` straight at the patches,
+    until `revert()`.
     """
     from moepatch.hf import reach
 
     with _manifest.lock:
         if _manifest.options is None:
             raise PatchError("attach(model) needs moepatch.apply() first")
-        missed = [module for module in _not_reached(model, attached=True) if not module.expected]
+        missed = [module for module in _not_reached(model) if not module.expected]
         if missed:
             first = missed[0]
             message = f"{len(missed)} modules stay unpatched, such as {first.module or 'the model'}: {first.reason}"

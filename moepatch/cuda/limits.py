@@ -10,7 +10,6 @@ import torch
 import triton
 from packaging.version import Version
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from moepatch.cuda.device import INTERPRETED
 from moepatch.ops.dispatch import product_dtype
@@ -27,10 +26,6 @@ def declines(op: str, tensors: list[Tensor], args: tuple[Any, ...]) -> str | Non
     reason = _device_problem(x.device.type, x.device.index)
     if reason is not None:
         return reason
-    if torch._C._are_functorch_transforms_active():
-        return "the kernels do not support torch.func transforms"
-    if not torch.compiler.is_compiling() and (tracer := _tracer()):
-        return f"{tracer} cannot see into the kernels"
     if INTERPRETED and (product_dtype(x) == torch.bfloat16 or any(t.dtype == torch.bfloat16 for t in tensors)):
         return "Triton's interpreter computes bfloat16 wrongly; use float32 or float16 there"
     if _expert_count(op, args) > MAX_EXPERTS:
@@ -40,14 +35,6 @@ def declines(op: str, tensors: list[Tensor], args: tuple[Any, ...]) -> str | Non
     if op == "rope" and torch.is_grad_enabled() and (tensors[-2].requires_grad or tensors[-1].requires_grad):
         return "cos or sin needs a gradient"
     return None
-
-
-def _tracer() -> str | None:
-    if forward_ad._current_level >= 0:
-        return "forward-mode AD"
-    if torch.jit.is_tracing():
-        return "torch.jit.trace"
-    return None if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is None else "make_fx"
 
 
 def _expert_count(op: str, args: tuple[Any, ...]) -> int:

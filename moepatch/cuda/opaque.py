@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 import moepatch
+from moepatch.errors import KernelError
 from moepatch.patching.site import site_of
 
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
@@ -75,6 +76,12 @@ def _get_context(like: Tensor) -> None:
 def count(target: str) -> None:
     """Forward launchers count themselves, so that compiled calls and recomputations are counted too."""
     site_of(target).count_call("triton")
+
+
+def refuse_freed(weight: Tensor) -> None:
+    """For a backward. A kernel would read whatever lies at the null address, and lose the device's context."""
+    if not weight.untyped_storage().nbytes():
+        raise KernelError("a weight's memory was freed after the forward, and the backward needs it")
 
 
 def as_rows(tensor: Tensor | None) -> tuple[Tensor | None, int]:

@@ -10,11 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from moepatch.cuda.device import gpu_of
-from moepatch.cuda.guards import incoming, needs_backward, refuse_overwritten, watch
 from moepatch.cuda.launch import ceil_div, launch
-from moepatch.cuda.opaque import UNWANTED, as_rows, count, opaque
+from moepatch.cuda.opaque import UNWANTED, as_rows, count, opaque, refuse_freed
 from moepatch.cuda.tiles import norm_backward_tile, whole_rows
-from moepatch.ops.rms_norm import NormStyle, result_dtype
+from moepatch.ops.backward import incoming, needs_definition, through_definition
+from moepatch.ops.rms_norm import NormStyle, reference, result_dtype, weight_for_backward
+from moepatch.ops.saving import can_hold, needs_backward
 
 
 @triton.jit
@@ -42,19 +43,25 @@ def _open_gate(gate, GATE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["height"])
 def _forward_kernel(
-    x, weight, gate, out, height, x_stride, gate_stride, eps,
+    x, weight, gate, out, x_copy, gate_copy, height, x_stride, gate_stride, eps,
     WIDTH: tl.constexpr, GROUP: tl.constexpr, ROUND_FIRST: tl.constexpr, ZERO_CENTERED: tl.constexpr,
     GATE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     lanes = tl.arange(0, COLS)[None, :]
     cols, inside = tl.program_id(1) * GROUP + lanes, (rows < height) & (lanes < GROUP)
-    unit, _ = _normalize(tl.load(x + rows * x_stride + cols, mask=inside, other=0.0).to(tl.float32), eps, GROUP)
+    values = tl.load(x + rows * x_stride + cols, mask=inside, other=0.0)
+    if x_copy is not None:
+        tl.store(x_copy + rows * WIDTH + cols, values, mask=inside)
+    unit, _ = _normalize(values.to(tl.float32), eps, GROUP)
     if ROUND_FIRST:
         unit = unit.to(x.dtype.element_ty).to(tl.float32)
     y = unit * _scale(weight, cols, lanes < GROUP, ZERO_CENTERED)
     if gate is not None:
-        factor, _slope = _open_gate(tl.load(gate + rows * gate_stride + cols, mask=inside).to(tl.float32), GATE)
+        gates = tl.load(gate + rows * gate_stride + cols, mask=inside)
+        if gate_copy is not None:
+            tl.store(gate_copy + rows * WIDTH + cols, gates, mask=inside)
+        factor, _slope = _open_gate(gates.to(tl.float32), GATE)
         y *= factor
     tl.store(out + rows * WIDTH + cols, y, mask=inside)
 
@@ -89,26 +96,30 @@ def _backward_kernel(
         tl.store(part, tl.sum(d_weight, 0, keep_dims=True), mask=lanes < GROUP)
 
 
-def _empty_result(x: Tensor, weight: Tensor, gate: Tensor | None, dtype: torch.dtype, *_: Any) -> Tensor:
-    return x.new_empty(x.shape, dtype=dtype)
+def _empty_results(
+    x: Tensor, weight: Tensor, gate: Tensor | None, dtype: torch.dtype, copy: bool, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    gate_copy = gate.new_empty(x.shape) if copy and gate is not None else UNWANTED
+    return x.new_empty(x.shape, dtype=dtype), x.new_empty(x.shape) if copy else UNWANTED, gate_copy
 
 
-@opaque("rms_norm_forward", _empty_result)
+@opaque("rms_norm_forward", _empty_results)
 def _forward(
-    x: Tensor, weight: Tensor, gate: Tensor | None, dtype: torch.dtype, eps: float,
+    x: Tensor, weight: Tensor, gate: Tensor | None, dtype: torch.dtype, copy: bool, eps: float,
     round_first: bool, zero_centered: bool, group_size: int | None, gate_kind: str | None, target: str,
-) -> Tensor:  # fmt: skip
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """The result and, with `copy`, copies of x and the gate, which cost a write each and no read."""
     count(target)
-    out = _empty_result(x, weight, gate, dtype)
+    results = _empty_results(x, weight, gate, dtype, copy)
     (rows, x_stride), (gate, gate_stride), width = as_rows(x), as_rows(gate), x.shape[-1]
     height, group = x.numel() // width, group_size or width
     tile = whole_rows(group)
     launch(
         _forward_kernel, (ceil_div(height, tile.rows), width // group),
-        rows, weight.contiguous(), gate, out, height, x_stride, gate_stride, eps,
+        rows, weight.contiguous(), gate, *results, height, x_stride, gate_stride, eps,
         width, group, round_first, zero_centered, gate_kind, tile.rows, tile.cols, num_warps=tile.warps,
     )  # fmt: skip
-    return out
+    return results
 
 
 def _fake_backward(
@@ -123,6 +134,7 @@ def _backward(
     d_out: Tensor, x: Tensor, weight: Tensor, gate: Tensor | None, want_weight: bool, eps: float,
     zero_centered: bool, group_size: int | None, gate_kind: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    refuse_freed(weight)
     d_x, d_weight, d_gate = _fake_backward(d_out, x, weight, gate, False)
     (grads, d_out_stride), (rows, x_stride), (gate, gate_stride) = as_rows(d_out), as_rows(x), as_rows(gate)
     width = x.shape[-1]
@@ -140,26 +152,51 @@ def _backward(
 
 
 class _RmsNorm(torch.autograd.Function):
+    """It saves copies of x and the gate, as eager code does, so that `x += f(norm(x))` works.
+
+    The copies are also results. That ties them into the graph, which a second derivative needs.
+    """
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, gate: Tensor | None, eps: float, style: NormStyle, target: str
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight, gate)
-        watch(ctx, x, gate)
-        ctx.settings = (eps, style.zero_centered, style.group_size, style.gate)
-        return _forward(x, weight, gate, result_dtype(x, weight, style), eps, *style, target)
+    ) -> tuple[Tensor, ...]:
+        copy = not torch.compiler.is_compiling()
+        results = _forward(x, weight, gate, result_dtype(x, weight, style), copy, eps, *style, target)
+        ctx.eps, ctx.style, ctx.target = eps, tuple(style), target
+        if not copy:
+            ctx.save_for_backward(x, weight, gate)
+            return results[:1]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(results[1], weight, results[2])
+        ctx.forward_weight = weight.data if can_hold(weight) else None
+        return results
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        d_out = incoming(d_out)
-        refuse_overwritten(ctx)
-        x, weight, gate = ctx.saved_tensors
-        want_weight = ctx.needs_input_grad[1]
-        d_x, d_weight, d_gate = _backward(d_out, x, weight, gate, want_weight, *ctx.settings)
-        return d_x, d_weight if want_weight else None, None if gate is None else d_gate, None, None, None
+    def backward(ctx: Any, d_out: Tensor | None, *d_copies: Tensor | None) -> tuple[Tensor | None, ...]:
+        grads: list[Any] = [None, None, None] if d_out is None else _gradients(ctx, incoming(d_out))
+        for at, d_copy in zip((0, 2), d_copies, strict=False):
+            if d_copy is not None:
+                grads[at] = d_copy if grads[at] is None else grads[at] + d_copy
+        return *grads, None, None, None
+
+
+def _gradients(ctx: Any, d_out: Tensor) -> list[Any]:
+    (x, weight, gate), style = ctx.saved_tensors, NormStyle(*ctx.style)
+    if not torch.compiler.is_compiling() and (weight.shape != x.shape[-1:] or weight.device != x.device):
+        weight = ctx.forward_weight  # `weight.data` has been freed or offloaded
+    if needs_definition(ctx.target, d_out):
+
+        def definition(x: Tensor, weight: Tensor, gate: Tensor | None) -> Tensor:
+            return reference(x, weight, ctx.eps, style, gate)
+
+        return through_definition(definition, (x, weight, gate), ctx.needs_input_grad[:3], [d_out])
+    want_weight = ctx.needs_input_grad[1]
+    d_x, d_weight, d_gate = _backward(d_out, x, weight, gate, want_weight, ctx.eps, *ctx.style[1:])
+    return [d_x, d_weight if want_weight else None, None if gate is None else d_gate]
 
 
 def rms_norm(target: str, x: Tensor, weight: Tensor, eps: float, style: NormStyle, gate: Tensor | None) -> Tensor:
     if needs_backward(x, weight, gate):
-        return _RmsNorm.apply(x, weight, gate, float(eps), style, target)
-    return _forward(x, weight, gate, result_dtype(x, weight, style), float(eps), *style, target)
+        return _RmsNorm.apply(x, weight_for_backward(weight, x, style), gate, eps, style, target)[0]
+    return _forward(x, weight, gate, result_dtype(x, weight, style), False, eps, *style, target)[0]

@@ -9,11 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moepatch.cuda.guards import incoming, needs_backward
 from moepatch.cuda.launch import ceil_div, launch, next_power_of_2
 from moepatch.cuda.opaque import count, opaque
 from moepatch.cuda.tiles import rope_tile
-from moepatch.ops.rope import RopeStyle, result_dtype
+from moepatch.ops.backward import incoming, needs_definition
+from moepatch.ops.rope import RopeStyle, result_dtype, rotate_back
+from moepatch.ops.saving import needs_backward
 
 
 @triton.jit
@@ -156,7 +157,12 @@ class _Rope(torch.autograd.Function):
     def backward(ctx: Any, d_q: Tensor, d_k: Tensor) -> tuple[Tensor | None, ...]:
         d_q, d_k = incoming(d_q), incoming(d_k)
         (q_dtype, k_dtype), (cos, sin) = ctx.dtypes, ctx.saved_tensors
-        d_q, d_k = _rotate(d_q, d_k if ctx.has_k else None, q_dtype, k_dtype, True, cos, sin, *ctx.settings)
+        half_tables, adjacent, target = ctx.settings
+        if needs_definition(target, d_q, d_k):
+            style = RopeStyle(half_tables, adjacent)
+            d_q, d_k = rotate_back(d_q, cos, sin, style), rotate_back(d_k, cos, sin, style) if ctx.has_k else d_k
+        else:
+            d_q, d_k = _rotate(d_q, d_k if ctx.has_k else None, q_dtype, k_dtype, True, cos, sin, *ctx.settings)
         return d_q, d_k if ctx.has_k else None, None, None, None, None
 
 
@@ -164,7 +170,7 @@ def rope(
     target: str, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, style: RopeStyle
 ) -> tuple[Tensor, Tensor | None]:
     if needs_backward(q, k):
-        q_out, k_out = _Rope.apply(q, k, cos, sin, style, target)
+        q_out, k_out = _Rope.apply(q, k, cos.detach(), sin.detach(), style, target)  # these keep their memory
     else:
         q_out, k_out = _forward(q, k, cos, sin, style, target)
     return q_out, None if k is None else k_out

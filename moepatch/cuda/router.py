@@ -9,10 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moepatch.cuda.guards import incoming, needs_backward
 from moepatch.cuda.launch import ceil_div, launch, next_power_of_2
 from moepatch.cuda.opaque import count, opaque
 from moepatch.cuda.tiles import whole_rows
+from moepatch.ops.backward import incoming, needs_definition, through_definition
+from moepatch.ops.router import scores_of
+from moepatch.ops.saving import needs_backward, private
 
 
 @triton.jit
@@ -111,19 +113,23 @@ class _Route(torch.autograd.Function):
         ctx: Any, logits: Tensor, k: int, renormalize: bool, dtype: torch.dtype, target: str
     ) -> tuple[Tensor, Tensor]:
         scores, ids = _forward(logits, k, renormalize, dtype, target)
-        ctx.save_for_backward(logits.clone(), ids)  # the logits go on to hooks, which may write to them
+        ctx.save_for_backward(logits, ids)
         ctx.mark_non_differentiable(ids)
-        ctx.renormalize = renormalize
+        ctx.renormalize, ctx.dtype, ctx.target = renormalize, dtype, target
         return scores, ids
 
     @staticmethod
     def backward(ctx: Any, d_scores: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         d_scores = incoming(d_scores)
         logits, ids = ctx.saved_tensors
+        if needs_definition(ctx.target, d_scores):
+            inputs = logits, ids, ctx.renormalize, ctx.dtype
+            return *through_definition(scores_of, inputs, (True, False, False, False), [d_scores]), None
         return _backward(logits, ids, d_scores, ctx.renormalize), None, None, None, None
 
 
 def route(target: str, logits: Tensor, k: int, renormalize: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     if needs_backward(logits):
-        return _Route.apply(logits, k, renormalize, dtype, target)
+        # The logits go on to hooks, which may write to them.
+        return _Route.apply(private(logits), k, renormalize, dtype, target)
     return _forward(logits, k, renormalize, dtype, target)

@@ -10,10 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from moepatch.cuda.experts.activation import activate
-from moepatch.cuda.guards import incoming, needs_backward
 from moepatch.cuda.launch import ceil_div, launch
 from moepatch.cuda.opaque import as_rows, count, opaque
 from moepatch.cuda.tiles import row_pieces
+from moepatch.ops.backward import incoming, needs_definition, through_definition
+from moepatch.ops.saving import needs_backward, private
+from moepatch.ops.swiglu import reference
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -77,14 +79,21 @@ class _Swiglu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, target: str) -> Tensor:
         ctx.save_for_backward(gate, up)
+        ctx.target = target
         return _forward(gate, up, target)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         d_out = incoming(d_out)
         gate, up = ctx.saved_tensors
+        if needs_definition(ctx.target, d_out):
+            return *through_definition(reference, (gate, up), ctx.needs_input_grad[:2], [d_out]), None
         return *_backward(gate, up, d_out), None
 
 
 def swiglu(target: str, gate: Tensor, up: Tensor) -> Tensor:
-    return _Swiglu.apply(gate, up, target) if needs_backward(gate, up) else _forward(gate, up, target)
+    if not needs_backward(gate, up):
+        return _forward(gate, up, target)
+    if not gate.requires_grad:  # eager code then saves neither
+        gate, up = private(gate), private(up)
+    return _Swiglu.apply(gate, up, target)

@@ -1,4 +1,4 @@
-"""Forwards that were captured on a module's instance, where a later patch of its class does not reach them."""
+"""Forwards that are set on a module's instance: whose they are, and which of the module's methods they lead to."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def redirect(module: nn.Module, replacement: Any) -> list[Change]:
     """Put `replacement` wherever the function that it replaces was captured."""
     changes: list[Change] = []
     for holder, key, method in list(_captures(module)):
-        if _function(method) is replacement.__wrapped__:
+        if _function(method) is replacement._moepatch_replaces:
             _put(holder, key, _like(method, replacement))
             changes.append(_Attached(module, key, method, replacement))
     return changes

@@ -1,24 +1,146 @@
-"""Whether calling a module would do more than its class's `forward` does, and so must not be skipped."""
+"""Whether anyone intercepts the code that a patch would bypass. Every patch asks here, on every call.
+
+Code is intercepted by a mode or a tracer, by replacing a function that it calls, or by a hook or a `forward` on a
+module that it calls.
+"""
 
 from __future__ import annotations
 
 import functools
-from types import MethodType
-from typing import Any
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from itertools import repeat
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
+
+from moepatch.ops.modes import mode_obstacle
+from moepatch.patching.changes import owner_of
+
+SHARDERS = ("torch.distributed.fsdp.", "deepspeed.")
+"""Their hooks gather and free weights, and change no result."""
+
+_SAME_ARITHMETIC = ("deepspeed.runtime.zero.", "torch_npu.")
+"""ZeRO-3 replaces `F.linear` so that it can free the weight, and torch_npu wraps functions to rename their device."""
+_STOCK = ("builtins.", "torch.", "transformers.utils.", "peft.")
+_ALIASES = {"torch": torch, "nn": nn, "F": F}
+_OPERATORS = ("add", "iadd", "sub", "mul", "imul", "rmul", "truediv", "itruediv", "matmul", "neg", "getitem")
+
+
+class _Name(NamedTuple):
+    """An attribute that the bypassed code looks up, and what it finds there."""
+
+    holder: Any
+    name: str
+    value: Any
+
+
+class BypassedCode:
+    """The functions that some code calls, by name: in torch, on tensors, and in its own module.
+
+    The roots are functions, or methods as (class, name) if the method itself may be replaced too. The names come from
+    their bytecode. A call only compares what the names hold with what they held when last found to be stock.
+    """
+
+    def __init__(self, key: str, *roots: Callable[..., Any] | tuple[type, str]) -> None:
+        self._key, self._roots = key, roots
+        self._columns: tuple[tuple[Any, ...], ...] | None = None
+        self._traceable: tuple[_Name, ...] = ()
+        _by_key[key] = self
+
+    def obstacle(self) -> str | None:
+        if torch.compiler.is_compiling():
+            return _obstacle_while_compiling(self._key) or self._replaced_in_trace()
+        return self._check()
+
+    def _check(self) -> str | None:
+        if self._columns is not None:
+            holders, names, values = self._columns
+            if all(map(operator.is_, map(getattr, holders, names, repeat(None)), values)):
+                return None
+        found: dict[tuple[int, str], _Name] = {}
+        for root in self._roots:
+            if reason := _follow(root, found):
+                return reason
+        self._traceable = tuple(
+            name
+            for name in found.values()
+            if name.holder is not Tensor and isinstance(name.value, FunctionType | BuiltinFunctionType)
+        )
+        self._columns = tuple(zip(*found.values(), strict=True))
+        return None
+
+    def _replaced_in_trace(self) -> str | None:
+        """Makes compiled code guard on the names, and notices one that the code being compiled has replaced."""
+        for holder, name, value in self._traceable:
+            if getattr(holder, name) is not value:
+                return f"{name} has been replaced, and would be bypassed"
+        return None
+
+
+_by_key: dict[str, BypassedCode] = {}
+"""Only constants can be passed to a function that runs while `torch.compile` traces."""
+
+
+@torch.compiler.assume_constant_result
+def _obstacle_while_compiling(key: str) -> str | None:
+    return _by_key[key]._check()
+
+
+def obstacle(code: BypassedCode) -> str | None:
+    """Why `code` itself must run."""
+    return mode_obstacle() or code.obstacle()
+
+
+def calling(kind: type) -> BypassedCode:
+    """The code that calling a module of this class runs."""
+    return BypassedCode(
+        f"{kind.__module__}.{kind.__name__}", (kind, "forward"), (kind, "__call__"), (kind, "_call_impl")
+    )
+
+
+LINEAR = calling(nn.Linear)
+
+
+def skipping_obstacle(code: BypassedCode) -> str | None:
+    """Why no module of a class may be skipped, given `calling` of the class."""
+    return "there is a hook on all modules" if all_modules_are_hooked() else code.obstacle()
+
+
+def all_modules_are_hooked() -> bool:
+    forward = all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks
+    return bool(forward or all_modules._global_backward_hooks or all_modules._global_backward_pre_hooks)
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    kinds = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return [hook for hooks in kinds if hooks for hook in hooks.values()]
+
+
+def is_hooked(module: nn.Module, harmless: tuple[str, ...] = SHARDERS) -> bool:
+    """By anyone but the packages named."""
+    return any(not str(getattr(hook, "__module__", "")).startswith(harmless) for hook in hooks_of(module))
 
 
 def is_intercepted(module: nn.Module, state: dict[str, Any]) -> bool:
-    """`state` is the module's `__dict__`, which callers that check hundreds of modules have at hand."""
+    """By any hook or own forward. `state` is the module's `__dict__`, which a list of experts has at hand."""
     if state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]:
         return True
-    if state["_backward_pre_hooks"]:
-        return True
+    return bool(state["_backward_pre_hooks"]) or ("forward" in state and has_own_forward(module, state))
+
+
+def has_own_forward(module: nn.Module, state: dict[str, Any]) -> bool:
+    """Whether a `forward` on the instance does anything but call the class's, as patched or as captured before."""
     if "forward" not in state:
         return False
     found, function = instance_function(module, state), type(module).forward
-    return found is None or (found is not function and found is not getattr(function, "__wrapped__", None))
+    return found is None or (found is not function and found is not getattr(function, "_moepatch_replaces", None))
 
 
 def instance_function(module: nn.Module, state: dict[str, Any]) -> Any:
@@ -35,3 +157,52 @@ def instance_function(module: nn.Module, state: dict[str, Any]) -> Any:
             return None
         forward = state.get("_old_forward")
     return forward.__func__ if isinstance(forward, MethodType) and forward.__self__ is module else None
+
+
+def _follow(root: Callable[..., Any] | tuple[type, str], found: dict[tuple[int, str], _Name]) -> str | None:
+    """Add the names that `root` reaches to `found`, as far as the first one that does not hold its stock value."""
+    pending = [_Name(*root, getattr(*root))] if isinstance(root, tuple) else list(_names_used_by(inspect.unwrap(root)))
+    while pending:
+        holder, name, value = entry = pending.pop()
+        if (id(holder), name) in found:
+            continue
+        found[id(holder), name] = entry
+        home = holder.__name__ if isinstance(holder, ModuleType) else holder.__module__
+        owner = _owner(value)
+        if not _is_stock(entry, home, owner):
+            path = f"{home}.{name}" if isinstance(holder, ModuleType) else f"{holder.__name__}.{name}"
+            return f"{owner} has replaced {path}, and would be bypassed"
+        if owner == home and holder not in (torch, F, Tensor) and isinstance(value, FunctionType):
+            pending += _names_used_by(value)
+    return None
+
+
+def _names_used_by(function: FunctionType) -> Iterator[_Name]:
+    """Bytecode does not say whose attribute a name is, so it counts for every holder that has it."""
+    home = sys.modules.get(function.__globals__.get("__name__", ""))
+    holders = (torch, F, Tensor) if home is None else (home, torch, F, Tensor)
+    for name in (*_names_in(function.__code__), *(f"__{name}__" for name in _OPERATORS)):
+        for holder in holders:
+            # Looking a name up on torch itself can import a package, or warn.
+            value = getattr(Tensor, name, None) if holder is Tensor else vars(holder).get(name)
+            if (holder is home and name in _ALIASES and value) or (callable(value) and not isinstance(value, type)):
+                yield _Name(holder, name, value)
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant)]
+    return [*code.co_names, *inner]
+
+
+def _is_stock(entry: _Name, home: str, owner: str) -> bool:
+    _, name, value = entry
+    if name in _ALIASES:
+        return value is _ALIASES[name]
+    if f"{owner}.".startswith(_SAME_ARITHMETIC):
+        return True
+    same_name = name.startswith("__") or getattr(value, "__name__", None) == name  # not `F.silu = F.relu`
+    return same_name and (owner == home or f"{owner}.".startswith(_STOCK))
+
+
+def _owner(value: object) -> str:
+    return owner_of(value.__wrapped__ if isinstance(value, functools._lru_cache_wrapper) else value)

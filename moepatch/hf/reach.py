@@ -16,7 +16,7 @@ from moepatch.hf.families import FUSE_THE_HEAD
 from moepatch.hf.head.forward import HeadChange, is_served
 from moepatch.hf.head.obstacles import head_obstacle, loss_obstacle
 from moepatch.hf.lora import listed, stacked
-from moepatch.patching.changes import MethodChange, owner_of
+from moepatch.patching.changes import ForwardChange, MethodChange, owner_of
 from moepatch.patching.manifest import Entry, Manifest
 from moepatch.patching.options import Options
 from moepatch.patching.status import Unreached
@@ -29,8 +29,8 @@ _FRAMEWORKS = ("transformers.", "kernels.", "moepatch.")
 _MODULE_WRAPPERS = ("peft.", "torch.")
 
 
-def unreached(model: nn.Module, manifest: Manifest, *, attached: bool = False) -> list[Unreached]:
-    """With `attached`, leave out the modules that `attach` is about to reach."""
+def unreached(model: nn.Module, manifest: Manifest) -> list[Unreached]:
+    """A module that has been called goes by how its last call fared, and any other by what can be told without one."""
     if not isinstance(model, nn.Module):
         raise OptionError(f"expected a torch.nn.Module, got {type(model).__name__}")
     if manifest.options is None:
@@ -39,7 +39,7 @@ def unreached(model: nn.Module, manifest: Manifest, *, attached: bool = False) -
     homes = {entry.patch.module for entry in manifest.entries} - {lora.MODULE}
     for name, module, entry in _modules(model, manifest):
         if entry is not None and entry.patch.group == "lora":
-            if reason := _why_peft_merges(module, entry, manifest.options, attached):
+            if reason := _why_peft_merges(module, entry, manifest.options):
                 found.append(Unreached(name, type(module).__name__, reason, expected=True))
             continue
         any_target = any_target or entry is not None
@@ -54,8 +54,10 @@ def unreached(model: nn.Module, manifest: Manifest, *, attached: bool = False) -
             )
         elif (status := entry.status(manifest.options)).state != "active" and not _still_patched(entry):
             why = f"its patch is {status.state}: {status.reason}", status.remedy is None
+        elif last := entry.site.last_call(module):
+            why = last.fallback or _why_declined(module, entry)
         else:
-            why = _why_bypassed(module, entry, attached) or _why_declined(module, entry)
+            why = _why_bypassed(module, entry) or _why_declined(module, entry)
             if why is None and entry.patch.group == "experts" and not hasattr(module, "experts"):
                 why = _why_block_may_bypass(model, name)
         if why:
@@ -85,7 +87,7 @@ def groups(model: nn.Module, manifest: Manifest, left_out: list[Unreached]) -> s
 def attach(model: nn.Module, manifest: Manifest) -> None:
     for _, module, entry in _modules(model, manifest):
         change = entry.changes[0] if entry and entry.changes else None
-        if entry and isinstance(change, MethodChange):
+        if entry and isinstance(change, ForwardChange):
             entry.changes.extend(captures.redirect(module, change.replacement))
 
 
@@ -143,12 +145,12 @@ def _host_of_head(module: nn.Module) -> str | None:
     return next((owner for owner in owners if owner.partition(".")[0] in FUSE_THE_HEAD), None)
 
 
-def _why_bypassed(module: nn.Module, entry: Entry, attached: bool) -> tuple[str, bool] | None:
+def _why_bypassed(module: nn.Module, entry: Entry) -> tuple[str, bool] | None:
     change = entry.changes[0]
     if not isinstance(change, MethodChange):
         return None
-    if getattr(type(module), change.method) is not change.replacement:
-        return f"{type(module).__module__}.{type(module).__name__} overrides {change.method}", False
+    if not captures.is_replacement(method := getattr(type(module), change.method)):
+        return f"{owner_of(method)} overrides {change.method} in {type(module).__name__}, and may bypass it", False
     if "forward" not in vars(module):
         return None
     functions = captures.functions(module)
@@ -156,17 +158,15 @@ def _why_bypassed(module: nn.Module, entry: Entry, attached: bool) -> tuple[str,
         functions = [change.replacement for function in functions if function is type(module).forward]
     if any(captures.is_replacement(function) for function in functions):
         return None
-    if change.replacement.__wrapped__ in functions:
-        return None if attached else ("its forward was captured before apply(); call moepatch.attach(model)", False)
     return f"{captures.owner(module)} has set a forward on the instance", False
 
 
-def _why_peft_merges(wrapper: nn.Module, entry: Entry, options: Options, attached: bool) -> str | None:
+def _why_peft_merges(wrapper: nn.Module, entry: Entry, options: Options) -> str | None:
     """Never a problem in itself: the experts inside are listed too, if they do not run fused."""
     if (status := entry.status(options)).state != "active":
         return f"its patch is {status.state}: {status.reason}"
-    bypassed = _why_bypassed(wrapper, entry, attached)
-    return bypassed[0] if bypassed else stacked.obstacle(wrapper)
+    why = _why_bypassed(wrapper, entry) or stacked.obstacle(wrapper)
+    return why[0] if why else None
 
 
 def _why_block_may_bypass(model: nn.Module, name: str) -> tuple[str, bool] | None:

@@ -8,12 +8,15 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moepatch import ops
+from moepatch.hf import interception, recompute
 from moepatch.hf.lora import stacked
 from moepatch.hf.recognise import Recognised, recognise
-from moepatch.patching.changes import BodyChange, MethodChange, owner_of
+from moepatch.patching.bodies import is_redirected
+from moepatch.patching.changes import BodyChange, ForwardChange, owner_of
 from moepatch.patching.gates import Refusal
 from moepatch.patching.patch import Change
 from moepatch.patching.site import Site
@@ -31,11 +34,11 @@ def replace(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
         return found
     thing = getattr(module, name)
     if method:
-        return MethodChange(module, name, thing, method, lambda original: _replacement(original, found, site, 1))
+        return ForwardChange(module, name, thing, method, lambda original: _replacement(original, found, site, 1))
     if isinstance(thing, FunctionType):
         return BodyChange(module, name, lambda original: _replacement(original, found, site, 0))
     # A function that `kernels` made into a Module has a class to itself. Unpickling needs the global to stay one.
-    return MethodChange(
+    return ForwardChange(
         module, name, type(thing), "forward", lambda original: _replacement(original, found, site, 0, 1)
     )
 
@@ -43,20 +46,29 @@ def replace(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
 def replace_param_wrapper(module: ModuleType, helpers: dict[str, Any], site: Site) -> Change:
     """PEFT's wrapper of one stacked tensor. `helpers` are the methods that were recognised with its forward."""
     known = tuple(helpers.items())
+    proxies = [
+        (kind, "forward") for name, kind in vars(module).items() if name.startswith("_Lora") and name.endswith("Proxy")
+    ]
+    code = interception.BypassedCode(site.target, *_functions(helpers), *proxies)
 
     def factory(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def forward(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-            result = stacked.hand_down(site, known, self, x, args, kwargs) if site.enabled else None
+            result = stacked.hand_down(site, known, code, self, x, args, kwargs) if site.enabled else None
             return original(self, x, *args, **kwargs) if result is None else result
 
         return forward
 
-    return MethodChange(module, "ParamWrapper", module.ParamWrapper, "forward", factory)
+    return ForwardChange(module, "ParamWrapper", module.ParamWrapper, "forward", factory)
 
 
 def is_replacement(function: object) -> bool:
-    return owner_of(function) == __name__
+    """An original that leads to its replacement counts too. Either has the stock code as its `__wrapped__`."""
+    return owner_of(function) == __name__ or is_redirected(function)
+
+
+def _functions(helpers: dict[str, Any]) -> list[FunctionType]:
+    return [helper for helper in helpers.values() if isinstance(helper, FunctionType)]
 
 
 def _replacement(
@@ -70,6 +82,7 @@ def _replacement(
     parameters = inspect.signature(found.function).parameters
     names, defaults = tuple(parameters), tuple(parameter.default for parameter in parameters.values())
     adapter, helpers = found.adapter, tuple(found.helpers.items())
+    code = interception.BypassedCode(site.target, found.function, *_functions(found.helpers))
 
     def fuse(args: tuple[Any, ...], kwargs: dict[str, Any], *extra: Any) -> Any:
         if kwargs or len(args) != len(names):
@@ -81,10 +94,16 @@ def _replacement(
                 return None
         if not isinstance(args[first], Tensor) or ops.backend_for(site, args[first]) is None:
             return None
+        reason, noted = interception.obstacle(code), first and not torch.compiler.is_compiling()
         for helper, known in helpers:
             if getattr(type(args[0]), helper) is not known or helper in args[0].__dict__:
-                return ops.decline(site, f"its {helper} has been overridden")
-        return adapter(site, *args, *extra)
+                reason = f"its {helper} has been overridden"
+        if noted:
+            site.fallback = None
+        result = None if recompute.declines(site, reason) else adapter(site, *args, *extra)
+        if noted:
+            site.note_call(args[0])
+        return result
 
     @functools.wraps(original)
     def replacement(*args: Any, **kwargs: Any) -> Any:

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 import moepatch
 from moepatch.measure.tape import RoutingTape
+from moepatch.ops.modes import LetsKernelsRun
 
 FP32_LIMIT = 1e-4
 STOCK_FACTOR = 1.5
@@ -113,7 +114,7 @@ def _run(
     return float(output.loss.detach())
 
 
-class _SliceOnce(TorchFunctionMode):
+class _SliceOnce(TorchFunctionMode, LetsKernelsRun):
     """Serve stock's `weight[expert]` from one `unbind`, which gives the same views and the same gradient.
 
     Indexing would build a gradient of all E experts for each of them: minutes per billion parameters on a CPU.

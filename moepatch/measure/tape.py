@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from moepatch import ops
 from moepatch.errors import MoepatchError
+from moepatch.ops.modes import LetsKernelsRun
 
 
 class RoutingTape:
@@ -67,7 +68,7 @@ class RoutingTape:
             yield
 
 
-class _OnTopK(TorchFunctionMode):
+class _OnTopK(TorchFunctionMode, LetsKernelsRun):
     """Every stock router, in every family and release, chooses with `torch.topk`."""
 
     def __init__(self, handler: Callable[[Tensor, int, Any], Any]) -> None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from moepatch.npu.calls import count
+from moepatch.npu.calls import count, with_definition
 from moepatch.npu.products import grouped_linear, low_rank
 from moepatch.npu.slots import combine, scatter
 from moepatch.npu.swiglu import swiglu_of_halves
 from moepatch.ops import Adapters, ExpertWeights, LowRank
 from moepatch.ops.dispatch import product_dtype
-from moepatch.ops.experts import _activate
+from moepatch.ops.experts import _activate, reference_in, stack
+from moepatch.ops.saving import private
 
 
 def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights, adapters: Adapters) -> Tensor:
@@ -20,7 +24,11 @@ def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, weights: Expert
     rows = _project(rows, slots.ends, [weights.gate_up], adapters.gate_up, weights.gate_up_bias, weights.transposed)
     rows = _activation(rows, weights).to(product_dtype(x))  # as in stock, an fp32 bias lifts it out of autocast
     rows = _project(rows, slots.ends, [weights.down], adapters.down, weights.down_bias, weights.transposed)
-    return combine(rows, slots).to(x.dtype)
+    out, form = combine(rows, slots).to(x.dtype), list[Any](weights[4:])
+    if not out.requires_grad:
+        return out
+    tensors = [*weights.tensors[:2], *(None if bias is None else private(bias) for bias in weights.tensors[2:])]
+    return _with_definition(target, out, x, ids, scores, adapters, tensors, lambda given: ExpertWeights(*given, *form))
 
 
 def listed_experts(
@@ -30,7 +38,28 @@ def listed_experts(
     rows, slots = scatter(x.to(product_dtype(x)), ids, scores, len(matrices) // 3)
     rows = _project(rows, slots.ends, [matrix for i, matrix in enumerate(matrices) if i % 3 != 2], adapters.gate_up)
     rows = _project(swiglu_of_halves(rows), slots.ends, matrices[2::3], adapters.down)
-    return combine(rows, slots).to(x.dtype)
+    out = combine(rows, slots).to(x.dtype)
+    return _with_definition(target, out, x, ids, scores, adapters, matrices, _stacked) if out.requires_grad else out
+
+
+def _stacked(matrices: list[Tensor]) -> ExpertWeights:
+    return ExpertWeights(stack(matrices, down=False), stack(matrices, down=True))
+
+
+def _with_definition(
+    target: str, out: Tensor, x: Tensor, ids: Tensor, scores: Tensor, adapters: Adapters,
+    tensors: Sequence[Tensor | None], describe: Callable[[Any], ExpertWeights],
+) -> Tensor:  # fmt: skip
+    """`describe` makes the weights of `tensors`. The definition holds no tensor itself, so a checkpoint frees them."""
+    dtype, scales = product_dtype(x), [None if adapter is None else adapter.scale for adapter in adapters]
+
+    def definition(x: Tensor, ids: Tensor, scores: Tensor, *rest: Any) -> Tensor:
+        given = iter(rest)
+        adapters = Adapters(*[None if scale is None else LowRank(next(given), next(given), scale) for scale in scales])
+        return reference_in(dtype, x, ids, scores, describe(list(given)), adapters)
+
+    copies = [private(tensor) for tensor in (x, ids, scores, *adapters.tensors)]
+    return with_definition(target, out, definition, *copies, *tensors)
 
 
 def _project(

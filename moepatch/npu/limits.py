@@ -29,8 +29,6 @@ def declines(op: str, tensors: list[Tensor], args: tuple[Any, ...]) -> str | Non
         return "the npu backend does not run under torch.compile"
     if reason := device_problem(x.device.type, x.device.index):
         return reason
-    if torch._C._are_functorch_transforms_active():
-        return "the npu backend does not support torch.func transforms"
     if op == "experts":
         weights = args[3]
         return _experts_problem(args[1], len(weights.gate_up), max(weights.gate_up.shape[1:]))

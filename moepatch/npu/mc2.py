@@ -13,8 +13,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from moepatch.errors import KernelError
 from moepatch.npu import limits
-from moepatch.npu.calls import refuse_second_order
 from moepatch.npu.experts import _activation
 from moepatch.npu.products import _BY_DEPTH, _TILE, _multiply, grouped_linear
 from moepatch.ops import ExpertWeights
@@ -116,7 +116,7 @@ class _Up(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dz: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        _refuse_second_order()
         (grouped, weight), dz = ctx.saved_tensors, dz.contiguous()
         d_rows = ctx.traffic.multiply_and_return(dz, weight, ctx.transposed) if ctx.needs_input_grad[0] else None
         return d_rows, _weight_grad(ctx, grouped, dz) if ctx.needs_input_grad[1] else None, None, None
@@ -131,10 +131,15 @@ class _Down(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
+        _refuse_second_order()
         rows, weight = ctx.saved_tensors
         d_rows, grouped = ctx.traffic.send_and_multiply(d_out, weight, ctx.transposed, ctx.needs_input_grad[1])
         return d_rows, _weight_grad(ctx, rows, grouped) if ctx.needs_input_grad[1] else None, None, None
+
+
+def _refuse_second_order() -> None:
+    if torch.is_grad_enabled():
+        raise KernelError("the mc2 dispatcher has no second derivative, which create_graph=True asks for. Use `fused`.")
 
 
 def _weight_grad(ctx: Any, inputs: Tensor, d_out: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moepatch.npu.calls import refuse_second_order
 from moepatch.ops import LowRank
 
 _BY_ROWS, _BY_DEPTH = 0, 2
@@ -45,15 +44,15 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, ends: Tensor, transposed: bool, *pieces: Tensor) -> Tensor:
         want_rows, want_weight = ctx.needs_input_grad[0], any(ctx.needs_input_grad[3:])
-        # The parameters themselves are saved, never a cast, stack or view: ZeRO-3 and FSDP refill them before backward.
+        # The weights are saved as given, never a cast or a stack: ZeRO-3 and FSDP refill them before backward.
         ctx.save_for_backward(rows if want_weight else None, ends, *(pieces if want_rows else ()))
         ctx.transposed, ctx.piece_shape = transposed, pieces[0].shape
         weight = _assemble(pieces, len(ends), rows.dtype)
         return _multiply(rows, weight if transposed else weight.mT, ends, _BY_ROWS)
 
     @staticmethod
+    @torch.no_grad()  # a backward that is to be differentiated goes round it, by `calls.with_definition`
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_order()
         rows, ends, *pieces = ctx.saved_tensors
         d_out, wanted = d_out.contiguous(), ctx.needs_input_grad[3:]
         d_rows = None

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moepatch.npu.calls import count, guarded
+from moepatch.npu.calls import count, guarded, with_definition
 from moepatch.ops import NormStyle
-from moepatch.ops.rms_norm import reference, result_dtype
+from moepatch.ops.rms_norm import reference, result_dtype, weight_for_backward
+from moepatch.ops.saving import needs_backward, private
 
 
 def rms_norm(target: str, x: Tensor, weight: Tensor, eps: float, style: NormStyle, gate: Tensor | None) -> Tensor:
@@ -19,17 +20,24 @@ def rms_norm(target: str, x: Tensor, weight: Tensor, eps: float, style: NormStyl
     # Arithmetic before or after the operator runs in fp32, as stock's does: bf16 would round a small weight off 1 + w.
     alone = x.dtype == weight.dtype and gate is None and group == x.shape[-1] and not style.zero_centered
     dtype = x.dtype if alone else torch.float32
+    if needs_backward(x, weight, gate):  # the operator saves its input, where eager code saves a copy
+        wide, weight = private(x, dtype), weight_for_backward(weight, x, style)
+    else:
+        wide = x.to(dtype)
     scale = 1 + weight.to(dtype) if style.zero_centered else weight.to(dtype)
     if group == x.shape[-1]:
-        y = _normalise(x.to(dtype), scale, eps)
+        y = _normalise(target, wide, scale, eps)
     else:
-        y = _normalise(x.to(dtype), scale.new_ones(group), eps) * scale
+        y = _normalise(target, wide, scale.new_ones(group), eps) * scale
     if gate is not None:
         y = y * (F.silu if style.gate == "silu" else torch.sigmoid)(gate.to(dtype))
     return y.to(result_dtype(x, weight, style))
 
 
-def _normalise(x: Tensor, scale: Tensor, eps: float) -> Tensor:
+def _normalise(target: str, x: Tensor, scale: Tensor, eps: float) -> Tensor:
     """Each run of `len(scale)` channels alone."""
-    y, _ = torch.ops.npu.npu_rms_norm(x.contiguous().view(-1, len(scale)), scale.contiguous(), float(eps))
-    return guarded(y).view(x.shape)
+    rows, scale = x.contiguous().view(-1, len(scale)), scale.contiguous()
+    y = guarded(torch.ops.npu.npu_rms_norm(rows, scale, eps)[0])
+    return with_definition(target, y, lambda x, weight: reference(x, weight, eps, NormStyle()), rows, scale).view(
+        x.shape
+    )

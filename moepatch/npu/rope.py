@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moepatch.npu.calls import count, refuse_second_order
+from moepatch.npu.calls import count
 from moepatch.ops import RopeStyle
+from moepatch.ops.backward import incoming, needs_definition
 from moepatch.ops.rope import result_dtype
 
 
@@ -19,10 +20,10 @@ def rope(
     if style.half_tables:
         cos, sin = cos.repeat(1, 1, 2), sin.repeat(1, 1, 2)
     cos, sin = cos[:, :, None], sin[:, :, None]
-    return _rotate_heads(q, cos, sin, style), None if k is None else _rotate_heads(k, cos, sin, style)
+    return _rotate_heads(target, q, cos, sin, style), None if k is None else _rotate_heads(target, k, cos, sin, style)
 
 
-def _rotate_heads(x: Tensor, cos: Tensor, sin: Tensor, style: RopeStyle) -> Tensor:
+def _rotate_heads(target: str, x: Tensor, cos: Tensor, sin: Tensor, style: RopeStyle) -> Tensor:
     dtype, width = result_dtype(x, cos, style), cos.shape[3]
     # Attention's q and k are transposed views, so this layout usually costs no copy.
     x, rest = x.transpose(1, 2), None
@@ -32,7 +33,7 @@ def _rotate_heads(x: Tensor, cos: Tensor, sin: Tensor, style: RopeStyle) -> Tens
         x = x.unflatten(3, (width // 2, 2)).mT.flatten(3)
     # The operator would round wider tables to the dtype of x.
     exact = torch.promote_types(x.dtype, cos.dtype)
-    y = _Rotation.apply(x.to(exact), cos.to(exact), sin.to(exact)).to(dtype)
+    y = _Rotation.apply(x.to(exact), cos.to(exact), sin.to(exact), target).to(dtype)
     return (y if rest is None else torch.cat([y, rest.to(dtype)], 3)).transpose(1, 2)
 
 
@@ -40,16 +41,19 @@ class _Rotation(torch.autograd.Function):
     """torch_npu's own derivative keeps x, which stock does not. The transposed rotation needs only the tables."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, target: str) -> Tensor:
         ctx.save_for_backward(cos, sin)
+        ctx.target = target
         return _rotate(x, cos, sin)
 
     @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None, None]:
-        refuse_second_order()
-        cos, sin = ctx.saved_tensors
-        first, second = sin.chunk(2, 3)
-        return _rotate(d_y, cos, -torch.cat([second, first], 3)), None, None
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None, None, None]:
+        d_y, (cos, sin) = incoming(d_y), ctx.saved_tensors
+        sin = -torch.cat(sin.chunk(2, 3)[::-1], 3)
+        if needs_definition(ctx.target, d_y):
+            first, second = d_y.chunk(2, 3)
+            return d_y * cos + torch.cat([-second, first], 3) * sin, None, None, None
+        return _rotate(d_y, cos, sin), None, None, None
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

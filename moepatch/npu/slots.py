@@ -62,6 +62,8 @@ def scatter(x: Tensor, ids: Tensor, scores: Tensor, experts: int) -> tuple[Tenso
 
 def combine(rows: Tensor, slots: Slots) -> Tensor:
     """rows [M, H] -> [T, H], each token's rows summed by score."""
+    if rows.dtype == torch.float16 and slots.scores.dtype == torch.float32:
+        rows = rows.float()  # the operator takes one dtype, and small scores lie outside fp16's range
     scores = slots.scores.to(rows.dtype)
     out = torch.ops.npu.npu_moe_token_unpermute(rows.masked_fill(slots.remote, 0), slots.row_of_slot, scores)
     return guarded(out)[: slots.tokens]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from moepatch.npu.calls import count, guarded
+from moepatch.npu.calls import count, guarded, with_definition
 from moepatch.ops.swiglu import reference
 
 
@@ -13,7 +13,8 @@ def swiglu(target: str, gate: Tensor, up: Tensor) -> Tensor:
     count(target)
     if not gate.numel():  # the operator takes no empty tensor
         return reference(gate, up)
-    return swiglu_of_halves(torch.cat([gate, up], -1).reshape(-1, 2 * gate.shape[-1])).view(gate.shape)
+    z = torch.cat([gate, up], -1).reshape(-1, 2 * gate.shape[-1])
+    return with_definition(target, swiglu_of_halves(z), lambda z: reference(*z.chunk(2, 1)), z).view(gate.shape)
 
 
 def swiglu_of_halves(z: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moepatch.errors import KernelError
 from moepatch.patching.site import Site, site_of
 
 _BACKEND_OF_DEVICE = {"cuda": "triton", "npu": "npu"}
@@ -78,14 +77,6 @@ def product_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def refuse_second_order(
-    what: str, advice: str = "Use backend='reference', or moepatch.revert(), for this step."
-) -> None:
-    """Call first in a backward. `once_differentiable` would let some second derivatives pass silently as zero."""
-    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-        raise KernelError(f"{what} has no second derivative, which create_graph=True asks for. {advice}")
-
-
 def _package(backend: str) -> ModuleType:
     """With import statements, because `torch.compile` cannot trace `importlib`."""
     if backend == "npu":
@@ -99,13 +90,15 @@ def _package(backend: str) -> ModuleType:
 
 def _unreadable(tensors: list[Tensor]) -> str | None:
     """Only plain floating-point memory on one device may reach a kernel."""
-    device = tensors[0].device
+    device, eager = tensors[0].device, not torch.compiler.is_compiling()
     for tensor in tensors:
         kind = type(tensor)
         if kind is not Tensor and kind is not torch.nn.Parameter:
             return f"a tensor is a {kind.__name__} (sharded, quantised or traced), not a plain tensor"
         if tensor.dtype not in FLOATS:
             return f"a tensor has dtype {tensor.dtype}, not bfloat16, float16 or float32"
+        if tensor.layout is not torch.strided or (eager and (tensor.is_nested or tensor.is_neg())):
+            return "a tensor is sparse, nested or lazily negated"
         if tensor.device != device:
             return f"a tensor is on {tensor.device} (offloaded?) while the input is on {device}"
     return "the tensors are on the meta device" if device.type == "meta" else None
@@ -116,12 +109,16 @@ def is_pending(value: object) -> bool:
     return isinstance(value, Tensor) and type(value).__name__ == "AsyncCollectiveTensor"
 
 
+def waited_for(pending: Tensor) -> Tensor:
+    return pending.clone() if torch.compiler.is_compiling() else _Wait.apply(pending)
+
+
 def _wait_for_collectives(args: tuple[Any, ...], tensors: list[Tensor]) -> tuple[tuple[Any, ...], list[Tensor]]:
     """Swap the results of functional collectives, which have no memory of their own, for the tensors inside."""
     ready = []
     for arg in args:
         if is_pending(arg):
-            pending, arg = arg, arg.clone() if torch.compiler.is_compiling() else _Wait.apply(arg)
+            pending, arg = arg, waited_for(arg)
             tensors = [arg if tensor is pending else tensor for tensor in tensors]
         ready.append(arg)
     return tuple(ready), tensors

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moepatch.ops.dispatch import Op, run
+from moepatch.ops.dispatch import Op, decline, run
+from moepatch.ops.scalars import as_float, not_a_number
 from moepatch.patching.site import Site
 
 _MISSHAPEN = "the expert weights do not have the shapes of their layout (partitioned or packed?)"
@@ -76,6 +77,11 @@ def experts(
     A slot whose id lies outside [0, E), as expert parallelism marks remote ones, adds nothing and has no gradient.
     An expert without tokens gets a zero gradient. Under autocast the products run in the autocast dtype.
     """
+    if weights.clamp is not None:
+        alpha, limit = as_float(weights.clamp.alpha), as_float(weights.clamp.limit)
+        if alpha is None or limit is None:
+            return decline(site, not_a_number("the activation's alpha or limit"))
+        weights = weights._replace(clamp=Clamp(alpha, limit))
     return run(_OP, site, (x, scores, *weights.tensors, *adapters.tensors), x, ids, scores, weights, adapters)
 
 
@@ -110,6 +116,12 @@ def reference(
         y = _project(_activate(gate, up, weights.clamp), e, w2, weights.down_bias, adapters.down)
         out.index_add_(0, token, y.to(out.dtype) * scores[token, slot, None])
     return out.to(x.dtype)
+
+
+def reference_in(dtype: torch.dtype, x: Tensor, *arguments: Any) -> Tensor:
+    """`reference` with its products in `dtype`, as they were in a forward that ran under autocast."""
+    with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
+        return reference(x, *arguments)
 
 
 def _project(x: Tensor, e: int, matrix: Tensor, bias: Tensor | None, adapter: LowRank | None) -> Tensor:

@@ -16,7 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moepatch.errors import OptionError
-from moepatch.ops.dispatch import FLOATS, Op, product_dtype, refuse_second_order, run
+from moepatch.ops.backward import incoming, needs_definition, through_definition
+from moepatch.ops.dispatch import FLOATS, Op, decline, product_dtype, run
+from moepatch.ops.modes import mode_obstacle
+from moepatch.ops.saving import held, private
+from moepatch.ops.scalars import as_int
 from moepatch.patching.site import Site, site_of
 
 SLICE = 4096
@@ -38,17 +42,33 @@ def token_log_probs(
 
 
 def linear_log_probs(
-    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, entropy: bool, backend: str
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: Any, ignore_index: Any, entropy: bool, backend: str
 ) -> LogProbs:
     """The public function. There is no original code behind it, so the definition serves what the kernels do not."""
-    args = (hidden, weight, labels, temperature, ignore_index, entropy)
-    if reason := head_breach(*args):
+    if isinstance(temperature, Tensor) and temperature.numel() == 1 and isinstance(hidden, Tensor):
+        # The head is linear. This keeps a trained temperature in the graph, and one on the device there.
+        hidden, temperature = (hidden / temperature.reshape(())).to(hidden.dtype), 1.0
+    if isinstance(ignore_index, Tensor) and as_int(index := ignore_index.cpu()) is not None:
+        ignore_index = as_int(index)
+    if reason := head_breach(hidden, weight, labels, temperature, ignore_index):
         raise OptionError(f"linear_log_probs: {reason}")
+    kernels = backend == "triton" or (backend == "auto" and hidden.is_cuda)
+    if reason := mode_obstacle():
+        if kernels:
+            decline(_KERNELS, reason)
+        return LogProbs(*per_token(with_all_logits, hidden, weight, labels, temperature, ignore_index, entropy))
     if labels.is_cpu and not torch.compiler.is_compiling():
         refuse_unknown_labels(labels, len(weight), ignore_index)
-    kernels = backend == "triton" or (backend == "auto" and hidden.is_cuda)
+    args = (hidden, weight_for_backward(weight, hidden), labels, temperature, ignore_index, entropy)
     result = token_log_probs(_KERNELS, *args) if kernels else None
     return LogProbs(*(reference(*args) if result is None else result))
+
+
+def weight_for_backward(weight: Tensor, hidden: Tensor) -> Tensor:
+    """A copy where a Linear's backward would not notice a write: under autocast, or with no gradient for its input."""
+    if product_dtype(weight) != weight.dtype or (weight.requires_grad and not hidden.requires_grad):
+        return held(weight, product_dtype(weight))
+    return held(weight)
 
 
 def refuse_unknown_labels(labels: Tensor, vocabulary: int, ignore_index: int) -> None:
@@ -59,12 +79,6 @@ def refuse_unknown_labels(labels: Tensor, vocabulary: int, ignore_index: int) ->
         raise OptionError(
             f"the label {label} is neither in the vocabulary of {vocabulary} nor ignore_index ({ignore_index})"
         )
-
-
-def refuse_second_derivative() -> None:
-    """No backend has one, not even the definition."""
-    advice = "Compute the logits for this step: do without linear_log_probs, and leave `loss` out of enable=."
-    refuse_second_order("the fused head", advice)
 
 
 def unknown_labels(ids: Tensor, vocabulary: int, ignore_index: int) -> Tensor:
@@ -82,7 +96,7 @@ def per_token(
     hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, entropy: bool,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """The contract's shapes and masks, around a `compute` that takes x [T, H] in the products' dtype and any ids."""
-    ids = labels.reshape(-1).long()
+    ids = private(labels.reshape(-1), torch.int64)
     ignored = ids == ignore_index
     x = head_input(hidden, ignored)
     with torch.autocast(x.device.type, enabled=False):
@@ -94,6 +108,23 @@ def per_token(
 def head_input(hidden: Tensor, ignored: Tensor) -> Tensor:
     """Padding may hold anything, and even with a zero gradient its NaN would reach the head's."""
     return hidden.reshape(-1, hidden.shape[-1]).to(product_dtype(hidden)).masked_fill(ignored[:, None], 0)
+
+
+def with_all_logits(
+    x: Tensor, weight: Tensor, ids: Tensor, temperature: float, want_entropy: bool
+) -> tuple[Tensor, Tensor]:
+    """A `compute` that any tracer can follow and autograd can differentiate in any way, at the memory of the logits."""
+    log_p = (F.linear(x, weight.to(x.dtype)).float() / temperature).log_softmax(1)
+    picked = log_p.gather(1, ids.clamp(0, len(weight) - 1)[:, None])[:, 0]
+    return picked, -(log_p.exp() * log_p).sum(1) if want_entropy else picked
+
+
+def backward_with_all_logits(
+    ctx: Any, x: Tensor, weight: Tensor, ids: Tensor, d_log_probs: Tensor, d_entropy: Tensor | None
+) -> list[Tensor | None]:
+    """The gradients of x and the weight, for a `compute` that keeps its temperature on `ctx`."""
+    inputs, wanted = (x, weight, ids, ctx.temperature, d_entropy is not None), (*ctx.needs_input_grad[:2], *[False] * 3)
+    return through_definition(with_all_logits, inputs, wanted, (d_log_probs, d_entropy))[:2]
 
 
 class _LogProbs(torch.autograd.Function):
@@ -121,8 +152,11 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_log_probs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
+        d_log_probs, d_entropy = incoming(d_log_probs), incoming(d_entropy)
         x, weight, ids, top, log_total, entropy = ctx.saved_tensors
+        if needs_definition(None, d_log_probs, d_entropy):
+            grads = backward_with_all_logits(ctx, x, weight, ids, d_log_probs, d_entropy if ctx.want_entropy else None)
+            return *grads, None, None, None
         dx = torch.zeros_like(x, dtype=torch.float32) if ctx.needs_input_grad[0] else None
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         by_label, by_entropy = d_log_probs[:, None] / ctx.temperature, d_entropy[:, None] / ctx.temperature
@@ -173,4 +207,4 @@ def head_breach(
 
 _OP = Op("token_log_probs", reference, head_breach)
 _KERNELS = site_of("moepatch.linear_log_probs")
-_KERNELS.backend = "triton"
+_KERNELS.backend, _KERNELS.stand_in = "triton", "plain PyTorch"

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from moepatch.ops.dispatch import Op, run
+from moepatch.ops.saving import private
+from moepatch.ops.scalars import as_float, not_a_number
 from moepatch.patching.site import Site
 
 
@@ -28,7 +30,14 @@ def rms_norm(
     site: Site, x: Tensor, weight: Tensor, eps: float, style: NormStyle, gate: Tensor | None = None
 ) -> Tensor | None:
     """x [..., D], weight [D], gate like x -> [..., D]."""
-    return run(_OP, site, (x, weight, gate), x, weight, eps, style, gate)
+    if style.group_size is not None:
+        style = style._replace(group_size=int(style.group_size))
+    return run(_OP, site, (x, weight, gate), x, weight, as_float(eps), style, gate)
+
+
+def weight_for_backward(weight: Tensor, x: Tensor, style: NormStyle) -> Tensor:
+    """Eager code saves the parameter itself, unless it scales by 1 + weight or needs no gradient for x."""
+    return private(weight) if style.zero_centered or not x.requires_grad else weight
 
 
 def result_dtype(x: Tensor, weight: Tensor, style: NormStyle) -> torch.dtype:
@@ -46,7 +55,9 @@ def reference(x: Tensor, weight: Tensor, eps: float, style: NormStyle, gate: Ten
     return y.to(result_dtype(x, weight, style))
 
 
-def _breach(x: Tensor, weight: Tensor, eps: float, style: NormStyle, gate: Tensor | None) -> str | None:
+def _breach(x: Tensor, weight: Tensor, eps: float | None, style: NormStyle, gate: Tensor | None) -> str | None:
+    if eps is None:
+        return not_a_number("epsilon")
     if not x.ndim or not x.shape[-1] or weight.shape != x.shape[-1:] or x.shape[-1] % (style.group_size or 1):
         return "the weight does not match the input's last axis (partitioned?)"
     if gate is not None and (gate.shape != x.shape or style.gate not in ("silu", "sigmoid")):

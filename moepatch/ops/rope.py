@@ -40,10 +40,25 @@ def reference(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, style: Rope
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, style: RopeStyle) -> Tensor:
     dtype = result_dtype(x, cos, style)
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    (cos1, cos2), (sin1, sin2) = ((t, t) if style.half_tables else t.chunk(2, -1) for t in (cos[:, None], sin[:, None]))
+    (cos1, cos2), (sin1, sin2) = _halves(cos, style), _halves(sin, style)
     rotated, rest = x[..., : 2 * cos1.shape[-1]], x[..., 2 * cos1.shape[-1] :]
     x1, x2 = (rotated[..., 0::2], rotated[..., 1::2]) if style.adjacent else rotated.chunk(2, -1)
     return torch.cat([x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2, rest], -1).to(dtype)
+
+
+def rotate_back(grad: Tensor, cos: Tensor, sin: Tensor, style: RopeStyle) -> Tensor:
+    """The gradient of q or k, given that of its rotation, which is linear and so needs neither."""
+    (cos1, cos2), (sin1, sin2) = _halves(cos, style), _halves(sin, style)
+    half, grad = cos1.shape[-1], grad.to(torch.promote_types(grad.dtype, torch.float32))
+    first, second, rest = grad.split([half, half, grad.shape[-1] - 2 * half], -1)
+    pairs = [first * cos1 + second * sin2, second * cos2 - first * sin1]
+    if style.adjacent:
+        pairs = [torch.stack(pairs, -1).reshape(*grad.shape[:-1], 2 * half)]
+    return torch.cat([*pairs, rest], -1)
+
+
+def _halves(table: Tensor, style: RopeStyle) -> tuple[Tensor, ...]:
+    return (table[:, None], table[:, None]) if style.half_tables else table[:, None].chunk(2, -1)
 
 
 def _breach(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, style: RopeStyle) -> str | None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moepatch.ops.dispatch import Op, run
+from moepatch.ops.scalars import as_int, not_a_number
 from moepatch.patching.site import Site
 
 
@@ -15,17 +16,22 @@ def route(site: Site, logits: Tensor, k: int, renormalize: bool, dtype: torch.dt
     The scores are an fp32 softmax over all experts, or over the chosen ones with `renormalize`. Ties go to the
     lowest id. NaN ranks highest, as in `torch.topk`, so a token's ids are always valid and distinct.
     """
-    return run(_OP, site, (logits,), logits, k, renormalize, dtype)
+    return run(_OP, site, (logits,), logits, as_int(k), renormalize, dtype)
 
 
 def reference(logits: Tensor, k: int, renormalize: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     ids = logits.sort(dim=1, descending=True, stable=True).indices[:, :k].contiguous()
+    return scores_of(logits, ids, renormalize, dtype), ids
+
+
+def scores_of(logits: Tensor, ids: Tensor, renormalize: bool, dtype: torch.dtype) -> Tensor:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    scores = logits.gather(1, ids).softmax(1) if renormalize else logits.softmax(1).gather(1, ids)
-    return scores.to(dtype), ids
+    return (logits.gather(1, ids).softmax(1) if renormalize else logits.softmax(1).gather(1, ids)).to(dtype)
 
 
-def _breach(logits: Tensor, k: int, renormalize: bool, dtype: torch.dtype) -> str | None:
+def _breach(logits: Tensor, k: int | None, renormalize: bool, dtype: torch.dtype) -> str | None:
+    if k is None:
+        return not_a_number("top-k")
     return None if logits.ndim == 2 and 0 < k <= logits.shape[1] else "the logits are not [T, E] with 0 < K <= E"
 
 

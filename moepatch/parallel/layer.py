@@ -12,7 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from moepatch import api
 from moepatch.errors import OptionError
+from moepatch.hf import interception, recompute
 from moepatch.ops.dispatch import _BACKEND_OF_DEVICE, product_dtype
+from moepatch.ops.experts import reference
 from moepatch.parallel import eager, fused, mc2
 from moepatch.parallel.averaging import Averager, may_be_differentiated
 from moepatch.parallel.modules import NO_ADAPTERS, Found, is_adapter
@@ -28,6 +30,7 @@ _BUILT_IN: dict[str, Callable[[Tensor, Tensor, Tensor, Share], Tensor]] = {
     "eager": eager.dispatch,
     "mc2": mc2.dispatch,
 }
+_REFERENCE = interception.BypassedCode("the experts' definition", reference)
 
 
 class ParallelForward:
@@ -63,7 +66,11 @@ class ParallelForward:
         if self._module.training or may_be_differentiated():
             self._averager.visit(self._index)
         group = self._mesh.get_group()
-        share = Share(group, self._layout, local_weights(self._module, self._form, self._layout, group), self._site(x))
+        site = self._site(x)
+        intercepted = site.backend != "reference" and recompute.declines(site, interception.obstacle(_REFERENCE))
+        share = Share(
+            group, self._layout, local_weights(self._module, self._form, self._layout, group), site, intercepted
+        )
         if isinstance(self._dispatcher, str):  # under autocast, rows travel in the narrower dtype
             out = _BUILT_IN[self._dispatcher](x.to(product_dtype(x)), ids, scores, share)
         else:
@@ -81,7 +88,7 @@ class ParallelForward:
         options, site = api._manifest.options or self._unapplied, site_of(self._target)
         backend = _BACKEND_OF_DEVICE.get(x.device.type, "reference") if options.backend == "auto" else options.backend
         site.backend, site.strict = "reference" if options.why_off("experts") else backend, options.strict
-        site.on_news, site.stand_in = api._publish, "slower code"
+        site.on_news, site.snapshot, site.stand_in = api._publish, api._manifest.snapshot, "slower code"
         return site
 
     def describe(self, name: str | None = None) -> Sharded:

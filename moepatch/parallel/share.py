@@ -21,6 +21,8 @@ class Share(NamedTuple):
     layout: Layout
     weights: ops.ExpertWeights
     site: Site
+    intercepted: bool = False
+    """Someone must see PyTorch's own operators, so no kernel runs."""
 
     @property
     def num_experts(self) -> int:
@@ -38,7 +40,7 @@ class Share(NamedTuple):
 
     def run(self, x: Tensor, local_ids: Tensor, scores: Tensor) -> Tensor:
         """A call that the backend declines runs the reference op: the module's own code cannot read shards."""
-        out = ops.experts(self.site, x, local_ids, scores, self.weights)
+        out = None if self.intercepted else ops.experts(self.site, x, local_ids, scores, self.weights)
         if out is None:
             self.site.count_call("reference")
             out = reference(x, local_ids, scores, self.weights)
@@ -46,7 +48,7 @@ class Share(NamedTuple):
 
     def has_triton(self, x: Tensor) -> bool:
         """Whether rows like x may go through Triton kernels."""
-        if self.site.backend != "triton" or _why_unavailable("triton"):
+        if self.intercepted or self.site.backend != "triton" or _why_unavailable("triton"):
             return False
         from moepatch import cuda
 

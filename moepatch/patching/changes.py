@@ -1,10 +1,12 @@
-"""The two ways of putting a replacement in place. Creating one of these objects makes the change."""
+"""The ways of putting a replacement in place. Creating one of these objects makes the change."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+from moepatch.patching.bodies import Redirection
 
 Factory = Callable[[Any], Any]
 """From the original to its replacement: a plain function whose `__wrapped__` is the original."""
@@ -73,43 +75,49 @@ class MethodChange(ModuleChange):
         return super().displacer() if current is self.replacement else owner_of(current)
 
 
+class ForwardChange(MethodChange):
+    """Replace a method, and redirect the original to the replacement, so that earlier captures of it are served too.
+
+    `device_map`, tensor parallelism and mixed precision keep a module's bound `forward` on the instance.
+    """
+
+    def __init__(self, module: ModuleType, name: str, owner: type, method: str, factory: Factory) -> None:
+        self.original = vars(owner)[method]
+        self._redirection = Redirection(self.original, f"{module.__name__}.{name}.{method}", factory)
+        self._redirection.replacement._moepatch_replaces = self.original
+        try:
+            super().__init__(module, name, owner, method, lambda _: self._redirection.replacement)
+        except BaseException:
+            self._redirection.undo()
+            raise
+
+    def undo(self) -> bool:
+        restored = self._redirection.undo()
+        self.replacement.__wrapped__ = self.original  # what wrapt puts back
+        if vars(self.owner).get(self.method) is self.original:
+            put_back(self.lifted)
+            return restored
+        return super().undo() and restored
+
+    def displacer(self) -> str | None:
+        if vars(self.owner).get(self.method) is self.original:  # someone has put it back, and it still leads here
+            return ModuleChange.displacer(self)
+        return super().displacer()
+
+
 class BodyChange(ModuleChange):
-    """Replace what a module's function does, and keep the function object and its signature.
+    """Replace what a module's function does, and keep the function object.
 
     Rebinding the name would break pickling: models hold on to the function, and pickle refuses a function that its
-    own name no longer leads to. The signature stays because `torch.compile` remembers it for each function object.
+    own name no longer leads to.
     """
 
     def __init__(self, module: ModuleType, name: str, factory: Factory) -> None:
         super().__init__(module, name)
-        function = self._value
-        original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
-        original.__kwdefaults__, original.__annotations__ = function.__kwdefaults__, function.__annotations__
-        replacement = factory(original)
-        self._original, self._global = original, f"_moepatch_{name}"
-        while self._global in function.__globals__:  # an earlier change that is buried under someone else's
-            self._global += "_"
-        self._code = _forwarder(original, self._global)
-        function.__globals__[self._global] = replacement
-        function.__code__, function.__wrapped__ = self._code, original
+        self._redirection = Redirection(self._value, f"{module.__name__}.{name}", factory)
 
     def undo(self) -> bool:
-        function = self._value
-        if function.__code__ is not self._code:
+        if not self._redirection.undo():
             return False
-        function.__code__ = self._original.__code__
-        del function.__wrapped__, function.__globals__[self._global]
         put_back(self.lifted)
         return True
-
-
-def _forwarder(function: FunctionType, callee: str) -> CodeType:
-    """Code that takes the parameters of `function` and hands them all to the global `callee`."""
-    import inspect
-
-    signature = inspect.signature(function)
-    bare = [p.replace(default=p.empty, annotation=p.empty) for p in signature.parameters.values()]
-    arguments = ", ".join(f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else str(p) for p in bare)
-    source = f"lambda {str(inspect.Signature(bare))[1:-1]}: {callee}({arguments})"
-    code: CodeType = eval(compile(source, f"<moepatch {function.__name__}>", "eval")).__code__
-    return code.replace(co_name=function.__name__)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from moepatch.errors import MoepatchWarning, PatchError
 from moepatch.patching.changes import owner_of
@@ -13,7 +15,7 @@ from moepatch.patching.gates import Gate, Refusal
 from moepatch.patching.imports import ImportWatcher
 from moepatch.patching.options import GROUPS, Options
 from moepatch.patching.patch import Change, Patch, PatchSet
-from moepatch.patching.site import site_of
+from moepatch.patching.site import Restore, site_of
 from moepatch.patching.status import PatchStatus
 
 _DISPLACED = "Turn the other library's patch off, or pass disable= for this group to let it take over."
@@ -79,7 +81,7 @@ class Manifest:
         with self.lock:
             new = [Entry(p, patch_set.gates + p.gates) for p in patch_set.patches if p.target not in self._entries]
             for entry in new:
-                entry.site.on_news = self._on_news
+                entry.site.on_news, entry.site.snapshot = self._on_news, self.snapshot
                 self._entries[entry.patch.target] = entry
             if self.options is not None:
                 try:
@@ -108,10 +110,25 @@ class Manifest:
         self._on_news()
 
     def statuses(self) -> list[PatchStatus]:
-        options = self.options
-        if options is None:
-            return []
-        return [entry.status(options) for entry in self.entries]
+        with self.lock:  # a forward in another thread asks when it has news
+            return [] if self.options is None else [entry.status(self.options) for entry in self.entries]
+
+    def snapshot(self) -> Restore:
+        """A context manager that has the present options in force, whatever they are by then."""
+        return functools.partial(self._configured, self.options)
+
+    @contextmanager
+    def _configured(self, options: Options | None) -> Iterator[None]:
+        if options == self.options:
+            yield
+            return
+        with self.lock:
+            before = self.options
+            self.configure(options, quiet=True)
+            try:
+                yield
+            finally:
+                self.configure(before, quiet=True)
 
     def _imported(self, module: str) -> None:
         with self.lock:
@@ -181,6 +198,7 @@ class Manifest:
     def _set_switches(self) -> None:
         for entry in self._entries.values():
             entry.site.enabled = bool(entry.changes)
+            entry.site.wanted = self.options is not None and not self.options.why_off(entry.patch.group)
             if self.options is None:
                 entry.refusal = None
                 entry.site.forget()

@@ -3,9 +3,28 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 from moepatch.errors import FallbackError, MoepatchWarning
+
+Restore = Callable[[], AbstractContextManager[None]]
+
+
+class Fallback(NamedTuple):
+    reason: str
+    expected: bool
+
+
+class LastCall(NamedTuple):
+    """How one module fared when it last reached the patch."""
+
+    forward: int
+    """Identifies the module's `forward` at the time. With another one, this record says nothing."""
+    fallback: Fallback | None
+    reference: weakref.ref[object]
 
 
 class Site:
@@ -19,6 +38,8 @@ class Site:
     def __init__(self, target: str) -> None:
         self.target = target
         self.enabled = False
+        self.wanted = False
+        """Its group is on, whether or not the patch could be made."""
         self.backend = "auto"
         self.strict = False
         self.stand_in = "the original code"
@@ -26,18 +47,37 @@ class Site:
         self.fallbacks: dict[str, int] = {}
         self.on_news: Callable[[], None] = lambda: None
         """Called when a backend runs, or a reason occurs, for the first time."""
+        self.snapshot: Callable[[], Restore] = lambda: nullcontext
+        """Gives a way to have all patches as they are now, later on."""
+        self.fallback: Fallback | None = None
+        """That of the call under way, which the caller resets."""
+        self._last_calls: dict[int, LastCall] = {}
 
     def count_call(self, backend: str) -> None:
         self._count(self.calls, backend)
 
     def count_fallback(self, reason: str, *, expected: bool = False) -> None:
         """Note that a call goes to the original code. Unless `expected`, warn once, or raise when strict."""
+        self.fallback = Fallback(reason, expected)
         if self.strict and not expected:
             raise FallbackError(f"{self.target} cannot run fused: {reason}")
         if self._count(self.fallbacks, reason) and not expected:
             warnings.warn(f"moepatch: {self.target} runs {self.stand_in}: {reason}", MoepatchWarning, stacklevel=2)
 
+    def note_call(self, module: object) -> None:
+        """Remember the outcome of the call that has just ended. Modules go by identity: not all can be hashed."""
+        last, key = self.last_call(module), id(module)
+        if last is None or last.fallback != self.fallback:
+            reference = weakref.ref(module, lambda _: self._last_calls.pop(key, None))
+            self._last_calls[key] = LastCall(_forward_of(module), self.fallback, reference)
+
+    def last_call(self, module: object) -> LastCall | None:
+        last = self._last_calls.get(id(module))
+        return last if last is not None and last.forward == _forward_of(module) else None
+
     def forget(self) -> None:
+        self.strict = False
+        self._last_calls.clear()
         self.calls.clear()
         self.fallbacks.clear()
 
@@ -47,6 +87,10 @@ class Site:
         if not before:
             self.on_news()
         return not before
+
+
+def _forward_of(module: object) -> int:
+    return id(module.__dict__.get("forward") or getattr(type(module), "forward", None))
 
 
 _sites: dict[str, Site] = {}

@@ -13,10 +13,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from moepatch import ops
+from moepatch.hf import interception, recompute
 from moepatch.hf.adapters import ADAPTERS, blocks
+from moepatch.hf.adapters.routers import route_plainly
 from moepatch.hf.replace import is_replacement
 from moepatch.patching.changes import owner_of
 from moepatch.patching.fingerprint import definitions, fingerprint
@@ -33,46 +35,31 @@ class InlineBlock:
         function = type(block).forward
         function = function.__wrapped__ if is_replacement(function) else function  # type: ignore[attr-defined]
         self._adapter = _adapter_of(function)
-        if self._adapter not in (blocks.plain, blocks.with_shared_expert, blocks.mixtral):
+        if not isinstance(self._adapter, blocks.Block):
             raise unsupported(block, f"its forward, from {owner_of(function)}, is not one that moepatch knows")
         own = vars(block).get("_old_forward", vars(block).get("forward"))
         if own is not None and not owner_of(own).startswith(("transformers.", "moepatch.", function.__module__)):
             raise unsupported(block, f"{owner_of(own)} has set a forward on the instance")
         self._layer, self._target = layer, f"{function.__module__}.{function.__qualname__.rpartition('.')[0]}"
+        self._code = interception.BypassedCode(f"{self._target} (routing tools)", function)
 
     def forward(self, steer: Callable[[RunExperts], RunExperts], hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         block: Any = self._layer.block
-        if self._adapter is blocks.mixtral and block.training and block.jitter_noise > 0:
-            noise = torch.empty_like(hidden_states).uniform_(1 - block.jitter_noise, 1 + block.jitter_noise)
-            hidden_states = hidden_states * noise
-        x = hidden_states.view(-1, hidden_states.shape[-1])
-        logits = block.gate(x)
-        site = site_of(f"{self._target}.forward")
+        adapter, site = self._adapter, site_of(f"{self._target}.forward")
+        x = adapter.rows(block, hidden_states)
         fused = site.enabled and ops.backend_for(site, x) is not None
+        fused = fused and not recompute.declines(site, interception.obstacle(self._code))
+        logits = block.gate(x)
         weights, ids = self._choose(logits, x.dtype, fused)
-        run = functools.partial(blocks.routed_elsewhere, site, block) if fused else functools.partial(_loop, block)
-        out = steer(run)(x, ids, weights)
-        if self._adapter is blocks.with_shared_expert:
-            shared = block.shared_expert(x)
-            out = out + torch.sigmoid(block.shared_expert_gate(x)) * shared
-        return out.reshape(hidden_states.shape), logits
+        if fused:
+            run = functools.partial(adapter.experts, site, block)
+        else:
+            run = functools.partial(blocks.call_each, block.experts, every=adapter.calls_idle)
+        return adapter.finish(block, x, steer(run)(x, ids, weights)).reshape(hidden_states.shape), logits
 
     def _choose(self, logits: Tensor, dtype: torch.dtype, fused: bool) -> tuple[Tensor, Tensor]:
-        layer, site = self._layer, site_of(f"{self._target}.gate")
-        if fused and site.enabled and (routed := ops.route(site, logits, layer.top_k, layer.renormalize, dtype)):
-            return routed
-        weights, ids = logits.softmax(1, dtype=torch.float32).topk(layer.top_k)
-        return (weights / weights.sum(1, keepdim=True) if layer.renormalize else weights).to(dtype), ids
-
-
-def _loop(block: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """Like stock's, it waits for the device, and leaves the gradients of idle experts `None`."""
-    experts: nn.ModuleList = block.experts
-    out = torch.zeros_like(x)
-    for expert in ids.unique().tolist():
-        slot, token = torch.where(expert == ids.T)
-        out.index_add_(0, token, (experts[expert](x[token]) * weights[token, slot, None]).to(x.dtype))
-    return out
+        site, choice = site_of(f"{self._target}.gate"), (logits, self._layer.top_k, self._layer.renormalize, dtype)
+        return (ops.route(site, *choice) if fused and site.enabled else None) or route_plainly(*choice)
 
 
 @functools.lru_cache(maxsize=64)

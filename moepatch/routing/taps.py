@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from moepatch import api
+from moepatch.hf.adapters import dense_scores
 from moepatch.patching.gates import satisfies
 from moepatch.routing import hooks
 from moepatch.routing.inline import InlineBlock, RunExperts
@@ -130,7 +131,7 @@ class Tap:
         chosen = given.gather(1, values[ids]) if dense else given
         values[ids], routed = self._route(forward, values[ids], chosen)
         if routed is not chosen:
-            values[weights] = torch.zeros_like(given).scatter(1, values[ids], routed) if dense else routed
+            values[weights] = dense_scores.spread(given, values[ids], routed) if dense else routed
         if forward.dropped is not None and _exchanges_tokens(experts):
             values[ids] = values[ids].masked_fill(forward.dropped, -1)  # so that they do not travel
         for key in (x, weights):

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import moepatch
 from moepatch.measure.models import use_experts_backend
+from moepatch.ops.modes import LetsKernelsRun
 from tests.hosts.harness import STACKED, assert_same, step, tokens, warns_if, whole
 from tests.hosts.lora import (
     BACKEND,
@@ -253,7 +254,7 @@ def test_one_compiled_graph_for_every_length():
     torch.compiler.reset()
 
 
-class NewTensors(TorchDispatchMode):
+class NewTensors(TorchDispatchMode, LetsKernelsRun):
     """The sizes of the floating-point tensors that operators allocate."""
 
     def __init__(self):

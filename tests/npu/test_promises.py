@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import moepatch
 from moepatch import npu, ops
+from moepatch.ops.modes import LetsKernelsRun
 from tests.kernels.harness import randn
 from tests.npu.harness import LAYOUTS, assert_same_bits, layer_of
 from tests.npu.test_rms_norm import STYLES as NORM_STYLES
@@ -57,7 +58,7 @@ def prepare(case, device="cpu"):
     return call, leaves
 
 
-class Operators(TorchDispatchMode):
+class Operators(TorchDispatchMode, LetsKernelsRun):
     def __init__(self):
         super().__init__()
         self.seen = []

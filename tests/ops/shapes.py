@@ -3,8 +3,10 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from moepatch.ops.modes import LetsKernelsRun
 
-class Shapes(TorchDispatchMode):
+
+class Shapes(TorchDispatchMode, LetsKernelsRun):
     """The shapes of all float results that are not views."""
 
     def __init__(self):

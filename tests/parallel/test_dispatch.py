@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moepatch
+from moepatch.ops.modes import LetsKernelsRun
 from moepatch.parallel import Plan, expert_parallelize
 from tests.parallel.harness import assert_layer_matches, assert_ran, call, gradients, layer_pair, mesh_of, random_ids
 from tests.parallel.ranks import on_ranks
@@ -106,7 +107,7 @@ def test_the_output_may_be_added_to_in_place_under_fsdp(dispatcher):
     assert_layer_matches(stock, parallel, routings(4, 8)["unequal"])
 
 
-class Watch(TorchDispatchMode):
+class Watch(TorchDispatchMode, LetsKernelsRun):
     def __init__(self):
         super().__init__()
         self.calls = []

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.overrides import TorchFunctionMode
 
+from moepatch.ops.modes import LetsKernelsRun
 from tests.hosts.harness import assert_same
 from tests.machine import DEVICE
 from tests.models.checks import take_gradients
@@ -22,7 +23,7 @@ CHECKPOINTING = ["none", "reentrant", "non_reentrant", "wrapper"]
 every_family = pytest.mark.parametrize("family", EVERY_FAMILY)
 
 
-class Stock(TorchFunctionMode):
+class Stock(TorchFunctionMode, LetsKernelsRun):
     """Notes each router's logits and choices. `force` is [T, layers, K], with -1 where the router may choose."""
 
     def __init__(self, force=None, experts=EXPERTS):

@@ -54,7 +54,7 @@ def _backward_kernel(
             a, by_gate, by_up = activate(gate, up, ALPHA, LIMIT)
             d_score += grad * a
             if KEEP_ACTIVATION:
-                tl.store(g + rows * I + cols, a * score, mask=cols < I)
+                tl.store(g + rows * I + cols, a if g.dtype.element_ty == tl.float16 else a * score, mask=cols < I)
             d_gate, d_up = grad * score * by_gate, grad * score * by_up
             if INTERLEAVED:
                 pairs = 2 * col + tl.arange(0, 2 * COLS)[None, :]
@@ -79,7 +79,8 @@ def activation_backward(
     """From g [rows, I], the unweighted gradient of the activation, and z [2, rows, I], give dz [rows, 2I].
 
     dz has the column order of the weights. Each routed slot of `d_scores` is filled in. With `keep_activation`,
-    g is overwritten by score * activation, from which the down projection's gradient follows.
+    g is overwritten by score * activation, from which the down projection's gradient follows; in fp16, by the
+    activation alone.
     """
     height, width = g.shape
     dz = g.new_empty((height, 2 * width))

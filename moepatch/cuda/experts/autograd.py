@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor
 
 from moepatch.cuda.experts import passes
-from moepatch.cuda.experts.low_rank import pack
-from moepatch.cuda.experts.sort import Order
-from moepatch.cuda.guards import incoming, needs_backward, refuse_overwritten, watch
-from moepatch.ops import Adapters, ExpertWeights, LowRank
+from moepatch.cuda.experts.low_rank import pack, unpack
+from moepatch.cuda.experts.sort import Order, ids_of
+from moepatch.ops import Adapters, Clamp, ExpertWeights, LowRank
+from moepatch.ops.backward import incoming, needs_definition, through_definition
 from moepatch.ops.dispatch import product_dtype
-from moepatch.ops.experts import stack
+from moepatch.ops.experts import reference_in, stack
+from moepatch.ops.saving import needs_backward, private
 
 Form = tuple[bool, bool, float | None, float | None]
 """The passes' description of the experts: transposed, interleaved, and the clamped activation's alpha and limit."""
@@ -59,26 +61,32 @@ def _forward(call: _Call, x: Tensor, scores: Tensor, ids: Tensor, rest: Sequence
 
 
 class _Experts(torch.autograd.Function):
+    """`uncast` is the input that autocast made `x` of, if it did. It takes the gradient, unrounded."""
+
     @staticmethod
-    def forward(ctx: Any, call: _Call, x: Tensor, scores: Tensor, ids: Tensor, *rest: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, call: _Call, uncast: Tensor | None, x: Tensor, scores: Tensor, ids: Tensor, *rest: Tensor | None
+    ) -> Tensor:
         out, *kept = _forward(call, x, scores, ids, rest, True)
-        # The parameters themselves are saved, never a cast or a view: ZeRO-3 and FSDP refill them before backward.
+        # The weights are saved as given, never a cast or a stack: ZeRO-3 and FSDP refill them before backward.
         ctx.save_for_backward(x, scores, *rest, *kept)
-        watch(ctx, x, scores)
         ctx.call = call
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         d_out = incoming(d_out)
-        refuse_overwritten(ctx)
         call: _Call = ctx.call
-        _, want_x, want_scores, _, *wanted = ctx.needs_input_grad
+        _, want_uncast, want_x, want_scores, _, *wanted = ctx.needs_input_grad
         x, scores, *rest = ctx.saved_tensors
-        if not torch.compiler.is_compiling():
-            ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `del z` below then frees it
         rest, (z, *kept) = rest[: len(wanted)], rest[len(wanted) :]
         order, narrow = kept[: len(Order._fields)], kept[len(Order._fields) :]
+        if needs_definition(call.target, d_out):
+            definition = functools.partial(_definition, call, ids_of(Order(*order), scores.shape[1]))
+            grads = through_definition(definition, (x, scores, *rest), (want_x, want_scores, *wanted), [d_out])
+            return None, None, *grads[:2], None, *grads[2:]
+        if not torch.compiler.is_compiling():
+            ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `del z` below then frees it
         up_factors, down_factors, weights = _split(call, rest)
         want_up_factors, want_down_factors, want = _split(call, wanted)
         by_stack = [any(want[0::3]) or any(want[1::3]), any(want[2::3]), False, False] if call.listed else want
@@ -94,20 +102,33 @@ class _Experts(torch.autograd.Function):
         dx, d_gate_up, d_gate_up_bias, *d_up_factors = passes.backward_up(
             dz, x, matrices, bias, order,
             up_factors + narrow[:1] if up_factors else [], call.up_scale or 0.0, scores.shape[1], call.form[0],
-            want_x, by_stack[0], by_stack[2], any(want_up_factors),
+            call.dtype, want_x, by_stack[0], by_stack[2], any(want_up_factors),
         )  # fmt: skip
         d_weights: list[Any] = [d_gate_up, d_down, d_gate_up_bias, d_down_bias]
         if call.listed:
             d_weights = _unstack(d_gate_up if by_stack[0] else None, d_down if by_stack[1] else None, len(want) // 3)
         # A factor stands in for its own gradient where that is not wanted.
-        grads = zip([*(d_up_factors or up_factors), *(d_down_factors or down_factors), *d_weights], wanted, strict=True)
+        pairs = zip([*(d_up_factors or up_factors), *(d_down_factors or down_factors), *d_weights], wanted, strict=True)
         return (
             None,
-            dx if want_x else None,
+            dx if want_uncast else None,
+            dx if want_x and not want_uncast else None,
             d_scores if want_scores else None,
             None,
-            *[g if w else None for g, w in grads],
+            *[g if w else None for g, w in pairs],
         )
+
+
+def _definition(call: _Call, ids: Tensor, x: Tensor, scores: Tensor, *rest: Any) -> Tensor:
+    up_factors, down_factors, weights = _split(call, rest)
+    (gate_up, gate_up_bias), (down, down_bias) = (_projection(call, weights, down=down) for down in (False, True))
+    transposed, interleaved, alpha, limit = call.form
+    clamp = None if alpha is None or limit is None else Clamp(alpha, limit)
+    described = ExpertWeights(gate_up, down, gate_up_bias, down_bias, transposed, interleaved, clamp)
+    adapters = Adapters(
+        unpack(up_factors, call.up_scale, transposed), unpack(down_factors, call.down_scale, transposed)
+    )
+    return reference_in(x.dtype, x.to(call.dtype), ids, scores, described, adapters)
 
 
 def _unstack(d_gate_up: Tensor | None, d_down: Tensor | None, count: int) -> list[Tensor | None]:
@@ -121,11 +142,14 @@ def _run(
     form: Form, listed: bool,
 ) -> Tensor:  # fmt: skip
     call = _Call(form, listed, _scale(adapters.gate_up), _scale(adapters.down), x.dtype, target)
-    x = x.to(product_dtype(x))
-    rest = [*pack(adapters.gate_up, x.dtype, form[0]), *pack(adapters.down, x.dtype, form[0]), *weights]
-    if needs_backward(x, scores, *rest):
-        return _Experts.apply(call, x, scores, ids, *rest)
-    return _forward(call, x, scores, ids, rest, False)[0]
+    dtype = product_dtype(x)
+    rest = [*pack(adapters.gate_up, dtype, form[0]), *pack(adapters.down, dtype, form[0]), *weights]
+    if not needs_backward(x, scores, *rest):
+        return _forward(call, x.to(dtype), scores, ids, rest, False)[0]
+    # Eager code saves gathered rows, so its caller is free to overwrite x, the scores and the biases.
+    if not listed:
+        rest[-2:] = [None if bias is None else private(bias) for bias in rest[-2:]]
+    return _Experts.apply(call, None if x.dtype == dtype else x, private(x, dtype), private(scores), ids, *rest)
 
 
 def _scale(adapter: LowRank | None) -> float | None:

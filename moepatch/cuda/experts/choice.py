@@ -46,7 +46,10 @@ def back_through_activation(
     d_out: Tensor, w: Tensor, bias: Tensor | None, z: Tensor, scores: Tensor, order: Order, tile: Tile,
     *, depth_last: bool, interleaved: bool, clamp: Clamp | None, keep_activation: bool, update: Update | None = None,
 ) -> tuple[Tensor, Tensor, Any]:  # fmt: skip
-    """From the output's gradient [T, H]: dz, the scores' gradient, and score * activation if that is to be kept."""
+    """From the output's gradient [T, H]: dz, the scores' gradient, and the activation if that is to be kept.
+
+    The activation is weighted by the score, except in fp16.
+    """
     if tile.gluon and bias is None and clamp is None and not interleaved:
         from moepatch.cuda.hopper.products import back_through_activation
 

@@ -6,6 +6,7 @@ The rank is padded with zeros to R, a multiple of the 16 that the tensor cores r
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -44,6 +45,13 @@ def pack(adapter: LowRank | None, dtype: torch.dtype, transposed: bool) -> list[
     return [f.to(dtype, memory_format=torch.contiguous_format, copy=not f.is_contiguous()) for f in factors]
 
 
+def unpack(factors: Sequence[Tensor], scale: float | None, transposed: bool) -> LowRank | None:
+    if scale is None:
+        return None
+    a, b = factors
+    return LowRank(a.mT, b, scale) if transposed else LowRank(a, b.mT, scale)
+
+
 @triton.jit
 def _wide_tile(
     source, slot_of_row, row, col, K: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
@@ -58,7 +66,7 @@ def _wide_tile(
 
 @triton.jit(do_not_specialize=["height"])
 def _narrow_kernel(
-    source, factor, scores, out, weighted_out, slot_of_row, expert_of_tile, first_row, height, scale,
+    source, factor, scores, out, kept_out, slot_of_row, expert_of_tile, first_row, height, scale,
     E: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, R: tl.constexpr, RANK_LAST: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, ROW_TILE: tl.constexpr,
 ):  # fmt: skip
@@ -77,7 +85,9 @@ def _narrow_kernel(
         if scores is not None:
             slots = tl.load(slot_of_row + row + tl.arange(0, BM))
             score = tl.load(scores + slots, mask=slots >= 0, other=0.0).to(tl.float32)
-            store_tile(weighted_out, 0, row, rank, acc * score[:, None], height, R, False)
+            acc *= score[:, None]
+        if kept_out is not None:
+            store_tile(kept_out, 0, row, rank, acc, height, R, False)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -92,7 +102,7 @@ def _factor_grad_kernel(
     acc = tl.zeros((BM, BN), tl.float32)
     for step in range(tl.cdiv(tl.load(counts + expert), BK)):
         row = start + step * BK
-        rows = _wide_tile(source, slot_of_row, row, col, K, WIDTH, BK, BM)
+        rows = _wide_tile(source, slot_of_row, row, col, K, WIDTH, BK, BM).to(narrow.dtype.element_ty)
         acc = multiply_add(rows.T, load_tile(narrow, 0, row, rank, height, R, BK, BN, False), acc)
     if RANK_LAST:
         store_tile(out, expert, col, rank, acc, WIDTH, R, False)
@@ -104,29 +114,31 @@ def narrow_rows(
     source: Tensor, factor: Tensor, scale: float, order: Order,
     *, rank_last: bool, k: int | None = None, scores: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """`scale` times each sorted row times its expert's factor; and that times the row's score, if given.
+    """`scale` times each sorted row times its expert's factor; and the same for `factor_grad`.
 
+    That second result is weighted by the row's score, if given, and is in fp32 where the first is in fp16.
     `source` is [rows, width]; or, given the number of choices `k`, it is [T, width] and is gathered on the way.
     """
     rank, height = factor.shape[2 if rank_last else 1], order.slot_of_row.numel()
     tile = low_rank_tiles(gpu_of(source), rank, source.dtype.itemsize).narrow
     out = source.new_empty((height, rank))
-    weighted = out if scores is None else source.new_empty((height, rank))
+    wide = torch.float32 if source.dtype == torch.float16 else source.dtype
+    kept = None if scores is None and wide == source.dtype else source.new_empty((height, rank), dtype=wide)
     launch(
         _narrow_kernel, (height // tile.rows * ceil_div(rank, tile.cols),),
-        source, factor, scores, out, weighted, order.slot_of_row, order.expert_of_tile, order.first_row, height, scale,
+        source, factor, scores, out, kept, order.slot_of_row, order.expert_of_tile, order.first_row, height, scale,
         factor.shape[0], k, source.shape[1], rank, rank_last, tile.rows, tile.cols, tile.depth, ROW_TILE,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
-    return out, weighted
+    return out, out if kept is None else kept
 
 
 def factor_grad(narrow: Tensor, source: Tensor, order: Order, *, rank_last: bool, k: int | None = None) -> Tensor:
-    """Per expert, the product over its rows of `narrow` and of `source`, which is as above."""
+    """Per expert, the product over its rows of `narrow` and of `source`, which is as above, in `narrow`'s dtype."""
     (height, rank), width, count = narrow.shape, source.shape[1], order.counts.numel()
-    tiles = low_rank_tiles(gpu_of(source), rank, source.dtype.itemsize)
+    tiles = low_rank_tiles(gpu_of(source), rank, narrow.dtype.itemsize)
     tile = tiles.gathered_grad if k else tiles.sorted_grad
-    out = source.new_empty((count, width, rank) if rank_last else (count, rank, width))
+    out = narrow.new_empty((count, width, rank) if rank_last else (count, rank, width))
     launch(
         _factor_grad_kernel, (count, ceil_div(rank, tile.cols), ceil_div(width, tile.rows)),
         source, narrow, out, order.slot_of_row, order.first_row, order.counts, height,

@@ -7,18 +7,19 @@ weight gradient is allocated.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moepatch.cuda.device import gpu_of
+from moepatch.cuda.experts import fp16
 from moepatch.cuda.experts.choice import back_through_activation, matrix_grad, multiply_rows, project_up
 from moepatch.cuda.experts.combine import combine
 from moepatch.cuda.experts.low_rank import Update, factor_grad, narrow_rows
 from moepatch.cuda.experts.sort import Order, empty_order, sort_slots
 from moepatch.cuda.experts.weight_grads import bias_grad
-from moepatch.cuda.opaque import UNWANTED, count, opaque
+from moepatch.cuda.opaque import UNWANTED, count, opaque, refuse_freed
 from moepatch.cuda.tiles import ExpertTiles, expert_tiles
 from moepatch.ops import Clamp
 
@@ -38,8 +39,8 @@ def _small(tensor: Tensor | None) -> Any:
     return None if tensor is None else _dense(tensor, tensor.dtype)
 
 
-def _tiles(x: Tensor, width: int, transposed: bool) -> ExpertTiles:
-    return expert_tiles(gpu_of(x), x.shape[1], width, x.dtype.itemsize, transposed)
+def _tiles(x: Tensor, dtype: torch.dtype, width: int, transposed: bool) -> ExpertTiles:
+    return expert_tiles(gpu_of(x), x.shape[1], width, dtype.itemsize, transposed)
 
 
 def _clamp(alpha: float | None, limit: float | None) -> Clamp | None:
@@ -59,9 +60,8 @@ def _fake_forward(
     order = empty_order(ids, down.shape[0])
     height = order.slot_of_row.shape[0]
     z = x.new_empty((2, height, down.shape[1 if transposed else 2]))
-    narrow = [
-        x.new_empty((height, pair[0].shape[2 if transposed else 1])) for pair in (up_factors, down_factors) if pair
-    ]
+    ranks = [pair[0].shape[2 if transposed else 1] for pair in (up_factors, down_factors) if pair]
+    narrow = [x.new_empty((height, r), dtype=torch.float32 if x.dtype == torch.float16 else x.dtype) for r in ranks]
     out = x.new_empty(x.shape, dtype=dtype)
     return [out, z, *order, *narrow] if save else [out]
 
@@ -82,18 +82,18 @@ def forward(
     k, width = ids.shape[1], down.shape[1 if transposed else 2]
     x, scores, order = _dense(x, x.dtype), _small(scores), sort_slots(_small(ids), down.shape[0])
     z = x.new_empty((2, order.slot_of_row.numel(), width)) if save else None
-    tiles, narrow, update = _tiles(x, width, transposed), [], None
+    tiles, narrow, update = _tiles(x, x.dtype, width, transposed), [], None
     if up_factors:
-        rows, _ = narrow_rows(x, _small(up_factors[0]), up_scale, order, rank_last=transposed, k=k)
-        narrow, update = [rows], Update(rows, _small(up_factors[1]))
+        rows, kept = narrow_rows(x, _small(up_factors[0]), up_scale, order, rank_last=transposed, k=k)
+        narrow, update = [kept], Update(rows, _small(up_factors[1]))
     a = project_up(
         x, _dense(gate_up, x.dtype), _small(gate_up_bias), z, order, tiles.up,
         k=k, depth_last=not transposed, interleaved=interleaved, clamp=_clamp(alpha, limit), update=update,
     )  # fmt: skip
     update = None
     if down_factors:
-        rows, weighted = narrow_rows(a, _small(down_factors[0]), down_scale, order, rank_last=transposed, scores=scores)
-        narrow, update = [*narrow, weighted], Update(rows, _small(down_factors[1]))
+        rows, kept = narrow_rows(a, _small(down_factors[0]), down_scale, order, rank_last=transposed, scores=scores)
+        narrow, update = [*narrow, kept], Update(rows, _small(down_factors[1]))
     y = multiply_rows(
         a, _dense(down, x.dtype), order, tiles.down,
         depth_last=not transposed, bias=_small(down_bias), update=update,
@@ -123,48 +123,64 @@ def backward_down(
 
     `adapter` is empty, or holds a, b and the narrow rows of the forward.
     """
-    d_out, scores, rows = _dense(d_out, z.dtype), _small(scores), Order(*order)
-    k, tiles = scores.shape[1], _tiles(d_out, z.shape[2], transposed)
-    update = _update_back(d_out, adapter, scale, rows, transposed, k)
-    dz, d_scores, weighted = back_through_activation(
-        d_out, _dense(down, z.dtype), _small(bias), _dense(z, z.dtype), scores, rows, tiles.activation_grad,
+    refuse_freed(down)
+    in_fp16, rows, k = z.dtype == torch.float16, Order(*order), scores.shape[1]
+    d_out, scores, tiles = _small(d_out), _small(scores), _tiles(d_out, z.dtype, z.shape[2], transposed)
+    if in_fp16:
+        grad, factor = fp16.normalised(d_out)
+        weights = scores * factor
+    else:
+        grad, weights = _dense(d_out, z.dtype), scores
+    way_back = _WayBack.of(grad, adapter, scale, rows, transposed, k, weights if in_fp16 else None)
+    dz, d_scores, activation = back_through_activation(
+        grad, _dense(down, z.dtype), _small(bias), _dense(z, z.dtype), weights, rows, tiles.activation_grad,
         depth_last=transposed, interleaved=interleaved, clamp=_clamp(alpha, limit),
-        keep_activation=want_matrix or want_factors, update=update,
+        keep_activation=want_matrix or want_factors, update=way_back and way_back.update,
     )  # fmt: skip
-    d_down = (
-        matrix_grad(weighted, d_out, rows, k, tiles.down_grad, down.dtype, hidden_first=not transposed)
-        if want_matrix
-        else UNWANTED
-    )
+    if in_fp16:
+        d_scores = (d_scores * factor).to(scores.dtype)
+    d_down = UNWANTED
+    if want_matrix:
+        source, choices = (fp16.weighted_slots(d_out, scores), 1) if in_fp16 else (grad, k)
+        d_down = matrix_grad(
+            activation, source, rows, choices, tiles.down_grad, down.dtype, hidden_first=not transposed
+        )
     d_bias = bias_grad(d_out, scores, rows, bias.dtype) if want_bias and bias is not None else UNWANTED
     grads = [dz, d_scores, d_down, d_bias]
-    if want_factors and update is not None:
-        grads.append(factor_grad(update.narrow, weighted, rows, rank_last=transposed))
-        grads.append(factor_grad(adapter[2], d_out, rows, rank_last=not transposed, k=k))
+    if want_factors and way_back is not None:
+        grads.append(way_back.grad_of_a(activation, rows, transposed))
+        grads.append(
+            factor_grad(adapter[2], d_out if in_fp16 else grad, rows, rank_last=not transposed, k=k).to(z.dtype)
+        )
     return grads
 
 
 def _fake_backward_up(
     dz: Tensor, x: Tensor, gate_up: Tensor, bias: Tensor | None, order: list[Tensor], adapter: list[Tensor],
-    scale: float, k: int, transposed: bool, want_input: bool, want_matrix: bool, want_bias: bool, want_factors: bool,
+    scale: float, k: int, transposed: bool, dtype: torch.dtype,
+    want_input: bool, want_matrix: bool, want_bias: bool, want_factors: bool,
 ) -> list[Tensor]:  # fmt: skip
     d_factors = [factor.new_empty(factor.shape) for factor in adapter[:2] if want_factors]
-    return [_like(x, want_input), _like(gate_up, want_matrix), _like(bias, want_bias), *d_factors]
+    dx = x.new_empty(x.shape, dtype=dtype) if want_input else UNWANTED
+    return [dx, _like(gate_up, want_matrix), _like(bias, want_bias), *d_factors]
 
 
 @opaque("experts_backward_up", _fake_backward_up)
 def backward_up(
     dz: Tensor, x: Tensor, gate_up: Tensor, bias: Tensor | None, order: list[Tensor], adapter: list[Tensor],
-    scale: float, k: int, transposed: bool, want_input: bool, want_matrix: bool, want_bias: bool, want_factors: bool,
+    scale: float, k: int, transposed: bool, dtype: torch.dtype,
+    want_input: bool, want_matrix: bool, want_bias: bool, want_factors: bool,
 ) -> list[Tensor]:  # fmt: skip
-    """Gradients of the input, the gate and up matrices, their biases and, if wanted, their adapter's a and b."""
-    x, rows, tiles = _dense(x, x.dtype), Order(*order), _tiles(x, dz.shape[1] // 2, transposed)
-    update = _update_back(dz, adapter, scale, rows, transposed, None) if want_input or want_factors else None
+    """Gradients of the input in `dtype`, the gate and up matrices, their biases and, if wanted, a and b."""
+    x, rows, tiles = _dense(x, x.dtype), Order(*order), _tiles(x, x.dtype, dz.shape[1] // 2, transposed)
+    way_back = _WayBack.of(dz, adapter, scale, rows, transposed) if want_input or want_factors else None
     if want_input:
+        refuse_freed(gate_up)
         d_rows = multiply_rows(
-            dz, _dense(gate_up, x.dtype), rows, tiles.input_grad, depth_last=transposed, update=update
-        )
-        dx = combine(d_rows, None, rows, k, x.dtype)
+            dz, _dense(gate_up, x.dtype), rows, tiles.input_grad,
+            depth_last=transposed, update=way_back and way_back.update,
+        )  # fmt: skip
+        dx = combine(d_rows, None, rows, k, dtype)
         del d_rows
     else:
         dx = UNWANTED
@@ -175,18 +191,34 @@ def backward_up(
     )
     d_bias = bias_grad(dz, None, rows, bias.dtype) if want_bias and bias is not None else UNWANTED
     grads = [dx, d_gate_up, d_bias]
-    if want_factors and update is not None:
-        grads.append(factor_grad(update.narrow, x, rows, rank_last=transposed, k=k))
-        grads.append(factor_grad(adapter[2], dz, rows, rank_last=not transposed))
+    if want_factors and way_back is not None:
+        grads.append(way_back.grad_of_a(x, rows, transposed, k))
+        grads.append(factor_grad(adapter[2], dz, rows, rank_last=not transposed).to(x.dtype))
     return grads
 
 
-def _update_back(
-    grad: Tensor, adapter: list[Tensor], scale: float, order: Order, transposed: bool, k: int | None
-) -> Update | None:
+class _WayBack(NamedTuple):
     """A gradient passes an adapter the other way round: through b onto the rank, and then through a."""
-    if not adapter:
-        return None
-    return Update(
-        narrow_rows(grad, _small(adapter[1]), scale, order, rank_last=not transposed, k=k)[0], _small(adapter[0])
-    )
+
+    update: Update
+    narrow: Tensor
+    """The rows from which a's gradient is summed."""
+    shrunk_by: Tensor | None
+    """In fp16, by how much each expert's rows were scaled down."""
+
+    @staticmethod
+    def of(
+        grad: Tensor, adapter: list[Tensor], scale: float, order: Order, transposed: bool,
+        k: int | None = None, scores: Tensor | None = None,
+    ) -> _WayBack | None:  # fmt: skip
+        if not adapter:
+            return None
+        b, a, shrunk_by = _small(adapter[1]), _small(adapter[0]), None
+        if grad.dtype == torch.float16:
+            b, a, shrunk_by = fp16.balanced(b, a, scale, rank_last=not transposed)
+        rows, narrow = narrow_rows(grad, b, scale, order, rank_last=not transposed, k=k, scores=scores)
+        return _WayBack(Update(rows, a), narrow, shrunk_by)
+
+    def grad_of_a(self, source: Tensor, order: Order, transposed: bool, k: int | None = None) -> Tensor:
+        grad = factor_grad(self.narrow, source, order, rank_last=transposed, k=k)
+        return grad if self.shrunk_by is None else (grad * self.shrunk_by).half()

@@ -114,6 +114,12 @@ def _place_kernel(
         cursor += tl.histogram(expert, BINS, mask=valid)
 
 
+def ids_of(order: Order, k: int) -> Tensor:
+    """[T, K]: the ids that gave this order, with -1 for no expert."""
+    rows = order.row_of_slot.view(-1, k)
+    return torch.where(rows < 0, -1, order.expert_of_tile[rows.clamp(min=0) // ROW_TILE])
+
+
 def most_rows(slots: int, experts: int) -> int:
     """The padded rows that any routing can need. The last tile keeps it above zero, as descriptors require."""
     return ((slots + torch.sym_min(slots, experts) * (ROW_TILE - 1)) // ROW_TILE + 1) * ROW_TILE

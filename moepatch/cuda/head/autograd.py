@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moepatch.cuda.guards import incoming, needs_backward
 from moepatch.cuda.head.scale import scaled
 from moepatch.cuda.head.sweep import sweep
+from moepatch.ops.backward import incoming, needs_definition
 from moepatch.ops.cross_entropy import labelled
 from moepatch.ops.dispatch import product_dtype
-from moepatch.ops.log_probs import head_input, per_token, refuse_second_derivative
+from moepatch.ops.log_probs import backward_with_all_logits, head_input, per_token
+from moepatch.ops.saving import needs_backward
 
 
 class _LogProbs(torch.autograd.Function):
@@ -23,15 +24,16 @@ class _LogProbs(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, ids: Tensor, temperature: float, want_entropy: bool, target: str
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, weight, ids)
-        ctx.temperature, ctx.want_entropy = temperature, want_entropy
+        ctx.temperature, ctx.want_entropy, ctx.target = temperature, want_entropy, target
         log_probs, entropies, _, _ = sweep(x, weight, ids, None, None, temperature, want_entropy, False, False, target)
         return log_probs, entropies
 
     @staticmethod
     def backward(ctx: Any, d_log_probs: Tensor, d_entropies: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
         upstream = incoming(d_log_probs), incoming(d_entropies) if ctx.want_entropy else None
         x, weight, ids = ctx.saved_tensors
+        if needs_definition(ctx.target, *upstream):
+            return *backward_with_all_logits(ctx, x, weight, ids, *upstream), None, None, None, None
         want_x, want_weight = ctx.needs_input_grad[:2]
         _, _, dx, d_weight = sweep(
             x, weight, ids, *upstream, ctx.temperature, ctx.want_entropy, want_x, want_weight, ""
@@ -50,15 +52,17 @@ class _SummedLoss(torch.autograd.Function):
         want_x, want_weight = ctx.needs_input_grad[:2]
         upstream = ignored.float() - 1
         log_probs, _, *grads = sweep(x, weight, ids, upstream, None, temperature, False, want_x, want_weight, target)
-        ctx.save_for_backward(*grads)
-        ctx.dtypes = x.dtype, weight.dtype
+        ctx.save_for_backward(*grads, x, weight, ids, upstream)  # the last four only for the definition
+        ctx.temperature, ctx.target = temperature, target
         return -log_probs.masked_fill(ignored, 0).sum()
 
     @staticmethod
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
         d_loss = incoming(d_loss)
-        parts = zip(ctx.saved_tensors, ctx.dtypes, ctx.needs_input_grad[:2], strict=True)
+        dx, d_weight, x, weight, ids, upstream = ctx.saved_tensors
+        if needs_definition(ctx.target, d_loss):
+            return *backward_with_all_logits(ctx, x, weight, ids, upstream * d_loss, None), None, None, None, None
+        parts = zip((dx, d_weight), (x.dtype, weight.dtype), ctx.needs_input_grad[:2], strict=True)
         grads = [scaled(grad, d_loss, dtype) if want else None for grad, dtype, want in parts]
         return *grads, None, None, None, None
 

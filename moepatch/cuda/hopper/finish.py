@@ -100,7 +100,7 @@ def _as_number(bits, source):
 
 @gluon.jit
 def _through_swiglu(held, score, d_score, gates, ups, AT: gl.constexpr):
-    """Overwrites a part of gate and up with their gradients, and the held part with score * activation."""
+    """Overwrites a part of gate and up with their gradients, and the held part with the kept activation."""
     dtype: gl.constexpr = gates.dtype
     grad, gates, ups = widen(held[AT], dtype), gates.slice(PART * AT, PART, 1), ups.slice(PART * AT, PART, 1)
     gate, up = gates.load(PART_LAYOUT).to(gl.float32), ups.load(PART_LAYOUT).to(gl.float32)
@@ -110,7 +110,8 @@ def _through_swiglu(held, score, d_score, gates, ups, AT: gl.constexpr):
     gates.store((scaled * up * gl.fma(glu, 1 - sigmoid, sigmoid)).to(dtype))
     ups.store((scaled * glu).to(dtype))
     even, odd = pairs(grad * a)
-    return held[:AT] + (pack(a * score[:, None], dtype),) + held[AT + 1 :], d_score + even + odd
+    kept = a if dtype == gl.float16 else a * score[:, None]  # `experts.fp16` says why
+    return held[:AT] + (pack(kept, dtype),) + held[AT + 1 :], d_score + even + odd
 
 
 @gluon.jit

@@ -52,6 +52,9 @@ def _copy_all(
         if DEPTH_LAST:
             n = expert * WIDTH + col
             ring.copy(stages, count, w, (n, k), (n + APART, k), rows, (row, k))
+        elif DEPTH % BOX != 0:  # `_factor` describes these
+            n = expert * (DEPTH * WIDTH) + col
+            ring.copy(stages, count, w, (k, n), (k, n + APART), rows, (row, k))
         else:
             m = expert * DEPTH + k
             ring.copy(stages, count, w, (m, col), (m, col + APART), rows, (row, k))
@@ -71,7 +74,7 @@ def _copier(
             stages, count, source if K is None else None, w, expert, row, col, DEPTH, WIDTH, DEPTH_LAST, GATED
         )
         if RANK > 0:
-            # Past the rank the narrow rows read as zeros. That cancels the next experts' factors in a box, if finite.
+            # Past the rank both operands read as zeros.
             count = _copy_all(stages, count, narrow, factor, expert, row, col, RANK, WIDTH, DEPTH_LAST, GATED)
         steps, expert, row, col = queues.take(queue, tiles, 4)
         tiles += 1
@@ -114,6 +117,19 @@ def _rows_kernel(
     )  # fmt: skip
 
 
+def _factor(update: Update, depth_last: bool) -> Matrix:
+    """A box is 64 ranks deep. Past an expert's own it must read zeros, and not the next expert's, which may be NaN.
+
+    So [E, R, width] is described as R overlapping rows, in which expert e starts at column e * R * width.
+    """
+    if depth_last:
+        return Matrix(update.factor, 2, 1)
+    matrix = Matrix(update.factor, 1, 2)
+    if update.rank % BOX.value:
+        matrix.shape = [update.rank, update.factor.numel() - (update.rank - 1) * update.factor.shape[2]]
+    return matrix
+
+
 def _launch(
     source: Tensor, w: Tensor, order: Order, update: Update | None, targets: tuple[Any, ...],
     k: int | None, depth_last: bool, gated: bool,
@@ -123,7 +139,7 @@ def _launch(
     launch(
         _rows_kernel, (min(gpu_of(w).processors, height // 128 * (width // 256)),),
         source if k else Matrix(source, 2), Matrix(w, *half),
-        update and Matrix(update.narrow, 2), update and Matrix(update.factor, *half),
+        update and Matrix(update.narrow, 2), update and _factor(update, depth_last),
         order.slot_of_row, order.expert_of_tile, order.first_row, *targets, height,
         w.shape[0], k, source.shape[1], width, update.rank if update else 0, depth_last, gated,
     )  # fmt: skip
@@ -147,7 +163,7 @@ def back_through_activation(
     d_out: Tensor, w: Tensor, z: Tensor, scores: Tensor, order: Order, depth_last: bool, update: Update | None,
     keep_activation: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:  # fmt: skip
-    """dz [rows, 2I], the scores' gradient and, with `keep_activation`, score * activation [rows, I]."""
+    """dz [rows, 2I], the scores' gradient and, with `keep_activation`, the activation [rows, I]."""
     _, height, width = z.shape
     dz, weighted = z.new_empty((height, 2 * width)), z.new_empty((height, width)) if keep_activation else None
     terms = z.new_empty((width // 256, height), dtype=torch.float32)

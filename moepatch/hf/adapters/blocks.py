@@ -9,73 +9,100 @@ import torch
 from torch import Tensor
 
 from moepatch import ops
-from moepatch.hf.adapters import lists
+from moepatch.hf import recompute
+from moepatch.hf.adapters import idle, lists
+from moepatch.hf.adapters.routers import route_plainly
 from moepatch.hf.lora import counts, listed
+from moepatch.ops.dispatch import product_dtype
+from moepatch.ops.saving import is_fsdp_managed
 from moepatch.patching.site import Site, site_of
 
 
-def plain(site: Site, block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    out, logits = _route_and_run(site, block, hidden.view(-1, hidden.shape[-1]), block.norm_topk_prob)
-    return out.reshape(hidden.shape), logits
+class Block:
+    """A block that routes for itself. In some releases its loop `calls_idle` experts too, with an empty input."""
+
+    def __init__(self, *, shared_expert: bool = False, mixtral: bool = False, calls_idle: bool = False) -> None:
+        self.shared_expert, self.mixtral, self.calls_idle = shared_expert, mixtral, calls_idle
+
+    def __call__(self, site: Site, block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.rows(block, hidden)
+        logits = block.gate(x)
+        renormalize = self.mixtral or bool(block.norm_topk_prob)
+        router = site_of(site.target.removesuffix("forward") + "gate")
+        routed = ops.route(router, logits, block.top_k, renormalize, x.dtype) if router.enabled else None
+        scores, ids = routed or route_plainly(logits, block.top_k, renormalize, x.dtype)
+        return self.finish(block, x, self.experts(site, block, x, ids, scores)).reshape(hidden.shape), logits
+
+    def rows(self, block: Any, hidden: Tensor) -> Tensor:
+        if self.mixtral and block.training and block.jitter_noise > 0:
+            hidden *= torch.empty_like(hidden).uniform_(1.0 - block.jitter_noise, 1.0 + block.jitter_noise)
+        return hidden.view(-1, hidden.shape[-1])
+
+    def experts(self, site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+        every = self.calls_idle or idle.in_distributed_job()
+        out = _fuse(site, block, x, ids, scores, every)
+        return call_each(block.experts, x, ids, scores, every) if out is None else out
+
+    def finish(self, block: Any, x: Tensor, out: Tensor) -> Tensor:
+        if not self.shared_expert:
+            return out
+        shared = block.shared_expert(x)
+        return out + torch.sigmoid(block.shared_expert_gate(x)) * shared
 
 
-def with_shared_expert(site: Site, block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    x = hidden.view(-1, hidden.shape[-1])
-    out, logits = _route_and_run(site, block, x, block.norm_topk_prob)
-    shared = block.shared_expert(x)
-    return (out + torch.sigmoid(block.shared_expert_gate(x)) * shared).reshape(hidden.shape), logits
+def routed_elsewhere(site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor | None:
+    every = idle.in_distributed_job()
+    out = _fuse(site, block, x, ids, scores, every)
+    return call_each(block.experts, x, ids, scores, every, by_slot=False) if out is None and every else out
 
 
-def mixtral(site: Site, block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    if block.training and block.jitter_noise > 0:
-        hidden = hidden * torch.empty_like(hidden).uniform_(1.0 - block.jitter_noise, 1.0 + block.jitter_noise)
-    out, logits = _route_and_run(site, block, hidden.view(-1, hidden.shape[-1]), True)
-    return out.reshape(hidden.shape), logits
-
-
-def routed_elsewhere(site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
-    return _run(site, block.experts, x, ids, scores)
-
-
-def _route_and_run(site: Site, block: Any, x: Tensor, renormalize: bool) -> tuple[Tensor, Tensor]:
-    logits = block.gate(x)
-    router = site_of(site.target.removesuffix("forward") + "gate")
-    routed = ops.route(router, logits, block.top_k, renormalize, x.dtype) if router.enabled else None
-    if routed is None:
-        scores, ids = logits.softmax(1, dtype=torch.float32).topk(block.top_k)
-        routed = (scores / scores.sum(1, keepdim=True) if renormalize else scores).to(x.dtype), ids
-    return _run(site, block.experts, x, routed[1], routed[0]), logits
-
-
-def _run(site: Site, experts: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
-    weights = lists.read(experts)
+def _fuse(site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor, every: bool) -> Tensor | None:
+    """With `every`, an idle expert gets a zero gradient, and else none."""
+    weights = lists.read(block.experts)
     if not isinstance(weights, str) and weights.factors is not None:
         weights = listed.stack_obstacle(weights.factors, x) or weights
-    if isinstance(weights, str):
-        out = ops.decline(site, weights, expected=weights in listed.EXPECTED)
-        if listed.SITE.enabled and lists.has_adapters(experts):
-            counts.left_to_peft(listed.SITE, weights)
-    elif weights.factors is None:
-        out = ops.listed_experts(site, x, ids, scores, weights.matrices)
-    else:
-        out = ops.listed_experts(site, x, ids, scores, weights.matrices, listed.stack(weights.factors))
-        if out is not None:
-            return counts.fused(listed.SITE, out)
-        counts.left_to_peft(listed.SITE, counts.EXPERTS_DECLINED)
-    return _call_each(experts, x, ids, scores) if out is None else out
+    reason = weights if isinstance(weights, str) else None
+    if recompute.declines(site, reason, expected=reason in listed.EXPECTED) or isinstance(weights, str):
+        if listed.SITE.enabled and lists.has_adapters(block.experts):
+            counts.left_to_peft(listed.SITE, reason or counts.EXPERTS_DECLINED, expected=True)
+        return None
+    dtype = None if is_fsdp_managed(block) else product_dtype(x)
+    matrices, factors = _lent(weights, None if every else ids, dtype)
+    if factors is None:
+        return ops.listed_experts(site, x, ids, scores, matrices)
+    out = ops.listed_experts(site, x, ids, scores, matrices, listed.stack(factors))
+    if out is not None:
+        return counts.fused(listed.SITE, out)
+    counts.left_to_peft(listed.SITE, counts.EXPERTS_DECLINED, expected=True)
+    return None
 
 
-def _call_each(experts: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
-    """The stock loop through the experts' own modules, except that idle experts are called too.
+def _lent(weights: lists.Weights, ids: Tensor | None, dtype: torch.dtype | None) -> lists.Weights:
+    """Autocast's copies of the matrices are made in `dtype`. Stacking copies the factors in any case."""
+    if not torch.is_grad_enabled():
+        return weights
+    matrices, factors = weights
+    count, cast = len(matrices) // 3, dtype is not None and torch.is_autocast_enabled(matrices[0].device.type)
+    casts = [dtype if cast else None] * len(matrices)
+    matrices = idle.lend(matrices, [i // 3 for i in range(len(matrices))], count, ids, casts)
+    if factors is None or ids is None:
+        return lists.Weights(matrices, factors)
+    flat = [factor for entry in factors if entry is not None for factor in entry[:2]]
+    owners = [i // 3 for i, entry in enumerate(factors) if entry is not None for _ in range(2)]
+    lent = iter(idle.lend(flat, owners, count, ids, [None] * len(flat)))
+    return lists.Weights(matrices, [entry and (next(lent), next(lent), entry[2]) for entry in factors])
 
-    Skipping them leaves gradients `None` and ranks with different collectives, which hangs DDP and ZeRO-3.
+
+def call_each(experts: Any, x: Tensor, ids: Tensor, scores: Tensor, every: bool, *, by_slot: bool = True) -> Tensor:
+    """The stock loop through the experts' own modules; with `every`, through the idle ones too.
+
+    An expert's rows go in stock's order, so that an adapter's dropout draws the same masks: `by_slot` and then by
+    token for Qwen and Mixtral, and by token for DeepSeek. One sort and one host sync serve all experts.
     """
-    every = torch.is_grad_enabled() or (torch.distributed.is_available() and torch.distributed.is_initialized())
-    # One sort and one host sync serve all experts. Rows go by slot and then by token, as in the Qwen and Mixtral
-    # loops, so that an adapter's dropout draws the same masks.
-    sorted_ids, order = ids.T.flatten().sort(stable=True)
+    flat_ids, flat_scores = (ids.T.flatten(), scores.T.flatten()) if by_slot else (ids.flatten(), scores.flatten())
+    sorted_ids, order = flat_ids.sort(stable=True)
     bounds = torch.searchsorted(sorted_ids, torch.arange(len(experts) + 1, device=ids.device)).tolist()
-    tokens, weights = order % len(x), scores.T.flatten()[order, None]
+    tokens, weights = order % len(x) if by_slot else order // ids.shape[1], flat_scores[order, None]
     out = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, scores.dtype))
     for expert, (start, end) in zip(experts, itertools.pairwise(bounds), strict=True):
         if every or end > start:

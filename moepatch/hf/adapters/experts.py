@@ -8,54 +8,62 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moepatch import ops
-from moepatch.hf.adapters.obstacles import chosen_backend, mlp_obstacle
-from moepatch.hf.lora.stacked import Handover, adapters_of
+from moepatch.hf import recompute
+from moepatch.hf.adapters import dense_scores
+from moepatch.hf.adapters.obstacles import backend_name, backend_obstacle, chosen_backend, mlp_obstacle
+from moepatch.hf.lora.stacked import Handover, adapters_of, note_merged
+from moepatch.ops.dispatch import product_dtype
+from moepatch.ops.saving import held, is_fsdp_managed
 from moepatch.patching.site import Site
 
 
 def stacked(
     site: Site, module: Any, x: Tensor, ids: Tensor, scores: Tensor, lora: Handover | None = None
 ) -> Tensor | None:
-    if reason := mlp_obstacle(module):
-        return ops.decline(site, reason)
+    if _declines(site, module, mlp_obstacle(module)):
+        return None
     return _run(site, module, x, ids, scores, ops.ExpertWeights(module.gate_up_proj, module.down_proj), lora)
 
 
 def gpt_oss(
     site: Site, module: Any, x: Tensor, ids: Tensor, scores: Tensor, lora: Handover | None = None
 ) -> Tensor | None:
-    return _run(site, module, x, ids, scores, _gpt_oss_weights(module), lora)
+    return None if _declines(site, module) else _run(site, module, x, ids, scores, _gpt_oss_weights(module), lora)
 
 
 def gpt_oss_v4(
-    site: Site, module: Any, x: Tensor, ids: Tensor, dense_scores: Tensor, lora: Handover | None = None
+    site: Site, module: Any, x: Tensor, ids: Tensor, dense: Tensor, lora: Handover | None = None
 ) -> Tensor | None:
-    return _run_dense(site, module, x, ids, dense_scores, _gpt_oss_weights(module), lora)
+    return _run_dense(site, module, x, ids, dense, _gpt_oss_weights(module), lora)
 
 
 def qwen3_vl_v4(
-    site: Site, module: Any, x: Tensor, dense_scores: Tensor, ids: Tensor, lora: Handover | None = None
+    site: Site, module: Any, x: Tensor, dense: Tensor, ids: Tensor, lora: Handover | None = None
 ) -> Tensor | None:
-    if reason := mlp_obstacle(module):
-        return ops.decline(site, reason)
+    if recompute.declines(site, mlp_obstacle(module)):
+        return None
     weights = ops.ExpertWeights(module.gate_up_proj, module.down_proj, transposed=True)
-    return _run_dense(site, module, x, ids, dense_scores, weights, lora)
+    return _run_dense(site, module, x, ids, dense, weights, lora)
 
 
 def _gpt_oss_weights(module: Any) -> ops.ExpertWeights:
     tensors = (module.gate_up_proj, module.down_proj, module.gate_up_proj_bias, module.down_proj_bias)
-    clamp = ops.Clamp(float(module.alpha), float(module.limit))
-    return ops.ExpertWeights(*tensors, transposed=True, interleaved=True, clamp=clamp)
+    return ops.ExpertWeights(*tensors, transposed=True, interleaved=True, clamp=ops.Clamp(module.alpha, module.limit))
+
+
+def _declines(site: Site, module: Any, reason: str | None = None) -> bool:
+    if chosen := chosen_backend(module):
+        return recompute.declines(site, chosen, expected=True)
+    return recompute.declines(site, reason or backend_obstacle(module))
 
 
 def _run(
     site: Site, module: Any, x: Tensor, ids: Tensor, scores: Tensor, weights: ops.ExpertWeights, lora: Handover | None
 ) -> Tensor | None:
-    if reason := chosen_backend(module):
-        return ops.decline(site, reason, expected=True)
     # transformers' own backends follow these flags rather than the eager code that was recognised.
     flags = {
         "has_gate": True,
@@ -67,21 +75,44 @@ def _run(
     for flag, value in flags.items():
         if module.__dict__.get(flag, value) != value:
             return ops.decline(site, f"the module's {flag} is not {value}")
-    return ops.experts(site, x, ids, scores, weights, adapters_of(lora, weights))
+    return _fuse(site, module, x, ids, scores, weights, lora)
 
 
 def _run_dense(
-    site: Site,
-    module: Any,
-    x: Tensor,
-    ids: Tensor,
-    dense_scores: Tensor,
-    weights: ops.ExpertWeights,
-    lora: Handover | None,
+    site: Site, module: Any, x: Tensor, ids: Tensor, dense: Tensor, weights: ops.ExpertWeights, lora: Handover | None
 ) -> Tensor | None:
     """transformers 4 passes x as [B, S, H], and the scores as [T, E]."""
-    if ids is None or dense_scores.shape[1] != module.num_experts:
+    if ids is None or dense.shape[1] != module.num_experts:
         return ops.decline(site, "the scores do not cover all experts (transformers 4's expert parallelism?)")
-    rows, scores = x.reshape(-1, x.shape[-1]), dense_scores.gather(1, ids)
-    out = ops.experts(site, rows, ids, scores, weights, adapters_of(lora, weights))
+    if not module.training and not dense_scores.only_chosen(module, dense, ids):
+        return ops.decline(
+            site, "the scores were edited, and in eval mode they also weigh experts that were not chosen"
+        )
+    out = _fuse(site, module, x.reshape(-1, x.shape[-1]), ids, dense.gather(1, ids), weights, lora)
     return None if out is None else out.unflatten(0, (x.shape[0], -1))
+
+
+def _fuse(
+    site: Site, module: Any, x: Tensor, ids: Tensor, scores: Tensor, weights: ops.ExpertWeights, lora: Handover | None
+) -> Tensor | None:
+    if "parametrizations" in module._modules:
+        note_merged(module)
+    adapters = adapters_of(lora, weights)
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        # Stock's backward reads a weight only for the gradient of its input, and reads a copy if PEFT merges.
+        before_down = x.requires_grad or weights.gate_up.requires_grad
+        weights = weights._replace(
+            gate_up=_for_backward(module, weights.gate_up, x, x.requires_grad and adapters.gate_up is None),
+            down=_for_backward(module, weights.down, x, before_down and adapters.down is None),
+        )
+    return ops.experts(site, x, ids, scores, weights, adapters)
+
+
+def _for_backward(module: Any, weight: Tensor, x: Tensor, stock_reads_it: bool) -> Tensor:
+    """A copy wherever stock's backward would not notice a write to the weight, and a write is to be expected."""
+    if is_fsdp_managed(module):
+        return held(weight)
+    if weight.dtype != product_dtype(x) and torch.is_autocast_enabled(x.device.type):
+        stock_casts = backend_name(module) not in ("grouped_mm", "auto")
+        return held(weight, product_dtype(x) if weight.requires_grad or stock_casts else None)
+    return held(weight, weight.dtype if weight.requires_grad and not stock_reads_it else None)

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from moepatch.hf.adapters import mlp
-from moepatch.hf.adapters.obstacles import SILU, mlp_obstacle
-from moepatch.hf.interception import is_intercepted
+from moepatch.hf.adapters.obstacles import mlp_obstacle
+from moepatch.hf.interception import LINEAR, is_intercepted, skipping_obstacle
 from moepatch.hf.lora import listed
 from moepatch.patching.changes import owner_of
 from moepatch.patching.fingerprint import definitions, fingerprint
@@ -36,11 +36,14 @@ class Weights(NamedTuple):
 
 def read(experts: nn.ModuleList) -> Weights | str:
     """The experts' weights, or the reason why the experts must be called."""
-    first = experts[0]
+    first: Any = experts[0]
     kind, linear_kind = type(first), nn.Linear
     names = ("w1", "w3", "w2") if "w1" in first._modules else ("gate_proj", "up_proj", "down_proj")
-    if reason := _forward_obstacle(kind.forward):
+    if reason := _forward_obstacle(kind.forward) or skipping_obstacle(LINEAR) or mlp_obstacle(first):
         return reason
+    if kind.__call__ is not nn.Module.__call__:
+        return "the experts' class has a __call__ of its own"
+    known_activation = type(first.act_fn)
     matrices: list[Tensor] = []
     factors: list[listed.Factors | None] = []
     wrapper_kind = None
@@ -49,8 +52,8 @@ def read(experts: nn.ModuleList) -> Weights | str:
         if type(expert) is not kind or is_intercepted(expert, state):
             return f"an expert module is wrapped or hooked {_CAUSES}"
         children = state["_modules"]
-        activation = children.get("act_fn")
-        if type(activation) not in SILU or is_intercepted(activation, activation.__dict__):
+        activation: Any = children.get("act_fn")
+        if type(activation) is not known_activation or is_intercepted(activation, activation.__dict__):
             if reason := mlp_obstacle(expert):
                 return reason
         for name in names:

@@ -7,13 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from moepatch import ops
+from moepatch.hf import recompute
 from moepatch.hf.adapters.obstacles import mlp_obstacle
 from moepatch.patching.site import Site
 
 
 def gated(site: Site, module: Any, x: Tensor) -> Tensor | None:
-    if reason := mlp_obstacle(module):
-        return ops.decline(site, reason)
+    if recompute.declines(site, mlp_obstacle(module)):
+        return None
     gate, up = module.gate_proj(x), module.up_proj(x)
     hidden = ops.swiglu(site, gate, up)
     # Going back to the original now would call the Linears, and their dropout, a second time.

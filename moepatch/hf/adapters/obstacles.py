@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import activations
 
+from moepatch.hf import interception
 from moepatch.ops.dispatch import FLOATS
+from moepatch.patching.changes import owner_of
 
-SILU = (nn.SiLU, getattr(activations, "SiLUActivation", nn.SiLU))
+SILU = {kind: interception.calling(kind) for kind in (nn.SiLU, getattr(activations, "SiLUActivation", nn.SiLU))}
+"""The activation modules that the ops stand in for, and the code of each."""
+_BACKENDS = "transformers.integrations.moe"
 _REPLACED_BACKENDS = (None, "eager", "grouped_mm", "batched_mm", "auto")
+_backend_code: dict[str, interception.BypassedCode] = {}
 
 
 def mlp_obstacle(module: Any) -> str | None:
@@ -18,16 +25,42 @@ def mlp_obstacle(module: Any) -> str | None:
     activation = module.act_fn
     if type(activation) not in SILU:
         return f"the activation is {type(activation).__name__}, not SiLU"
-    # ZeRO-3 hooks every module, to gather parameters that this one does not have.
-    if any(not str(getattr(hook, "__module__", "")).startswith("deepspeed.") for hook in _hooks(activation)):
+    if interception.is_hooked(activation):  # ZeRO-3's hooks gather parameters, and it has none
         return "the activation module has a hook, which fusing would skip"
-    return None
+    if interception.has_own_forward(activation, activation.__dict__):
+        return "the activation module has a forward set on the instance"
+    return interception.skipping_obstacle(SILU[type(activation)])
+
+
+def backend_name(module: Any) -> str | None:
+    return getattr(getattr(module, "config", None), "_experts_implementation", None)
 
 
 def chosen_backend(module: Any) -> str | None:
     """An experts backend that the user picked by name is respected."""
-    name = getattr(getattr(module, "config", None), "_experts_implementation", None)
+    name = backend_name(module)
     return None if name in _REPLACED_BACKENDS else f"the model's config asks for experts_implementation={name}"
+
+
+def backend_obstacle(module: Any) -> str | None:
+    """transformers 5 runs the function that is registered under the backend's name, in place of the module's code."""
+    name = backend_name(module)
+    if name is None or "has_gate" not in module.__dict__:
+        return None
+    reason = _why_backend_is_not_stock(name)
+    return reason or (_backend_code[name].obstacle() if name in _backend_code else None)
+
+
+@torch.compiler.assume_constant_result
+def _why_backend_is_not_stock(name: str) -> str | None:
+    function = sys.modules[_BACKENDS].ALL_EXPERTS_FUNCTIONS.get(name)
+    if function is None:
+        return None
+    if owner_of(function) != _BACKENDS:
+        return f"{owner_of(function)} has replaced the experts backend {name}"
+    if name not in _backend_code:
+        _backend_code[name] = interception.BypassedCode(f"{_BACKENDS}.{name}", function)
+    return None
 
 
 def stacked_obstacle(module: Any) -> tuple[str, bool] | None:
@@ -36,14 +69,10 @@ def stacked_obstacle(module: Any) -> tuple[str, bool] | None:
         return reason, True
     if hasattr(module, "act_fn"):
         reason = mlp_obstacle(module)
+    reason = reason or backend_obstacle(module)
     weight = getattr(module, "gate_up_proj", None)
     if isinstance(weight, Tensor):
         plain = type(weight) in (Tensor, nn.Parameter) or type(weight).__name__ == "DTensor"
         if weight.dtype not in FLOATS or not plain:
             reason = f"its weights are a {type(weight).__name__} of {weight.dtype} (quantised?), and are left alone"
     return (reason, False) if reason else None
-
-
-def _hooks(module: nn.Module) -> list[Any]:
-    kinds = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return [hook for hooks in kinds if hooks for hook in hooks.values()]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moepatch import ops
 from moepatch.ops import RopeStyle
+from moepatch.ops.backward import incoming, needs_definition, through_definition
 from moepatch.patching.site import Site
 
 
@@ -22,7 +23,7 @@ def whole(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *rest: Any
 def partial(site: Site, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
     if k is None and torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
         rotated = _rotate(site, q, None, cos.detach(), sin.detach(), rest[-1], RopeStyle())
-        return None if rotated is None else _TableGradients.apply(rotated, q.detach(), cos, sin, rest[-1])
+        return None if rotated is None else _TableGradients.apply(rotated, q, cos, sin, rest[-1], site.target)
     return _rotate(site, q, k, cos, sin, rest[-1], RopeStyle())
 
 
@@ -50,6 +51,7 @@ def multimodal(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, secti
 
 def vision(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
     """q and k are [S, heads, D] slices of one tensor; some towers add a batch axis."""
+    cos, sin = cos.float(), sin.float()  # as in stock, whose backward then reads these copies
     if cos.ndim == 2:
         cos, sin = cos[None], sin[None]
     if q.ndim != 3:
@@ -91,16 +93,26 @@ class _TableGradients(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, rotated: Tensor, x: Tensor, cos: Tensor, sin: Tensor, heads_axis: int) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.shape, ctx.heads_axis = cos.shape, heads_axis
+    def forward(ctx: Any, rotated: Tensor, x: Tensor, cos: Tensor, sin: Tensor, heads_axis: int, target: str) -> Tensor:
+        ctx.save_for_backward(x, cos, sin)
+        ctx.heads_axis, ctx.target = heads_axis, target
         return rotated.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor, Tensor, None]:
-        width = ctx.shape[-1]
-        x = ctx.saved_tensors[0][..., :width].float()
-        first, second = x.chunk(2, -1)
-        terms = x, torch.cat([-second, first], -1)
-        cos, sin = ((grad[..., :width] * term).sum(ctx.heads_axis).sum_to_size(ctx.shape) for term in terms)
-        return grad, None, cos, sin, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad, (x, cos, sin), axis = incoming(grad), ctx.saved_tensors, ctx.heads_axis
+        width = cos.shape[-1]
+
+        def terms(x: Tensor) -> tuple[Tensor, Tensor]:
+            """What cos and sin multiply."""
+            first, second = x.narrow(-1, 0, width).chunk(2, -1)
+            return x.narrow(-1, 0, width), torch.cat([-second, first], -1)
+
+        def definition(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+            by_cos, by_sin = terms(x)
+            return torch.cat([by_cos * cos.unsqueeze(axis) + by_sin * sin.unsqueeze(axis), x[..., width:]], -1)
+
+        if needs_definition(ctx.target, grad):  # the gradient of x depends on the tables, which `rotated` has cut off
+            return None, *through_definition(definition, (x, cos, sin), ctx.needs_input_grad[1:4], [grad]), None, None
+        d_cos, d_sin = ((grad[..., :width] * term).sum(axis).sum_to_size(cos.shape) for term in terms(x.float()))
+        return grad, None, d_cos, d_sin, None, None

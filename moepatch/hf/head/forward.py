@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from moepatch import ops
+from moepatch.hf import recompute
 from moepatch.hf.families import FUSE_THE_HEAD, NEWEST_TESTED
 from moepatch.hf.head.flow import Flow, follow
-from moepatch.hf.head.obstacles import caller_obstacle, head_obstacle, loss_obstacle, mode_obstacle
+from moepatch.hf.head.obstacles import caller_obstacle, head_obstacle, loss_obstacle
 from moepatch.hf.head.pending import HeadCall, PendingLogits
 from moepatch.hf.head.withheld import WithheldLogits
 from moepatch.hf.recognise import _as_written, _definitions
-from moepatch.patching.changes import BodyChange, MethodChange, owner_of
+from moepatch.ops.modes import mode_obstacle
+from moepatch.patching.changes import BodyChange, ForwardChange, owner_of
 from moepatch.patching.gates import Refusal
 from moepatch.patching.patch import Change
 from moepatch.patching.site import Site
@@ -41,7 +43,7 @@ def is_served(forward: Any) -> bool:
     return isinstance(forward, FunctionType) and forward in _sites and _sites[forward].enabled
 
 
-class HeadChange(MethodChange):
+class HeadChange(ForwardChange):
     def __init__(self, module: ModuleType, name: str, site: Site, written: FunctionType, flow: Flow) -> None:
         super().__init__(
             module, name, getattr(module, name), "forward", lambda original: _wrap(original, site, written, flow)
@@ -139,8 +141,8 @@ class _Head:
         head = self._model.lm_head
         if ops.backend_for(self._site, hidden) is None:
             return head(hidden)
-        if reason := mode_obstacle() or head_obstacle(head) or loss_obstacle(self._model, self._home, self._callees):
-            ops.decline(self._site, reason)
+        reason = mode_obstacle() or head_obstacle(head) or loss_obstacle(self._model, self._home, self._callees)
+        if recompute.declines(self._site, reason):
             return head(hidden)
         return PendingLogits(HeadCall(self._site, head, hidden))
 

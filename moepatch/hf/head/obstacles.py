@@ -12,15 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.nn.modules import module as every_module
 
+from moepatch.hf import interception
 from moepatch.hf.head.flow import LOSS_FUNCTION, LOSS_MODULE, MODELS_LOSS, Flow, follow
 from moepatch.patching.changes import owner_of
 from moepatch.patching.fingerprint import definitions
 
-_SHARDERS = ("torch.distributed.fsdp.", "deepspeed.")
-_TORCH_LINEAR, _TORCH_LOSS = "torch.nn.modules.linear", "torch.nn.modules.loss"
+_TORCH_LOSS = "torch.nn.modules.loss"
 
 
 class _Host(threading.local):
@@ -44,12 +42,6 @@ def caller_obstacle(model: Any) -> str | None:
     return "nn.DataParallel gathers the logits" if model.__dict__.get("_is_replica") else _host.reason
 
 
-def mode_obstacle() -> str | None:
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "the fused head supports neither torch.func transforms nor forward-mode AD"
-    return None
-
-
 def head_obstacle(head: Any) -> str | None:
     """The op stands in for a bare product, so the head must be one, and nobody may be listening to it."""
     if head is None:
@@ -63,7 +55,7 @@ def head_obstacle(head: Any) -> str | None:
     if weight is not None and type(weight) not in (Tensor, nn.Parameter):
         if type(weight).__name__ != "DTensor":  # FSDP2 gathers it for the call
             return f"lm_head's weight is a {type(weight).__name__} (quantised?), not a plain tensor"
-    if not all(_only_shards(hook) for hook in _hooks(head)) or _all_modules_are_hooked():
+    if interception.is_hooked(head) or interception.all_modules_are_hooked():
         return "lm_head has a hook, which would not see the logits"
     mover = accelerates_hook(head)
     if mover is not None and not _only_moves(mover):
@@ -71,7 +63,7 @@ def head_obstacle(head: Any) -> str | None:
     own = head.__dict__.get("forward" if mover is None else "_old_forward")
     if own is not None and (getattr(own, "__func__", None) is not nn.Linear.forward or own.__self__ is not head):
         return "lm_head has a forward set on the instance"
-    return _who_replaced(_TORCH_LINEAR, ("Linear.forward",))
+    return interception.LINEAR.obstacle()
 
 
 def loss_obstacle(model: Any, home: str, callees: tuple[str, ...]) -> str | None:
@@ -88,7 +80,7 @@ def loss_obstacle(model: Any, home: str, callees: tuple[str, ...]) -> str | None
 
 def is_sharded(head: nn.Module) -> bool:
     """Given a head without an obstacle, whose hooks are all FSDP's or DeepSpeed's."""
-    return bool(_hooks(head))
+    return bool(interception.hooks_of(head))
 
 
 def accelerates_hook(head: nn.Module) -> Any:
@@ -100,20 +92,6 @@ def accelerates_hook(head: nn.Module) -> Any:
 
 def _has_own_call(kind: type) -> bool:
     return kind is not nn.Linear and kind.__call__ is not nn.Linear.__call__
-
-
-def _hooks(module: nn.Module) -> list[Any]:
-    kinds = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return [hook for hooks in kinds if hooks for hook in hooks.values()]
-
-
-def _all_modules_are_hooked() -> bool:
-    forward = every_module._global_forward_hooks or every_module._global_forward_pre_hooks
-    return bool(forward or every_module._global_backward_hooks or every_module._global_backward_pre_hooks)
-
-
-def _only_shards(hook: Any) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith(_SHARDERS)
 
 
 def _only_moves(hook: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from moepatch import ops
 from moepatch.errors import PatchError
 from moepatch.hf.head.obstacles import accelerates_hook, is_sharded
 from moepatch.hf.head.withheld import WithheldLogits
+from moepatch.ops.log_probs import weight_for_backward
+from moepatch.ops.saving import held, is_fsdp_managed
 from moepatch.patching.site import Site
 
 Results = tuple[Tensor, ...]
@@ -42,9 +45,13 @@ class HeadCall:
         self._check_unchanged()
         head: Any = self.head
         hooked = is_sharded(head) or accelerates_hook(head) is not None
-        results = self._inside_hooks(compute) if hooked else compute(self.hidden, head.weight)
+        results = self._inside_hooks(compute) if hooked else compute(self.hidden, self._weight(self.hidden))
         self.fused = self.fused or results is not None
         return results
+
+    def _weight(self, hidden: Tensor) -> Tensor:
+        weight: Any = self.head.weight
+        return held(weight) if is_fsdp_managed(self.head) else weight_for_backward(weight, hidden)
 
     def _check_unchanged(self) -> None:
         if _version(self.hidden) != self._version:
@@ -60,7 +67,7 @@ class HeadCall:
         def forward(hidden: Tensor) -> Any:
             if mover is not None:
                 (hidden,), _ = mover.pre_forward(head, hidden)
-            results = compute(hidden, head.weight)
+            results = compute(hidden, self._weight(hidden))
             if results is not None:
                 computed.append(results)
             output = F.linear(hidden, head.weight) if results is None else results
@@ -183,7 +190,7 @@ class PendingLogits(WithheldLogits):
         temperature = 1.0
         for kind, value in self.steps:
             if kind in ("divide", "multiply"):
-                temperature = temperature * value if kind == "divide" else temperature / value
+                temperature = temperature * float(value) if kind == "divide" else temperature / float(value)
         return temperature
 
     def _then(self, kind: str, value: Any = None) -> PendingLogits:
@@ -215,7 +222,7 @@ def _version(tensor: Tensor) -> int:
 
 
 def _is_scale(value: object) -> bool:
-    return isinstance(value, int | float) and 0 < value < math.inf
+    return isinstance(value, int | float | Real) and 0 < float(value) < math.inf
 
 
 def _arranged(rows: Tensor, steps: tuple[Step, ...]) -> Tensor:

@@ -13,16 +13,17 @@ EXPERTS_DECLINED = "the experts did not run fused; their own patch gives the rea
 
 def fused(site: Site, result: Tensor) -> Tensor:
     backend = ops.backend_for(site, result)
-    assert backend is not None
+    if backend is None:  # another thread has just changed the options
+        return result
     if torch.compiler.is_compiling():
         return _count(result, site.target, backend)
     site.count_call(backend)
     return result
 
 
-def left_to_peft(site: Site, reason: str) -> None:
-    """Always expected. Stacked experts still run fused, on PEFT's merged weight; any that do not, warn themselves."""
-    ops.decline(site, reason, expected=True)
+def left_to_peft(site: Site, reason: str, *, expected: bool) -> None:
+    """It is `expected` where it is the user's choice, or where the experts' own patch warns of it."""
+    ops.decline(site, reason, expected=expected)
 
 
 @torch.library.custom_op("moepatch::count_lora", mutates_args=())

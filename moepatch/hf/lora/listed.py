@@ -18,6 +18,7 @@ from moepatch import ops
 from moepatch.hf import lora
 from moepatch.hf.interception import is_intercepted
 from moepatch.hf.lora.factors import factors_obstacle
+from moepatch.ops.scalars import as_float, not_a_number
 from moepatch.patching.changes import owner_of
 from moepatch.patching.site import site_of
 
@@ -83,7 +84,8 @@ def read(wrapper: Any, state: dict[str, Any]) -> Factors | str | None:
         return a
     if isinstance(b, str):
         return b
-    return (a, b, scale) if isinstance(scale, (int, float)) else "an adapter's scale is not a plain number"
+    scale = as_float(scale)
+    return not_a_number("an adapter's scale") if scale is None else (a, b, scale)
 
 
 def stack_obstacle(factors: list[Factors | None], x: Tensor) -> str | None:

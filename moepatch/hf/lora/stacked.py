@@ -11,6 +11,8 @@ Every module on the way is still called, so the hooks of FSDP and ZeRO-3 run, an
 from __future__ import annotations
 
 import contextlib
+import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,14 +20,19 @@ import torch
 from torch import Tensor
 
 from moepatch import ops
-from moepatch.hf.interception import instance_function
+from moepatch.hf import interception, lora, recompute
 from moepatch.hf.lora import counts
 from moepatch.hf.lora.factors import factors_obstacle
+from moepatch.ops.scalars import as_float, not_a_number
 from moepatch.patching.changes import owner_of
-from moepatch.patching.site import Site
+from moepatch.patching.site import Fallback, Site, site_of
 
 KEYWORD = "_moepatch_adapters"
+SITE = site_of(f"{lora.MODULE}.{lora.STACKED}")
+SITE.stand_in = "PEFT's code, which merges the adapter into a copy of the experts on every call"
 _MATRICES = ("gate_up_proj", "down_proj")
+_HARMLESS_HOOKS = (*interception.SHARDERS, "moepatch.routing.", "contextlib")
+"""None of these reads the weights. A copy of a routing tool's hook is a method of `contextlib`'s that does nothing."""
 
 
 class Handover:
@@ -40,8 +47,7 @@ class Handover:
         # Read here, inside the wrapper's call, as PEFT reads them: that is how ZeRO-3 learns to gather them.
         self.a: Tensor = wrapper._modules["lora_A"][adapter].weight
         self.b: Tensor = wrapper._modules["lora_B"][adapter].weight
-        self.scale = wrapper.scaling[adapter]
-        self.received = False
+        self.scale: Any = as_float(wrapper.scaling[adapter])
 
     def chain(self) -> tuple[Handover, ...]:
         return (*self.outer, self)
@@ -49,8 +55,8 @@ class Handover:
     def obstacle(self, x: Tensor) -> str | None:
         if any(link.name == self.name for link in self.outer):
             return "several adapters are active"
-        if not isinstance(self.scale, (int, float)):
-            return "an adapter's scale is not a plain number"
+        if self.scale is None:
+            return not_a_number("an adapter's scale")
         return factors_obstacle(self.a, self.b, x)
 
     def low_rank(self, transposed: bool) -> ops.LowRank:
@@ -61,12 +67,13 @@ class Handover:
         # A spans the stored matrix's rows, unless PEFT has swapped the factors, as it does from 0.19.1 for modules
         # that do not call themselves transposed. The rows are the inputs only in the transposed layout.
         swapped = self.wrapper.__dict__.get("_did_swap_in_out_features", False)
-        return ops.LowRank(a, b, float(self.scale)) if swapped != transposed else ops.LowRank(b, a, float(self.scale))
+        return ops.LowRank(a, b, self.scale) if swapped != transposed else ops.LowRank(b, a, self.scale)
 
 
 def hand_down(
     site: Site,
     helpers: tuple[tuple[str, Any], ...],
+    code: interception.BypassedCode,
     wrapper: Any,
     x: Any,
     args: tuple[Any, ...],
@@ -76,53 +83,75 @@ def hand_down(
     adapters = _in_effect(wrapper)
     if not adapters or not isinstance(x, Tensor) or ops.backend_for(site, x) is None:
         return None
-    reason = "the batch mixes adapters" if "adapter_names" in kwargs else obstacle(wrapper)
+    reason, expected = obstacle(wrapper) or (interception.obstacle(code), False)
+    if "adapter_names" in kwargs:
+        reason, expected = "the batch mixes adapters", True  # which PEFT refuses
     for helper, known in helpers:
         if getattr(type(wrapper), helper) is not known or helper in wrapper.__dict__:
-            reason = f"its {helper} has been overridden"
-    if reason is None:
-        handover = Handover(site, wrapper, adapters[0], kwargs.get(KEYWORD))
-        reason = handover.obstacle(x)
-    if reason is None:
-        result = wrapper._modules["base_layer"](x, *args, **{**kwargs, KEYWORD: handover})
-        if handover.received:
-            return result
-        reason = "a hook on the experts dropped the keyword that carries the adapter, so they ran again"
-    return counts.left_to_peft(site, reason)
+            reason = reason or f"its {helper} has been overridden"
+    if recompute.declines(site, reason, expected=expected):
+        return None
+    handover = Handover(site, wrapper, adapters[0], kwargs.get(KEYWORD))
+    if reason := handover.obstacle(x):
+        return counts.left_to_peft(site, reason, expected=False)
+    try:
+        return wrapper._modules["base_layer"](x, *args, **{**kwargs, KEYWORD: handover})
+    except TypeError as error:
+        if KEYWORD not in str(error):
+            raise
+        return None  # another thread has just reverted the experts' patch
 
 
-def obstacle(wrapper: Any) -> str | None:
+def obstacle(wrapper: Any) -> Fallback | None:
     """Why PEFT must merge this wrapper's adapter itself, whatever the input. `status(model)` also asks here."""
     adapters = _in_effect(wrapper)
     if not adapters:
         return None
     if wrapper.parameter_name not in _MATRICES or wrapper.num_experts == 1:
-        return f"the adapter is on a {wrapper.parameter_name} that is not a stack of expert matrices"
-    if len(adapters) > 1:
-        return "several adapters are active"
-    module = wrapper
-    while "base_layer" in module._modules:
-        module = module._modules["base_layer"]
-        state = module.__dict__
-        if state.get("_hf_device_mesh") is not None or state.get("_is_expert_parallel"):
-            return "transformers runs the experts in parallel"
+        return Fallback(f"the adapter is on a {wrapper.parameter_name} that is not a stack of expert matrices", True)
+    inner = [wrapper._modules["base_layer"]]
+    while "base_layer" in inner[-1]._modules:
+        inner.append(inner[-1]._modules["base_layer"])
+    for module in inner:
         if reason := _why_not_ours(type(module).forward):
-            return reason
-        if "forward" in state and instance_function(module, state) is not type(module).forward:
-            return "the experts have a forward on the instance (parallel, offloaded, or captured before apply()?)"
+            return Fallback(reason, True)
+    reason = "several adapters are active" if len(adapters) > 1 else None
+    for module in inner:
+        reason = reason or _why_merged_for(module)
+    return Fallback(reason, False) if reason else None
+
+
+def _why_merged_for(module: Any) -> str | None:
+    """Under PEFT, all that runs inside a wrapper sees the merged weight."""
+    state = module.__dict__
+    if state.get("_hf_device_mesh") is not None or state.get("_is_expert_parallel"):
+        return "transformers runs the experts in parallel"
+    if interception.is_hooked(module, _HARMLESS_HOOKS) or interception.all_modules_are_hooked():
+        return "the experts have a hook, which must see their weights with the adapter"
+    if interception.has_own_forward(module, state):
+        return "the experts have a forward on the instance (parallel or offloaded?)"
+    if "forward" in state and not _takes_keywords(interception.instance_function(module, state)):
+        return "the experts' forward was captured before apply(); call moepatch.attach(model)"
+    return None
+
+
+def note_merged(experts: Any) -> None:
+    """For parametrized experts. Where PEFT's wrapper is not patched, only they can tell that it has merged."""
+    if SITE.wanted:
+        for name in _MATRICES:
+            for part in experts.parametrizations._modules.get(name, ()):
+                if type(part).__module__ == lora.MODULE and (reason := _why_wrapper_is_not_ours()):
+                    return counts.left_to_peft(SITE, reason, expected=False)
     return None
 
 
 def finish(handover: Handover, fused: Any, original: Callable[[], Any]) -> Any:
     """The experts' side: their `fused` result, or else `None`. With the keyword, the adapters apply on either path."""
-    chain = handover.chain()
-    for link in chain:
-        link.received = True
     if fused is not None:
         return counts.fused(handover.site, fused)
-    counts.left_to_peft(handover.site, counts.EXPERTS_DECLINED)
+    counts.left_to_peft(handover.site, counts.EXPERTS_DECLINED, expected=True)
     with contextlib.ExitStack() as merged:
-        for link in chain:
+        for link in handover.chain():
             merged.enter_context(link.wrapper._activate_lora(link.wrapper.active_adapters))
         return original()
 
@@ -148,3 +177,19 @@ def _why_not_ours(forward: Any) -> str | None:
     from moepatch.hf.replace import is_replacement
 
     return None if is_replacement(forward) else f"the forward that it wraps, from {owner_of(forward)}, is not patched"
+
+
+@torch.compiler.assume_constant_result
+def _why_wrapper_is_not_ours() -> str | None:
+    from moepatch.hf.replace import is_replacement
+
+    forward = sys.modules[lora.MODULE].ParamWrapper.forward
+    if is_replacement(forward):
+        return None
+    return f"it is not patched: its code, from {owner_of(forward)}, or what that calls is not what moepatch knows"
+
+
+@torch.compiler.assume_constant_result
+def _takes_keywords(forward: Any) -> bool:
+    """A captured original keeps its own signature, which on transformers 4 has no room for the keyword."""
+    return bool(forward.__code__.co_flags & inspect.CO_VARKEYWORDS)

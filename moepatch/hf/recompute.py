@@ -1,0 +1,70 @@
+"""Have a checkpoint's recomputation take the path that its forward took.
+
+Non-reentrant checkpointing raises unless both passes save the same tensors, and fused code saves others than the
+original does. In between, a mode may have ended, a hook may have been removed, or moepatch applied or reverted.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from moepatch import ops
+from moepatch.patching.site import Restore, Site
+
+_NOT_PATCHED = "a checkpoint repeats a forward that ran before the patch was on"
+
+
+class _Thread(threading.local):
+    reasons: dict[str, list[str | None]] | None = None
+    """In a recomputation: what is left of its forward's record."""
+
+
+_thread = _Thread()
+
+
+class _Recompute:
+    """Takes the place of a checkpoint's function, and holds the record of its forward."""
+
+    def __init__(self, function: Callable[..., Any], restore: Restore) -> None:
+        self._function, self._restore = function, restore
+        self.reasons: dict[str, list[str | None]] = {}
+        """By target, the reason for which each call declined, or `None`."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outer, _thread.reasons = _thread.reasons, {target: list(calls) for target, calls in self.reasons.items()}
+        try:
+            with self._restore():
+                return self._function(*args, **kwargs)
+        finally:
+            _thread.reasons = outer
+
+
+def declines(site: Site, reason: str | None, *, expected: bool = False) -> bool:
+    """Decline the call if there is a `reason`. A recomputation goes by the reason that its forward had."""
+    if not torch.compiler.is_compiling():
+        reason = _as_in_forward(site, reason)
+    if reason is not None:
+        ops.decline(site, reason, expected=expected or reason == _NOT_PATCHED)
+    return reason is not None
+
+
+def _as_in_forward(site: Site, reason: str | None) -> str | None:
+    """A checkpoint is found through its saved-tensor hooks. Under other hooks, it does not see what is saved."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks is None:
+        return reason
+    pack: Any = hooks[0]
+    name = getattr(pack, "__qualname__", "")
+    if name.startswith("_checkpoint_hook."):
+        frame = pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
+        if not isinstance(frame.recompute_fn, _Recompute):
+            frame.recompute_fn = _Recompute(frame.recompute_fn, site.snapshot())
+        frame.recompute_fn.reasons.setdefault(site.target, []).append(reason)
+    elif name.startswith("_recomputation_hook."):
+        left = (_thread.reasons or {}).get(site.target)
+        return left.pop(0) if left else _NOT_PATCHED
+    return reason

@@ -1,0 +1,72 @@
+"""The backward passes that no kernel can serve go through the op's definition in plain PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from moepatch.ops.dispatch import is_pending, waited_for
+from moepatch.ops.modes import dispatch_obstacle
+from moepatch.patching.site import site_of
+
+
+def incoming(grad: Any) -> Any:
+    """A gradient as dense memory that holds its values, if there is such a thing."""
+    if grad is None or torch.compiler.is_compiling():
+        return grad
+    if type(grad) is not Tensor:
+        return waited_for(grad) if is_pending(grad) else grad  # as sequence parallelism sends them
+    if grad.layout is not torch.strided:
+        return grad.to_dense()
+    if grad._is_zerotensor():
+        return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+    return grad.resolve_neg() if grad.is_neg() else grad
+
+
+def needs_definition(target: str | None, *grads: Tensor | None) -> bool:
+    """Ask first in a backward, of its `incoming` gradients. The site of `target` records a yes, with the reason."""
+    reason = None if torch.compiler.is_compiling() else _obstacle(grads)
+    if reason is not None and target is not None:
+        site_of(target).count_fallback(f"in a backward pass, {reason}")
+    return reason is not None
+
+
+def _obstacle(grads: Sequence[Tensor | None]) -> str | None:
+    if torch.is_grad_enabled():
+        return "create_graph=True asks for gradients that can be differentiated again"
+    for grad in grads:
+        if grad is not None:
+            if type(grad) is not Tensor and type(grad) is not torch.nn.Parameter:
+                return f"a gradient is a {type(grad).__name__}, not a plain tensor"
+            if torch._C._functorch.is_legacy_batchedtensor(grad):
+                return "the gradients are batched"
+    return dispatch_obstacle()
+
+
+def through_definition(
+    definition: Callable[..., Any], inputs: Sequence[Any], wanted: Sequence[bool], grads: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """The `wanted` gradients of `definition(*inputs)`, given those of its results. The others are `None`."""
+    create_graph, device = torch.is_grad_enabled(), inputs[0].device.type
+    # A mode that counts the backward's operations is not to see the forward that is repeated here.
+    with torch.enable_grad(), torch.autocast(device, enabled=False), _disable_current_modes():
+        # One input may depend on another, as scores do on x. A view of each takes only the definition's own gradient.
+        inputs = [value.view_as(value) if want else value for value, want in zip(inputs, wanted, strict=True)]
+        results = definition(*inputs)
+    results = results if isinstance(results, tuple) else (results,)
+    pairs = [(result, grad) for result, grad in zip(results, grads, strict=True) if grad is not None]
+    chosen = [value for value, want in zip(inputs, wanted, strict=True) if want]
+    found = iter(
+        torch.autograd.grad(
+            [result for result, _ in pairs],
+            chosen,
+            [grad for _, grad in pairs],
+            create_graph=create_graph,
+            allow_unused=True,
+        )
+    )
+    return [next(found) if want else None for want in wanted]

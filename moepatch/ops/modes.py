@@ -1,0 +1,48 @@
+"""Tracers and modes that see each PyTorch operator. A kernel runs none of those operators, so it would escape them."""
+
+from __future__ import annotations
+
+import torch
+from torch.autograd import forward_ad
+
+_HARMLESS = ("torch.utils._device", "torch.utils.checkpoint")
+"""Where the modes are written that change no arithmetic: the default device, and selective checkpointing."""
+
+
+class LetsKernelsRun:
+    """A base class for moepatch's own modes, which are there to watch the fused code."""
+
+
+def mode_obstacle() -> str | None:
+    """Why a forward must run PyTorch's own operators, if it must."""
+    if torch.compiler.is_exporting():
+        return "torch.export must record PyTorch's own operators"
+    if reason := dispatch_obstacle():
+        return reason
+    for index in range(torch._C._len_torch_function_stack()):
+        if reason := _why_not_under(type(torch._C._get_function_stack_at(index))):
+            return reason
+    return None
+
+
+def dispatch_obstacle() -> str | None:
+    """The part of `mode_obstacle` that works below Python, and so also sees the operators of a backward."""
+    if torch._C._are_functorch_transforms_active():
+        return "the kernels do not support torch.func transforms"
+    if forward_ad._current_level >= 0:
+        return "forward-mode AD cannot see into the kernels"
+    if torch.compiler.is_compiling():  # it compiles nothing under a dispatch mode
+        return None
+    if torch._C._get_tracing_state() is not None:
+        return "torch.jit.trace cannot see into the kernels"
+    for index in range(torch._C._len_torch_dispatch_stack()):
+        if reason := _why_not_under(type(torch._C._get_dispatch_stack_at(index))):
+            return reason
+    return None
+
+
+def _why_not_under(mode: type) -> str | None:
+    if mode.__module__ in _HARMLESS or issubclass(mode, LetsKernelsRun):
+        return None
+    name = "make_fx" if mode.__module__ == "torch.fx.experimental.proxy_tensor" else mode.__name__
+    return f"{name}, a mode from {mode.__module__}, cannot see into the kernels"

@@ -1,0 +1,45 @@
+"""What to hand an op so that its backward sees what its forward used, wherever eager code's would.
+
+Eager code saves intermediate results, casts and views. A fused op saves its operands, which the caller may overwrite
+or swap before the backward. Compiled code takes care of that itself.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+
+def needs_backward(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def private(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A copy that nobody else can write to. Unlike a tensor made under `inference_mode`, it can also be saved."""
+    copy = not torch.compiler.is_compiling()
+    return tensor.to(dtype or tensor.dtype, copy=copy, memory_format=torch.contiguous_format)
+
+
+def held(weight: Tensor, copy_as: torch.dtype | None = None) -> Tensor:
+    """A view, which keeps the weight's memory when `weight.data` is swapped or freed; or a copy, given its dtype.
+
+    Only a copy survives an optimizer step. Eager code has one wherever autocast casts the weight.
+    """
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not can_hold(weight):
+        return weight
+    if copy_as is not None:
+        return weight.to(copy_as, copy=True)
+    return weight.view_as(weight) if weight.is_leaf else weight
+
+
+def can_hold(weight: Tensor) -> bool:
+    """ZeRO-3 frees a weight by swapping its data, and gathers it again for the backward."""
+    kind = type(weight)
+    if kind is not nn.Parameter and kind is not Tensor:
+        return False
+    return weight.is_floating_point() and weight.layout is torch.strided and not hasattr(weight, "ds_id")
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    """FSDP frees the gathered weights between forward and backward, which a copy would defeat."""
+    return bool(module.__dict__.get("_is_fsdp_managed_module"))

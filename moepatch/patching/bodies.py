@@ -1,0 +1,82 @@
+"""Replace what a function does, and keep the function object. That also reaches whoever holds a reference to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+BODIES: dict[str, Callable[..., Any]] = {}
+"""What each redirected function calls. An entry is never deleted, because another thread may be about to read it."""
+_IMPORTED_AS = "_moepatch_bodies"
+_keys_in_use: set[str] = set()
+
+
+class Redirection:
+    """Sends the calls of `function` to `factory(copy)`, where the copy runs the code that `function` had.
+
+    The signature stays as it is, because `torch.compile` remembers it for each function object.
+    """
+
+    def __init__(self, function: FunctionType, key: str, factory: Callable[[Any], Any]) -> None:
+        while key in _keys_in_use:  # an earlier change that is buried under someone else's
+            key += "_"
+        self.function, self._key = function, key
+        self._copy, self._code = _copy_of(function), _forwarder(function, key)
+        self.replacement = BODIES[key] = factory(self._copy)
+        _keys_in_use.add(key)
+        vars(function)["__wrapped__"] = self._copy
+        function.__code__ = self._code
+
+    def undo(self) -> bool:
+        """`False`, changing nothing, if someone has replaced the function's code again."""
+        if self.function.__code__ is not self._code:
+            return self.function.__code__ is self._copy.__code__
+        self.function.__code__, BODIES[self._key] = self._copy.__code__, self._copy
+        _keys_in_use.remove(self._key)
+        if "__wrapped__" in vars(self._copy):
+            vars(self.function)["__wrapped__"] = vars(self._copy)["__wrapped__"]
+        else:
+            del vars(self.function)["__wrapped__"]
+        return True
+
+
+def is_redirected(function: object) -> bool:
+    return type(function) is FunctionType and _IMPORTED_AS in function.__code__.co_varnames
+
+
+def _bare_copy_of(function: FunctionType) -> FunctionType:
+    return FunctionType(function.__code__, function.__globals__, function.__name__, None, function.__closure__)
+
+
+def _copy_of(function: FunctionType) -> FunctionType:
+    copy = _bare_copy_of(function)
+    for name in ("__defaults__", "__kwdefaults__", "__annotations__", "__doc__", "__module__", "__qualname__"):
+        setattr(copy, name, getattr(function, name))
+    vars(copy).update(vars(function))
+    return copy
+
+
+def _forwarder(function: FunctionType, key: str) -> CodeType:
+    """Code that takes the parameters of `function` and hands them all to `BODIES[key]`.
+
+    Python accepts new code for a function only if it has as many free variables as the old, so it names them all.
+    """
+    import inspect
+
+    signature = inspect.signature(_bare_copy_of(function))
+    parameters = signature.parameters.values()
+    arguments = ", ".join(f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else str(p) for p in parameters)
+    free = ", ".join(function.__code__.co_freevars)
+    source = f"""
+def outer({free}):
+    def forwarder{signature}:
+        from {__name__} import BODIES as {_IMPORTED_AS}
+        return {_IMPORTED_AS}[{key!r}]({arguments})
+        [{free}]
+    return forwarder
+"""
+    defined: dict[str, Any] = {}
+    exec(compile(source, f"<moepatch {function.__name__}>", "exec", dont_inherit=True), defined)
+    code: CodeType = defined["outer"](*function.__code__.co_freevars).__code__
+    return code.replace(co_name=function.__name__)
