@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import moepatch
 from moepatch.cli import bench, doctor, heatmap, run, verify
+from moepatch.measure.failures import out_of_memory
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,6 +26,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         return int(args.command.main(args))
-    except moepatch.MoepatchError as error:
+    except Exception as error:
+        if out_of_memory(error):
+            advice = getattr(args.command, "TO_SAVE_MEMORY", "free some and try again")
+            print(f"moepatch: ran out of memory; {advice}", file=sys.stderr)
+            return 2
+        if not isinstance(error, moepatch.MoepatchError):
+            raise
         print(f"moepatch: {error}", file=sys.stderr)
         return 2 if isinstance(error, moepatch.OptionError) else 1

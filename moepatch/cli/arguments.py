@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import codecs
-import io
 import json
 import math
 import os
@@ -16,10 +14,6 @@ from moepatch.errors import OptionError
 from moepatch.patching.options import word_of
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 
 
@@ -47,25 +41,13 @@ def dtype(text: str) -> str:
     return name
 
 
-def read_text(name: str, encoding: str | None, limit: int) -> str:
-    """At most `limit` characters of a text file, or of standard input for `-`, with `\\n` for every line end."""
-    try:
-        with open(0 if name == "-" else os.path.expanduser(name), "rb", closefd=name != "-") as file:
-            marked = next((marked for marked, marks in _MARKS.items() if file.peek(4).startswith(marks)), "utf-8")
-            text = io.TextIOWrapper(file, encoding or marked).read(limit).removeprefix("\ufeff")
-    except OSError as error:
-        raise OptionError(f"cannot read {name!r}: {error.strerror}") from error
-    except LookupError as error:
-        raise OptionError(f"{encoding!r} is not a text encoding") from error
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise OptionError(
-            f"{name!r} is not {encoding or marked} text; if it is text, name its --encoding, such as cp1252"
-        )
-    if not text.strip():
-        raise OptionError(f"{name!r} holds no text")
-    return text
+def require_at_most(args: argparse.Namespace, **limits: int) -> None:
+    """Each limit is for the flag of its name, which holds a number, a list of them or nothing."""
+    for flag, limit in limits.items():
+        given = getattr(args, flag)
+        for value in given if isinstance(given, list) else [given or 0]:
+            if value > limit:
+                raise OptionError(f"--{flag} is {value:,}, and the limit is {limit:,}")
 
 
 def progress(message: str) -> None:
@@ -75,10 +57,16 @@ def progress(message: str) -> None:
 
 def show(report: str | dict[str, Any]) -> None:
     """Print text, or data as JSON. A reader that stops early, such as `head`, is no error."""
+    text = report if isinstance(report, str) else as_json(report)
+    encoding = sys.stdout.encoding or "utf-8"
     try:
-        print(report if isinstance(report, str) else json.dumps(_finite(report), indent=2), flush=True)
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)  # a file's name is any bytes
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # python flushes again as it exits
+
+
+def as_json(report: dict[str, Any]) -> str:
+    return json.dumps(_finite(report), indent=2)
 
 
 def _finite(value: Any) -> Any:

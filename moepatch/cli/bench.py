@@ -10,6 +10,8 @@ import moepatch
 from moepatch.cli import arguments
 from moepatch.cli.arguments import progress, show
 from moepatch.measure import devices, machine
+from moepatch.measure.configs import MOST_LAYERS
+from moepatch.measure.failures import out_of_memory
 from moepatch.measure.presets import PRESETS, Preset
 from moepatch.patching.options import resolve, word_of
 from moepatch.patching.table import columns
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from moepatch.measure.speed import Workload
 
 FORMAT_VERSION = 1
+TO_SAVE_MEMORY = "try fewer --tokens or --layers, --only layer, or a smaller --model"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,10 +47,10 @@ def main(args: argparse.Namespace) -> int:
     if options.killed or (args.only != "step" and options.why_off("experts")):
         raise moepatch.OptionError("MOEPATCH_DISABLE turns the experts patch off, so there is nothing to compare")
     args.tokens = args.tokens and [tokens for part in args.tokens for tokens in part]
+    arguments.require_at_most(args, tokens=2**24, length=2**24, layers=MOST_LAYERS, repeats=100_000, skew=10**6)
     if args.only != "layer" and any(t > args.length and t % args.length for t in args.tokens or ()):
         raise moepatch.OptionError(f"a step's --tokens must be a multiple of --length ({args.length}), or below it")
     device = devices.choose(backend)
-    import torch
 
     if backend == "triton" and (reason := machine.triton_problem(device.type)):
         raise moepatch.OptionError(reason)
@@ -59,13 +62,16 @@ def main(args: argparse.Namespace) -> int:
     name = args.model or ("tiny" if device.type == "cpu" else "qwen3-30b-a3b")
     results: list[dict[str, Any]] = []
     try:
-        for what, tokens, workload in _workloads(args, PRESETS[name], device):
-            sides = {side: _measure(what, tokens, side, workload, device, backend, args.repeats) for side in _SIDES}
-            stock, patched = sides["stock"], sides["patched"]
-            speedup = stock["ms"] / patched["ms"] if stock and patched else None
-            results.append({"what": what, "tokens": tokens, **sides, "speedup": speedup})
-    except torch.OutOfMemoryError:
-        progress("The next model does not fit on this device; try fewer --layers, or --only layer.")
+        with machine.within_free_memory(device.type):
+            for what, tokens, workload in _workloads(args, PRESETS[name], device):
+                sides = {side: _measure(what, tokens, side, workload, device, backend, args.repeats) for side in _SIDES}
+                stock, patched = sides["stock"], sides["patched"]
+                speedup = stock["ms"] / patched["ms"] if stock and patched else None
+                results.append({"what": what, "tokens": tokens, **sides, "speedup": speedup})
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
+        progress(f"The next model or its input does not fit in memory; {TO_SAVE_MEMORY}.")
     versions = moepatch.status().to_dict()["environment"]
     environment = {key: versions[key] for key in ("python", "moepatch", "torch", "triton", "transformers")}
     environment["backend"] = backend
@@ -87,7 +93,7 @@ def _workloads(args: argparse.Namespace, preset: Preset, device: torch.device) -
     from moepatch.measure import models, speed
 
     dtype, cpu = getattr(torch, args.dtype), device.type == "cpu"
-    if cpu:  # an accelerator raises when it is full, where the system would kill the process
+    if cpu:  # filling its memory with random weights would take minutes
         parameters = 3 * preset.experts * preset.hidden * preset.width
         if args.only != "layer":
             parameters = models.count_parameters(models.preset_config(preset, args.layers))
@@ -111,8 +117,6 @@ def _measure(
     what: str, tokens: int, side: str, workload: Workload, device: torch.device, backend: str, repeats: int
 ) -> dict[str, Any] | None:
     """`None` if it runs out of memory. Strict mode makes sure that the patched figure is not stock's."""
-    import torch
-
     from moepatch.measure import speed
 
     progress(f"{what}, {tokens} tokens, {side}")
@@ -123,7 +127,9 @@ def _measure(
             if side == "patched" and not any(patch["calls"] for patch in moepatch.status().to_dict()["patches"]):
                 raise moepatch.OptionError("no patch ran, so there is nothing to compare; is MOEPATCH_DISABLE set?")
             return result
-    except torch.OutOfMemoryError:
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
         return None
 
 

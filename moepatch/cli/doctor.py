@@ -14,10 +14,11 @@ from typing import Any
 
 import moepatch
 from moepatch.cli import arguments
-from moepatch.cli.arguments import show
+from moepatch.cli.arguments import as_json, progress, show
 from moepatch.hf import lora
 from moepatch.hf.families import FAMILIES, OLDEST
 from moepatch.measure import devices, machine
+from moepatch.measure.failures import one_line
 from moepatch.patching import records
 from moepatch.patching.gates import satisfies
 from moepatch.patching.options import EXPERT_PARALLEL, VARIABLES, resolve
@@ -30,15 +31,33 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    processes = [record for record in records.running() if record["pid"] != os.getpid()]
+    processes, malformed = _processes()
+    if args.pid in malformed:
+        raise moepatch.OptionError(malformed[args.pid])
     if args.pid is not None:
         return _show_process(args.pid, processes, args.json)
+    for line in malformed.values():
+        progress(f"moepatch: {line}")
     with contextlib.redirect_stdout(sys.stderr):  # some libraries print as they are imported
         report = _examine()
     report["processes"] = processes
     verdict = "Something is broken: see the remedies above." if report["problems"] else "No problems found."
     show(report if args.json else "\n\n".join(filter(None, [render(report), _process_table(processes), verdict])))
     return 1 if report["problems"] else 0
+
+
+def _processes() -> tuple[list[dict[str, Any]], dict[int, str]]:
+    """The other processes' records, and by pid a line for each malformed one: one that cannot be shown."""
+    processes, errors = [], dict[int, Exception]()
+    for record in records.running(errors.__setitem__):
+        try:
+            _process_text(record), _process_table([record]), as_json({"processes": [record]})
+        except Exception as error:  # a wrong type raises whatever its use does
+            errors[record["pid"]] = error
+        else:
+            processes.append(record)
+    lines = {pid: f"the runtime record of process {pid} is malformed: {one_line(errors[pid])}" for pid in errors}
+    return [record for record in processes if record["pid"] != os.getpid()], lines
 
 
 def _examine() -> dict[str, Any]:
@@ -93,19 +112,20 @@ def _import_problems(name: str) -> list[machine.Problem]:
     return []
 
 
-def _show_process(pid: int, processes: list[dict[str, Any]], as_json: bool) -> int:
+def _show_process(pid: int, processes: list[dict[str, Any]], wants_json: bool) -> int:
     record = next((record for record in processes if record["pid"] == pid), None)
     if record is None:
         known = ", ".join(str(record["pid"]) for record in processes) or "none"
         raise moepatch.OptionError(
             f"no running process {pid} of this user has applied moepatch (those that have: {known})"
         )
-    if as_json:
-        show({**record["status"], "processes": [record]})
-    else:
-        rank = f", rank {record['rank']}" if record["rank"] else ""
-        show(f"process {pid}{rank}: {record['script']}\n{render(record['status'], counts=False)}")
+    show({**record["status"], "processes": [record]} if wants_json else _process_text(record))
     return 1 if record["status"]["problems"] else 0
+
+
+def _process_text(record: dict[str, Any]) -> str:
+    rank = f", rank {record['rank']}" if record["rank"] else ""
+    return f"process {record['pid']}{rank}: {record['script']}\n{render(record['status'], counts=False)}"
 
 
 def _process_table(processes: list[dict[str, Any]]) -> str:

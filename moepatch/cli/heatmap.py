@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib.util
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import moepatch
-from moepatch.cli import arguments
+from moepatch.cli import arguments, corpus, tokens
 from moepatch.cli.arguments import progress, show
-from moepatch.measure import devices
+from moepatch.measure import devices, machine
+from moepatch.measure.failures import blamed
 from moepatch.measure.sources import locate
+from moepatch.patching.options import word_of
 from moepatch.patching.table import columns
 
 if TYPE_CHECKING:
+    import torch
+
     from moepatch.routing import LoadReport
 
+TO_SAVE_MEMORY = "try a shorter --length, fewer --tokens, a 16-bit --dtype or a smaller model"
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
-_CHARACTERS_PER_TOKEN = 32
-"""More than any text has, so that no more of a huge file is tokenised than could be needed."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name or folder")
-    parser.add_argument("--text", required=True, metavar="FILE", help="plain text, or - for standard input")
+    parser.add_argument("--text", required=True, metavar="FILE", help="text or a data set, or - for standard input")
+    parser.add_argument("--format", type=word_of, choices=corpus.FORMATS, help="default: by FILE's ending, else text")
+    parser.add_argument("--column", help="of a data set (default: text, else messages)")
     parser.add_argument("-o", "--output", default="heat.png", help="a .png, .svg, .pdf or .jpg (default: heat.png)")
     parser.add_argument("--tokens", type=arguments.count, default=16384, help="read at most this many (default: 16k)")
     parser.add_argument("--length", type=arguments.count, default=1024, help="tokens per sequence (default: 1024)")
@@ -35,11 +41,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    arguments.require_at_most(args, tokens=2**30, length=2**30)
     output, source = _output_path(args.output), locate(args.model)
-    text = arguments.read_text(args.text, args.encoding, args.tokens * _CHARACTERS_PER_TOKEN)
+    kind = args.format or corpus.format_of(args.text)
+    pieces = corpus.read(args.text, kind, args.column, args.encoding)
     if importlib.util.find_spec("matplotlib") is None:
         raise moepatch.OptionError("the heatmap needs matplotlib: pip install 'moepatch[plots]'")
-    report = _profile(source, text, args)
+    progress(f"Reading {'standard input' if args.text == '-' else args.text} as {kind.replace('text', 'plain text')}")
+    report = _profile(source, pieces, args)
     try:
         report.heatmap(os.path.basename(os.path.abspath(source))).savefig(output, dpi="figure")
     except OSError as error:
@@ -59,7 +68,7 @@ def _output_path(name: str) -> str:
     return path
 
 
-def _profile(source: str, text: str, args: argparse.Namespace) -> LoadReport:
+def _profile(source: str, pieces: Iterator[corpus.Piece], args: argparse.Namespace) -> LoadReport:
     device = devices.choose("auto")
     import torch
 
@@ -68,50 +77,65 @@ def _profile(source: str, text: str, args: argparse.Namespace) -> LoadReport:
 
     dtype = getattr(torch, args.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
     config = models.read_config(source)
-    if not layers.find(models.skeleton(config, dtype)):  # before any weights are downloaded
+    skeleton = models.skeleton(config, dtype)  # before any weights are downloaded
+    stacks = layers.find(skeleton)
+    if not stacks:
         raise moepatch.OptionError(f"{args.model} has no MoE layers, so there is nothing to draw")
-    length = min(args.length, getattr(config.get_text_config(), "max_position_embeddings", None) or args.length)
-    sequences = list(_sequences(source, text, args.tokens, length))
-    progress(f"Running {sum(map(len, sequences)):,} tokens through {args.model} on {devices.name_of(device)}")
-    try:
-        model = _load(source, config, dtype, device)
-        stack = layers.find(model)[0]
-        with LoadMonitor(model) as monitor, torch.inference_mode():
-            for sequence in sequences:  # through the decoder alone: the logits would take most of the memory
-                stack.path[-1](input_ids=torch.tensor([sequence], device=model.device), use_cache=False)
-    except torch.OutOfMemoryError:
-        raise moepatch.OptionError("the device ran out of memory; try a shorter --length") from None
+    if device.type == "cpu":
+        needed = sum(parameter.numel() for parameter in skeleton.parameters()) * dtype.itemsize
+        machine.require_memory(needed, "cpu", "try a 16-bit --dtype or a smaller model")
+    sequences = _sequences(source, config.get_text_config(), pieces, args)
+    progress(f"Running {sequences.total:,} tokens through {args.model} on {devices.name_of(device)}")
+    # The decoder alone runs, for the logits would take most of the memory. So a checkpoint needs no head.
+    name = next(name for name, module in skeleton.named_modules() if module is stacks[0].path[-1])
+    model = _load(source, config, dtype, device, name)
+    for layer in layers.find(model)[0].layers:
+        layer.router.register_forward_hook(functools.partial(_require_finite, layer.number, dtype))
+    with LoadMonitor(model) as monitor, torch.inference_mode(), machine.within_free_memory(device.type):
+        for sequence in sequences:
+            ids = torch.tensor([sequence], device=model.device)
+            with blamed(f"transformers cannot run {args.model}"):
+                model.get_submodule(name)(input_ids=ids, use_cache=False)
     return monitor.read(evaluation=True, local=True)
 
 
-def _sequences(source: str, text: str, limit: int, length: int) -> Iterator[list[int]]:
-    import transformers
-
-    from moepatch.measure.models import first_line
-
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    except Exception as error:  # the hub client and the tokenizers raise all kinds
-        raise moepatch.OptionError(f"cannot load the tokenizer of {source!r}: {first_line(error)}") from error
-    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    if not tokens:
-        raise moepatch.OptionError(f"the tokenizer of {source!r} makes no tokens of the text; are its files missing?")
-    if len(tokens) > limit:
-        progress(f"Reading the first {limit:,} tokens only; --tokens sets how many")
-    # A model that was trained with a first token routes the rest differently without it.
-    start = [tokenizer.bos_token_id] if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] else []
-    stride, tokens = max(length - len(start), 1), tokens[:limit]
-    for at in range(0, len(tokens), stride):
-        yield start + tokens[at : at + stride]
+def _sequences(source: str, config: Any, pieces: Iterator[corpus.Piece], args: argparse.Namespace) -> tokens.Sequences:
+    tokenizer = tokens.load_tokenizer(source)
+    ids, more = tokens.first_tokens(tokenizer, pieces, args.tokens)
+    if more:
+        progress(f"Reading the first {args.tokens:,} tokens only; --tokens sets how many")
+    start = tokens.start_of(tokenizer)
+    highest = max([max(ids), *start])
+    if highest >= config.vocab_size:  # on a GPU this would be a device-side assert
+        raise moepatch.OptionError(
+            f"the tokenizer of {source!r} gives the id {highest}, and the model has {config.vocab_size} tokens; "
+            "is it another model's?"
+        )
+    length = min(args.length, getattr(config, "max_position_embeddings", None) or args.length)
+    return tokens.Sequences(start, ids, max(length - len(start), 1))
 
 
-def _load(source: str, config: Any, dtype: Any, device: Any) -> Any:
+def _load(source: str, config: Any, dtype: torch.dtype, device: torch.device, part: str) -> Any:
     """With accelerate, a model that is too large for one card is spread over all of them and the host."""
     from moepatch.measure import models
 
     spread = {"device_map": "auto"} if device.type != "cpu" and importlib.util.find_spec("accelerate") else {}
-    model = models.load(source, config, dtype, **spread)
+    model = models.load(source, config, dtype, part=part, **spread)
     return (model if spread else model.to(device)).eval()
+
+
+def _require_finite(number: int, dtype: torch.dtype, router: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    """The top-k of NaN is the same few experts for every token, which would look like a collapsed router."""
+    import torch
+
+    from moepatch.measure.weights import overflow_hint
+
+    values = (*inputs, *(output if isinstance(output, tuple) else (output,)))
+    if not all(value.isfinite().all() for value in values if isinstance(value, torch.Tensor)):
+        raise moepatch.OptionError(
+            f"the router of layer {number} gets or gives NaN or infinity, so its choices mean nothing"
+            + overflow_hint(dtype)
+        )
 
 
 def _as_text(report: LoadReport) -> str:

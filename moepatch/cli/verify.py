@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import math
 import os
 import warnings
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,8 @@ from moepatch.cli import arguments
 from moepatch.cli.arguments import progress, show
 from moepatch.hf.families import FAMILIES
 from moepatch.measure import devices, machine
+from moepatch.measure.configs import MOST_LAYERS
+from moepatch.measure.failures import blamed
 from moepatch.measure.presets import PRESETS
 from moepatch.measure.sources import locate
 from moepatch.patching.options import resolve
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     from moepatch.measure.parity import Step
 
 FORMAT_VERSION = 1
+TO_SAVE_MEMORY = "try fewer --tokens or --layers"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    arguments.require_at_most(args, tokens=2**20, layers=MOST_LAYERS, steps=100_000)
     if args.tokens == 1:
         raise moepatch.OptionError("--tokens must be at least 2, for there to be a next token to predict")
     backend = resolve(None, None, None, args.backend, None).backend
@@ -69,13 +74,13 @@ def main(args: argparse.Namespace) -> int:
     }
     progress(f"Verifying {_describe(setting)}")
     torch.manual_seed(0)
-    try:
-        model = _model(args, getattr(torch, dtype), device)
-        if interpreted and sum(parameter.numel() for parameter in model.parameters()) > 10**8:
-            progress("The interpreter takes minutes per billion parameters. --backend reference skips the kernels.")
+    model = _model(args, getattr(torch, dtype), device)
+    if interpreted and sum(parameter.numel() for parameter in model.parameters()) > 10**8:
+        progress("The interpreter takes minutes per billion parameters. --backend reference skips the kernels.")
+    with machine.within_free_memory(device.type):
+        if args.model is not None:
+            _try_stock(model)
         outcome = _train(model, args.steps or (1 if interpreted and args.model else 3), setting["tokens"], backend)
-    except torch.OutOfMemoryError:
-        raise moepatch.OptionError("the device ran out of memory; try fewer --tokens or --layers") from None
     report = {"version": FORMAT_VERSION, **setting, **outcome}
     show(report if args.json else _as_text(report))
     return 0 if report["passed"] else 1
@@ -106,7 +111,8 @@ def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -
     else:
         config = models.read_config(args.model)
         if args.layers:
-            models.keep_layers(config, args.layers)
+            with blamed(f"cannot cut this config down to {args.layers} layers"):
+                models.keep_layers(config, args.layers)
         skeleton = models.skeleton(config, dtype)
         if not {type(module).__module__ for module in skeleton.modules()} & {family.module for family in FAMILIES}:
             raise moepatch.OptionError(f"{config.model_type} is not a supported family; `moepatch doctor` lists them")
@@ -117,7 +123,8 @@ def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -
     if loaded:
         model = models.load(args.model, config, dtype, hint=" (--layers N needs only the config)").to(device).train()
     else:
-        model = models.build(config, dtype, device)
+        with blamed("transformers cannot build a model from this config"):
+            model = models.build(config, dtype, device)
         _keep_tokens_apart(model)
     models.use_experts_backend(model, "eager")
     model.eval()  # no dropout or jitter, which would differ between the runs
@@ -136,6 +143,28 @@ def _keep_tokens_apart(model: torch.nn.Module) -> None:
             weight.data *= min(1, 64 / len(weight))
 
 
+def _try_stock(model: Any) -> None:
+    """What fails here is the config's fault. What fails only later is ours, and keeps its traceback."""
+    import torch
+
+    ids = torch.zeros(1, 2, dtype=torch.int64, device=next(model.parameters()).device)
+    with moepatch.patched(disable="all"), torch.no_grad(), blamed("stock transformers cannot run this config's model"):
+        model(input_ids=ids, labels=ids, use_cache=False)
+
+
+def _require_finite_stock(step: Step, dtype: torch.dtype) -> None:
+    from moepatch.measure.weights import overflow_hint
+
+    # In 16 bits a limit is a multiple of stock's own error.
+    broken = [check.name for check in step.checks if math.isnan(check.limit)]
+    if broken or not math.isfinite(step.stock_loss):
+        what = broken[0] if math.isfinite(step.stock_loss) else "the loss"
+        raise moepatch.OptionError(
+            f"stock transformers itself gives NaN or infinity for {what}, so nothing can be compared"
+            + overflow_hint(dtype)
+        )
+
+
 def _train(model: Any, steps: int, tokens: int, backend: str) -> dict[str, Any]:
     import torch
 
@@ -151,6 +180,7 @@ def _train(model: Any, steps: int, tokens: int, backend: str) -> dict[str, Any]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", moepatch.MoepatchWarning)  # the report has them
             step = compare_step(model, batch, backend=backend, loss_scale=scale)
+        _require_finite_stock(step, like.dtype)
         rows.append(_summarise(number, step))
         progress(f"step {number} of {steps}: loss {step.loss:.5f} patched, {step.stock_loss:.5f} stock")
         failures += [

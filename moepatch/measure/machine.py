@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import re
@@ -9,6 +10,7 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from moepatch.errors import OptionError
@@ -134,11 +136,36 @@ def free_memory(device_type: str) -> int | None:
         import torch
 
         return torch.get_device_module(device_type).mem_get_info()[0]
-    available = re.search(r"MemAvailable:\s*(\d+) kB", _read("/proc/meminfo"))
-    if available is None:
-        return None
+    return _free_on_host()
+
+
+def _free_on_host() -> int | None:
+    available = _size("/proc/meminfo", "MemAvailable")
     container = _read("/sys/fs/cgroup/memory.max").strip()
-    return min(int(available[1]) * 1024, int(container) if container.isdigit() else sys.maxsize)
+    return available and min(available, int(container) if container.isdigit() else sys.maxsize)
+
+
+@contextlib.contextmanager
+def within_free_memory(device_type: str) -> Iterator[None]:
+    """Make the CPU raise when it is full, as an accelerator does. Linux would grant the memory and then kill us."""
+    free, held = _free_on_host(), _size("/proc/self/status", "VmData")
+    if device_type != "cpu" or free is None or held is None:
+        yield
+        return
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    most = held + free + (_size("/proc/meminfo", "SwapFree") or 0)
+    resource.setrlimit(resource.RLIMIT_DATA, (min([most, *(limit for limit in limits if limit >= 0)]), limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
+
+
+def _size(path: str, name: str) -> int | None:
+    found = re.search(rf"{name}:\s*(\d+) kB", _read(path))
+    return int(found[1]) * 1024 if found else None
 
 
 def _read(path: str) -> str:

@@ -10,6 +10,8 @@ import transformers
 from torch import nn
 
 from moepatch.errors import OptionError
+from moepatch.measure import configs, weights
+from moepatch.measure.failures import blamed
 from moepatch.measure.presets import Preset
 from moepatch.measure.sources import locate
 
@@ -25,10 +27,10 @@ def preset_config(preset: Preset, layers: int, **settings: Any) -> Any:
 def read_config(name: str, *, trust_remote_code: bool = False) -> Any:
     """`name` is anything that `locate` takes."""
     source = locate(name)
-    try:
-        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
-    except Exception as error:  # the hub client and the config classes raise all kinds
-        raise OptionError(f"cannot read a model config from {name!r}: {first_line(error)}") from error
+    with blamed(f"cannot read a model config from {name!r}"):
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        configs.check(config)
+    return config
 
 
 def keep_layers(config: Any, layers: int) -> None:
@@ -59,21 +61,23 @@ def build(config: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
 
 def skeleton(config: Any, dtype: torch.dtype) -> nn.Module:
     """On the meta device, which shows quickly whether a user's config can be built at all."""
-    try:
+    with blamed("transformers cannot build a model from this config"):
         return build(config, dtype, torch.device("meta"))
-    except (KeyError, ValueError, TypeError, ZeroDivisionError) as error:
-        if isinstance(error, OptionError):
-            raise
-        raise OptionError(f"transformers cannot build a model from this config: {error!r}") from error
 
 
-def load(name: str, config: Any, dtype: torch.dtype, *, hint: str = "", **options: Any) -> Any:
-    """`options` go to `from_pretrained`, and `hint` ends the message if that fails."""
-    auto, source = _auto_class(config), locate(name)
-    try:
-        return auto.from_pretrained(source, config=config, **_dtype_argument(dtype), **options)
-    except Exception as error:  # the hub client and the readers of weight files raise all kinds
-        raise OptionError(f"cannot load the weights of {name!r}: {first_line(error)}{hint}") from error
+def load(name: str, config: Any, dtype: torch.dtype, *, part: str = "", hint: str = "", **options: Any) -> Any:
+    """Every weight of the submodule named `part`, or of the whole model, is the checkpoint's and is finite.
+
+    `options` go to `from_pretrained`, and `hint` ends the message if that fails.
+    """
+    auto, source, what = _auto_class(config), locate(name), f"cannot load the weights of {name!r}"
+    # With mismatched sizes allowed, they are listed by name and not raised as a page of text.
+    options = {**options, **_dtype_argument(dtype), "output_loading_info": True, "ignore_mismatched_sizes": True}
+    with blamed(what, hint), weights.named_in_one_line():
+        model, loading = auto.from_pretrained(source, config=config, **options)
+    if problem := weights.problem(model, loading, part):
+        raise OptionError(f"{what}: {problem}")
+    return model
 
 
 def count_parameters(config: Any) -> int:
@@ -98,7 +102,3 @@ def _auto_class(config: Any) -> Any:
 def _dtype_argument(dtype: torch.dtype) -> dict[str, torch.dtype]:
     renamed = isinstance(inspect.getattr_static(transformers.PretrainedConfig, "torch_dtype", None), property)
     return {"dtype" if renamed else "torch_dtype": dtype}
-
-
-def first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)

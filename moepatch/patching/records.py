@@ -5,30 +5,15 @@ from __future__ import annotations
 import atexit
 import contextlib
 import json
+import operator
 import os
 import stat
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 FORMAT_VERSION = 1
-_TEXT = str | None
-_SHAPE = {
-    "version": int,
-    "pid": int,
-    "started": _TEXT,
-    "script": str,
-    "rank": _TEXT,
-    "status": {
-        "environment": dict.fromkeys(
-            ("python", "moepatch", "torch", "triton", "transformers", "applied", "backend", "strict"), object
-        ),
-        "patches": [{"group": str, "target": str, "state": str, "reason": _TEXT, "calls": dict, "fallbacks": dict}],
-        "problems": [{"what": str, "reason": str, "remedy": str}],
-    },
-}
-"""What a reader relies on."""
 
 _lock = threading.Lock()
 _written: dict[int, str] = {}
@@ -55,32 +40,33 @@ def publish(report: dict[str, Any] | None) -> None:
                 return
 
 
-def running() -> list[dict[str, Any]]:
-    """The records of live processes, by pid. Those of dead ones are deleted; unreadable ones are passed over."""
+def running(malformed: Callable[[int, Exception], None] = lambda pid, error: None) -> list[dict[str, Any]]:
+    """The records of live processes, by pid. Those of dead ones are deleted, and other versions are passed over.
+
+    `malformed` hears of each file that is no record. What a record says is for its reader to try.
+    """
     if not hasattr(os, "getuid"):
         return []
     found = {}
     for pid, path in _record_paths():
-        with contextlib.suppress(OSError, ValueError):
+        try:
             started = _start_time(pid)
             if started is not None:
                 with open(path, encoding="utf-8") as file:
                     record = json.load(file)
-                if not _has_shape(record, _SHAPE) or (record["version"], record["pid"]) != (FORMAT_VERSION, pid):
+                if operator.index(record["version"]) != FORMAT_VERSION:
                     continue
+                if record["pid"] != pid or not isinstance(record["started"], str | None):
+                    raise ValueError("it does not name its process")
                 if record["started"] == started:
                     found[pid] = record
                     continue
             os.unlink(path)
+        except OSError:  # its process may have just removed it
+            pass
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            malformed(pid, error)
     return [found[pid] for pid in sorted(found)]
-
-
-def _has_shape(value: object, shape: Any) -> bool:
-    if isinstance(shape, dict):
-        return isinstance(value, dict) and all(key in value and _has_shape(value[key], shape[key]) for key in shape)
-    if isinstance(shape, list):
-        return isinstance(value, list) and all(_has_shape(item, shape[0]) for item in value)
-    return isinstance(value, shape)
 
 
 def _own_folders() -> list[str]:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from moepatch.routing.report import Load
 
 NEEDS_MATPLOTLIB = "the heatmap needs matplotlib: pip install 'moepatch[plots]'"
+_VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
 _DPI = 100
 _OCTAVES = 3
 """The colours run from 1/8 to 8 times an even load in every picture, so that pictures can be compared."""
@@ -43,7 +44,8 @@ def draw(loads: Mapping[str, Load], title: str) -> Figure:
     for (name, load), (cells, bars) in zip(loads.items(), rows, strict=True):
         _draw_tower(figure, cells, bars, name, load)
     if title:
-        figure.suptitle(title, parse_math=False)
+        # A folder's name may hold bytes that are no text, which the fonts refuse.
+        figure.suptitle(title.encode(errors="replace").decode(), **_VERBATIM)
     return figure
 
 
@@ -60,7 +62,7 @@ def _draw_tower(figure: Figure, cells: Any, bars: Any, name: str, load: Load) ->
         octaves.numpy(), colours, vmin=-_OCTAVES, vmax=_OCTAVES, aspect="auto", interpolation="nearest"
     )
     summary = f"{name}: top-{load.top_k} of {experts} experts, {int(load.tokens.max()):,} tokens"
-    cells.set_title(summary, loc="left", fontsize=10)
+    cells.set_title(summary, loc="left", fontsize=10, **_VERBATIM)
     dead = Patch(color="black", label=f"no tokens ({int(load.dead_experts.sum())})")
     cells.legend(handles=[dead], loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderaxespad=0, fontsize=9)
     cells.set(xlabel="expert", ylabel="layer")

@@ -1,25 +1,23 @@
+import json
+import shutil
+
 import pytest
-import tokenizers
 import torch
 import transformers
 
-from moepatch.cli import arguments
+from moepatch.routing.report import Load, LoadReport
+from tests.cli.words import WORDS, word_tokenizer
 from tests.tiny import tiny_model
 
-WORDS = ["[unknown]", "[start]", "café", *(f"w{i}" for i in range(20))]
 TEXT = "café w1 w2\nw3 w4 w5 w1\n\nw19 w7 w7\n"
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     root = tmp_path_factory.mktemp("heatmap")
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, WORDS[0]))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    core.post_processor = tokenizers.processors.TemplateProcessing("[start] $A", special_tokens=[("[start]", 1)])
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="[start]")
     for name, settings in {"moe": {}, "dense": {"mlp_only_layers": [0, 1]}}.items():
         tiny_model(initializer_range=0.2, **settings).save_pretrained(root / name)
-        tokenizer.save_pretrained(root / name)
+        word_tokenizer().save_pretrained(root / name)
     (root / "text.txt").write_text(TEXT, encoding="utf-8")
     return root
 
@@ -42,13 +40,29 @@ def test_it_counts_the_text_and_draws_it(cli, folders, tmp_path):
     assert result.out.startswith("11 tokens, top-2 of 8 experts") and "<svg" in (tmp_path / "heat.SVG").read_text()
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_text_as_editors_save_it(tmp_path, newline):
-    path = tmp_path / "text"
-    marked = [(name, "\ufeff", None) for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le")]
-    for encoding, mark, named in [("utf-8", "", None), ("cp1252", "", "cp1252"), ("utf-8", "\ufeff", "UTF8"), *marked]:
-        path.write_bytes((mark + TEXT.replace("\n", newline)).encode(encoding))
-        assert arguments.read_text(str(path), named, 1000) == TEXT
+def test_a_data_set_counts_as_its_text_does(cli, folders, tmp_path):
+    def counts(*words):
+        result = cli("heatmap", folders / "moe", "-o", tmp_path / "heat.svg", "--json", "--text", *words)
+        return result.json["towers"]["model"]["counts"], result.err
+
+    (tmp_path / "rows").write_text("".join(json.dumps({"id": "w9", "body": line}) + "\n" for line in TEXT.split("\n")))
+    plain, data = counts(folders / "text.txt"), counts(tmp_path / "rows", "--format", "JSONL", "--column", "body")
+    assert plain[0] == data[0] and sum(plain[0][0]) == 2 * 11
+    assert "as plain text" in plain[1] and "as jsonl" in data[1]
+
+
+def test_another_models_tokenizer_is_named(cli, folders, tmp_path):
+    folder = shutil.copytree(folders / "moe", tmp_path / "model")
+    tiny_model(vocab_size=16).save_pretrained(folder)
+    result = cli("heatmap", folder, "--text", folders / "text.txt", "-o", tmp_path / "heat.png")
+    assert result.code == 2 and "gives the id 22, and the model has 16 tokens" in result.err
+
+
+def test_names_in_the_picture_stay_text(tmp_path):
+    load = Load((0,), 1, torch.tensor([[1, 2]]), torch.zeros(1, dtype=torch.int64))
+    LoadReport({r"$\tower$": load}).heatmap("$\\run$ \udcff").savefig(tmp_path / "heat.svg")
+    picture = (tmp_path / "heat.svg").read_text()
+    assert r"$\tower$: top-1" in picture and r"$\run$ ?" in picture
 
 
 @pytest.mark.parametrize(
@@ -57,8 +71,10 @@ def test_text_as_editors_save_it(tmp_path, newline):
         (None, [], "No such file"),
         (b" \n", [], "holds no text"),
         (TEXT.encode("cp1252"), [], "--encoding"),
-        (b"w\0001\0", [], "is not utf-8 text"),
+        (b"\x1f\x8b\x08\0", [], "is not utf-8 text"),
         (b"w1", ["--encoding", "klingon"], "not a text encoding"),
+        (b"w1 w2\0", [], "is not utf-8 text"),
+        (b"w1", ["--column", "body"], "name its --format"),
         (b"w1", ["-o", "heat.txt"], "ends in .png"),
         (b"w1", ["-o", "missing/heat.png"], "no writable folder"),
         (b"w1", [], "has no MoE layers"),

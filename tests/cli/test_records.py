@@ -161,6 +161,45 @@ def test_corrupt_records_are_passed_over(folder, cli):
     assert [item.name for item in folder.iterdir()] == ["notes.json"]
 
 
+def mutations(value):
+    """`value` with one part, at any depth, of another type or missing."""
+    yield from (None, 7, "x", [7], {"x": []})
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        rest = value.copy()
+        del rest[key]
+        yield rest
+        for part in mutations(value[key]):
+            changed = value.copy()
+            changed[key] = part
+            yield changed
+
+
+def test_a_wrong_type_at_any_depth_is_one_line(folder, cli):
+    with trainer() as child:
+        (path,) = folder.iterdir()
+        good = json.loads(path.read_text())
+        ran = {"calls": {"triton": 1}, "fallbacks": {"why": 2}}
+        layout = {"ranks": 2, "experts": 8, "first_expert": 0, "local_experts": 4, "width_slices": 1}
+        good["status"].update(
+            patches=[{**good["status"]["patches"][0], "state": "active", **ran}],
+            unreached=[{"module": "a.0", "type": "A", "reason": "why"}],
+            parallel=[{"module": "a.1", "dispatcher": "eager", **layout, **ran}],
+        )
+
+        def doctor(record):
+            path.write_text(record if isinstance(record, str) else json.dumps(record))
+            return cli("doctor", "--pid", child.pid)
+
+        assert "8 experts on 2 ranks" in doctor(good).out
+        for record in mutations(good):
+            code, out, err = doctor(record)
+            assert (out, err.count("\n")) == ("", 1) if code == 2 else out.startswith(f"process {child.pid}"), record
+        wrong = [{**good, "status": {**good["status"], key: [7]}} for key in ("unreached", "parallel", "patches")]
+        for record in [*wrong, "[" * 10**5, "{"]:
+            assert doctor(record).err.startswith(f"moepatch: the runtime record of process {child.pid} is malformed: ")
+        assert r"caf\udce9.py" in doctor({**good, "script": "caf\udce9.py"}).out
+
+
 def test_another_hosts_record_is_left_alone(folder):
     with trainer() as child:
         (path,) = folder.iterdir()
