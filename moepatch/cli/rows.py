@@ -7,6 +7,7 @@ import importlib
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,9 +16,11 @@ from moepatch.errors import OptionError
 MOST_CHARACTERS = 2**24
 """In one row, which its parser must hold whole."""
 _CHUNK = 2**14
+_MOST_DEPTH = 100
 _COLUMNS = ("text", "messages")
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 20
+_SURROGATE = re.compile(rb"\xed[\xa0-\xbf][\x80-\xbf]")
 _ROWS_TO_FIND_COLUMN = 1000
 
 
@@ -88,13 +91,31 @@ def json_cells(text: Text, column: str | None) -> Iterator[Cell]:
             events = ijson.basic_parse(text, multiple_values=True)
             first = next(events)
             prefix = "item" if first[0] == "start_array" else ""
-            for number, row in enumerate(ijson.items(ijson.parse(itertools.chain([first], events)), prefix), 1):
+            for number, row in enumerate(
+                ijson.items(ijson.parse(_shallow(itertools.chain([first], events))), prefix), 1
+            ):
                 text.end_row()
                 yield f"row {number}", row
+        except UnicodeDecodeError as error:
+            if not _SURROGATE.match(error.object, error.start):  # then it is the file's bytes that are at fault
+                raise
+            raise BadData(
+                "a string holds half of a surrogate pair, such as \\udc00; remove it, or use JSON Lines"
+            ) from error
         except ijson.JSONError as error:
             raise BadData(f"row {number + 1} is not JSON: {str(error).splitlines()[0]}") from error
 
     return _of_objects(objects(), column)
+
+
+def _shallow(events: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """ijson keeps the path to each level, which takes memory by the square of the depth."""
+    depth = 0
+    for event in events:
+        depth += event[0].startswith("start_") - event[0].startswith("end_")
+        if depth > _MOST_DEPTH:
+            raise BadData(f"it is nested deeper than the limit of {_MOST_DEPTH} levels")
+        yield event
 
 
 def _of_objects(objects: Iterable[tuple[str, Any]], column: str | None) -> Iterator[Cell]:

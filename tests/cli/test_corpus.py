@@ -130,6 +130,9 @@ BAD = [
     ("a.jsonl", jsonl([{"text": "a"}, {"text": [1, 2]}]), "line 2: column 'text' holds neither text nor chat: found 1"),
     ("a.jsonl", jsonl([{"messages": [{"role": "user", "body": "a"}]}]), "no `content`, only 'role', 'body'"),
     ("a.json", json.dumps(ROWS)[:-9], "row 4 is not JSON"),
+    ("a.json", "[" * 10**5, "deeper than the limit of 100 levels"),
+    ("a.json", r'["\udc00"]', "half of a surrogate pair"),
+    ("a.json", '["café"]'.encode("cp1252"), "is not utf-8 text"),
     ("a.json", "[]", "holds no text"),
     ("a.csv", "id;kind;body\n1;text;a\n", "only 'id', 'kind', 'body'"),
     ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3 has more cells than the header"),
@@ -205,11 +208,11 @@ def test_windows_give_the_tokens_of_the_whole_text(splitter, monkeypatch):
     words = ["the ", "router", "'s ", "\n", "\n\n", "    ", "专家", "。", ", ", "12", "3", " "]
     text = "".join(random.Random(0).choices(words, k=5000))
     core = tokenizers.Tokenizer(tokenizers.models.BPE())
-    core.pre_tokenizer = getattr(tokenizers.pre_tokenizers, splitter)()  # both put a space before their input
+    core.pre_tokenizer = getattr(tokenizers.pre_tokenizers, splitter)()  # they put a space before their input
     core.train_from_iterator([text], tokenizers.trainers.BpeTrainer(vocab_size=300, show_progress=False))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
     monkeypatch.setattr(tokens, "_WINDOW", 200)
-    whole = core.encode(text).ids
+    whole = tokenizer.encode(text)
     pieces = [text[at : at + 333] for at in range(0, len(text), 333)]
     ids, more = tokens.first_tokens(tokenizer, pieces, len(whole))
     assert (list(ids), more) == (whole, False)
@@ -217,5 +220,5 @@ def test_windows_give_the_tokens_of_the_whole_text(splitter, monkeypatch):
 
 
 def test_half_an_emoji_is_one_unknown_character(read):
-    ids, _ = tokens.first_tokens(word_tokenizer(), read("a.jsonl", r'{"text": "w1 \ud83d w2"}'), 9)
-    assert [WORDS[i] for i in ids] == ["w1", "[unknown]", "w2"]
+    ids, _ = tokens.first_tokens(word_tokenizer(), read("a.jsonl", r'{"text": "w1 \ud83d w2 \udc00"}'), 9)
+    assert [WORDS[i] for i in ids] == ["w1", "[unknown]", "w2", "[unknown]"]
