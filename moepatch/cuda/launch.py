@@ -18,6 +18,7 @@ from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moepatch.cuda.device import INTERPRETED
+from moepatch.cuda.proxy_fence import fenced
 from moepatch.errors import KernelError
 
 _PAUSES = (0.05, 0.25, 1.0)
@@ -69,7 +70,7 @@ def _register(kernel: Any) -> tuple[int, dict[tuple[Any, ...], Any]]:
     count = max(i + 1 for i, parameter in enumerate(kernel.params) if not parameter.is_constexpr)
     if any(parameter.is_constexpr for parameter in kernel.params[:count]):
         raise TypeError(f"{kernel.fn.__name__} must take its constexpr arguments last")
-    _patiently(lambda: driver.active)  # its first use builds a module, which is the first file that ranks race for
+    _retry_on_cache_race(lambda: driver.active)  # its first use builds a module, the first file that ranks race for
     return _variants.setdefault(kernel.fn, (count, {}))
 
 
@@ -90,10 +91,11 @@ def _kind(value: Any) -> Any:
 def _through_triton(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], warps: int, stages: int) -> Any:
     # Fused multiply-adds stop being Triton's default after 3.9, which warns unless they are asked for.
     options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-    return _patiently(lambda: kernel.run(*args, grid=grid, warmup=False, **options))
+    with fenced():
+        return _retry_on_cache_race(lambda: kernel.run(*args, grid=grid, warmup=False, **options))
 
 
-def _patiently(use_cache: Callable[[], Any]) -> Any:
+def _retry_on_cache_race(use_cache: Callable[[], Any]) -> Any:
     """Processes that compile into one cache on network storage see each other's files vanish or half written.
 
     Those errors come before the kernel starts, so another try is safe.

@@ -6,6 +6,7 @@ module that it calls.
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import operator
@@ -178,20 +179,37 @@ def _follow(root: Callable[..., Any] | tuple[type, str], found: dict[tuple[int, 
 
 
 def _names_used_by(function: FunctionType) -> Iterator[_Name]:
-    """Bytecode does not say whose attribute a name is, so it counts for every holder that has it."""
+    """Bytecode does not say whose attribute a name is, so that counts for torch, its functional and tensors alike."""
     home = sys.modules.get(function.__globals__.get("__name__", ""))
-    holders = (torch, F, Tensor) if home is None else (home, torch, F, Tensor)
-    for name in (*_names_in(function.__code__), *(f"__{name}__" for name in _OPERATORS)):
-        for holder in holders:
-            # Looking a name up on torch itself can import a package, or warn.
-            value = getattr(Tensor, name, None) if holder is Tensor else vars(holder).get(name)
-            if (holder is home and name in _ALIASES and value) or (callable(value) and not isinstance(value, type)):
+    global_names, attributes = _names_in(function.__code__)
+    for name in global_names if home is not None else ():
+        if (name in _ALIASES and name in vars(home)) or _is_function(vars(home).get(name)):
+            yield _Name(home, name, vars(home)[name])
+    for name in (*attributes, *(f"__{name}__" for name in _OPERATORS)):
+        # Not `getattr` of torch, which can import a package, or warn.
+        for holder, value in (
+            (torch, vars(torch).get(name)),
+            (F, vars(F).get(name)),
+            (Tensor, getattr(Tensor, name, None)),
+        ):
+            if _is_function(value):
                 yield _Name(holder, name, value)
 
 
-def _names_in(code: CodeType) -> list[str]:
-    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant)]
-    return [*code.co_names, *inner]
+def _is_function(value: object) -> bool:
+    return callable(value) and not isinstance(value, type)
+
+
+@functools.lru_cache(maxsize=256)
+def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
+    """Its globals and its attributes, with those of the functions and comprehensions inside it."""
+    global_names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+    attributes = list(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            global_names += _names_in(constant)[0]
+            attributes += _names_in(constant)[1]
+    return global_names, attributes
 
 
 def _is_stock(entry: _Name, home: str, owner: str) -> bool:

@@ -64,6 +64,7 @@ CASES = {
     "transposed_autocast": lambda: experts(2048, 768, torch.float16, transposed=True, weight_dtype=torch.float32),
     "fp32": lambda: experts(2048, 768, torch.float32),
     "lora": lambda: experts(2048, 768, BF16, ranks=(64, 16)),
+    "odd_lora_fp16": lambda: experts(2048, 704, torch.float16, ranks=(16, 16)),
     "small_ops": small_ops,
 }
 
@@ -86,8 +87,8 @@ def describe(kernel):
     ttgir = kernel.asm["ttgir"]
     facts["barriers_left"] = ttgir.count("ttng.init_barrier") - ttgir.count("ttng.inval_barrier")
     # What comes last before each run of tensor-core instructions: the wait for their operands, or a proxy fence.
-    events = " ".join(re.findall(r"mbarrier\.try_wait|fence\.proxy\.async|wgmma\.mma_async", ptx))
-    facts["unfenced_gathers"] = bool(re.search(r"cp\.async\.c[ag]", ptx)) and "try_wait wgmma" in events
+    events = " ".join(re.findall(r"try_wait|async\.wait|fence\.proxy\.async|wgmma\.mma_async|tcgen05\.mma", ptx))
+    facts["unfenced_gathers"] = bool(re.search(r"cp\.async\.c[ag]", ptx) and re.search("wait (wgmma|tcgen05)", events))
     print(json.dumps({**facts, "mma": "mma" in ptx}), flush=True)
 
 

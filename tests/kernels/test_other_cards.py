@@ -7,6 +7,7 @@ import triton
 
 from moepatch.cuda import device, tiles
 from moepatch.measure.machine import describe_kernels
+from moepatch.patching.gates import satisfies
 from tests.machine import succeed
 
 # The most that one block may use, in KiB, from the CUDA programming guide.
@@ -30,6 +31,13 @@ def test_the_gluon_kernels_alone_build_and_fit():
     assert build_and_check(90, "plain", "narrow", "transposed_autocast", "lora") >= GLUON
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not satisfies(triton.__version__, "<3.7.1"), reason="needs a Triton that leaves the fence out")
+@pytest.mark.parametrize("capability", [90, 100])
+def test_the_plain_kernels_get_the_proxy_fence(capability):
+    assert build_and_check(capability, "odd_lora_fp16") >= {*PRODUCTS, "_narrow_kernel", "_factor_grad_kernel"}
+
+
 def build_and_check(capability, *cases):
     output = succeed("-m", "tests.kernels.cross_build", capability, *cases, TRITON_INTERPRET=None, timeout=1200)
     kernels = [json.loads(line) for line in output.splitlines()]
@@ -37,7 +45,7 @@ def build_and_check(capability, *cases):
         assert kernel["shared"] <= SHARED_MEMORY[capability] * 1024, kernel
         assert kernel["atomics"] == ([DRAW_A_TILE] if kernel["kernel"] in GLUON else []), kernel
         assert kernel["barriers_left"] == 0, kernel  # a stale one is written back when processes take turns
-        assert not (kernel["kernel"] in GLUON and kernel["unfenced_gathers"]), kernel
+        assert not kernel["unfenced_gathers"], kernel
         if kernel["kernel"] in PRODUCTS | GLUON:
             assert kernel["mma"], kernel
             assert kernel["tma"] == (capability == 90), kernel

@@ -75,7 +75,10 @@ def gather_tile(starts, real, col, WIDTH: tl.constexpr, COLS: tl.constexpr):
 
 @triton.jit
 def multiply_add(a, b, acc):
-    """Triton's default for fp32 is one tf32 product, which is off by 3e-4. Three of them give fp32's accuracy."""
+    """Triton's default for fp32 is one tf32 product, which is off by 3e-4. Three of them give fp32's accuracy.
+
+    `proxy_fence` adds to what this compiles to. Triton's cache does not know, so change this text when that changes.
+    """
     return tl.dot(a, b, acc, input_precision="tf32x3" if a.dtype == tl.float32 else None)
 
 

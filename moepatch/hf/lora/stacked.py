@@ -113,8 +113,8 @@ def obstacle(wrapper: Any) -> Fallback | None:
     while "base_layer" in inner[-1]._modules:
         inner.append(inner[-1]._modules["base_layer"])
     for module in inner:
-        if reason := _why_not_ours(type(module).forward):
-            return Fallback(reason, True)
+        if reason := _why_not_ours(type(module).forward):  # in a subclass of patched experts, that is news
+            return Fallback(reason, all(_why_not_ours(getattr(base, "forward", None)) for base in type(module).__mro__))
     reason = "several adapters are active" if len(adapters) > 1 else None
     for module in inner:
         reason = reason or _why_merged_for(module)
