@@ -1,4 +1,4 @@
-"""Hosts that keep a module's `forward` on the instance, where a later patch of the class does not reach."""
+"""Hosts that keep a module's `forward` on the instance, from before `apply()` or after."""
 
 import pytest
 import torch
@@ -7,7 +7,6 @@ import transformers
 import moepatch
 from tests.hosts.harness import (
     BLOCK,
-    EXPERTS,
     GROUPS,
     RELEASE,
     STACKED,
@@ -58,14 +57,14 @@ def assert_fused_with_offloaded_experts():
 
 
 @pytest.mark.parametrize("place", OFFLOADS)
-def test_attach_reaches_a_model_offloaded_before_apply(tmp_path, place):
+@pytest.mark.parametrize("attach", [False, True])
+def test_a_model_offloaded_before_apply(tmp_path, place, attach):
     model = load(tmp_path, "model.layers.1", place)
     stock, outer, inner = step(model), wrappers(model), inner_forwards(model)
     moepatch.apply(backend="triton")
-    missed = unreached(model)
-    for name in (EXPERTS, "model.layers.1.input_layernorm"):
-        assert "moepatch.attach(model)" in missed[name]
-    moepatch.attach(model)
+    if attach:
+        moepatch.attach(model)
+        assert inner_forwards(model) != inner
     with moepatch.patched(disable="all"):  # which takes the attachments off, but only for the block
         assert inner_forwards(model) == inner
     assert set(unreached(model)) == (set() if STACKED else {BLOCK})
@@ -104,7 +103,6 @@ def test_cpu_offload_of_the_whole_model():
 
     stock, model = run(tiny_model()), cpu_offload(tiny_model().cpu(), DEVICE)
     moepatch.apply(backend="triton")
-    moepatch.attach(model)
     assert_same(run(model), stock)
     assert_fused_with_offloaded_experts()
 
@@ -119,8 +117,6 @@ def test_experts_that_stay_on_their_device_run_fused(tmp_path, removed):
         hooks.remove_hook_from_module(model.model.layers[1], recurse=True)
     stock = step(model)
     moepatch.apply(backend="triton")
-    assert EXPERTS in unreached(model)
-    moepatch.attach(model)
     assert not unreached(model)
     assert_same(step(model), stock)
     assert_fused()
@@ -132,8 +128,7 @@ def test_a_model_that_recorded_router_logits_before_apply():
     left = {name: vars(module)["forward"] for name, module in model.named_modules() if "forward" in vars(module)}
     assert bool(left) == ((4, 54) <= RELEASE < (5, 2))
     moepatch.apply(backend="triton")
-    assert unreached(model).keys() == left.keys()
-    moepatch.attach(model)
+    assert not unreached(model)
     assert_same(step(model, output_router_logits=True), stock)
     assert_fused()
     assert not unreached(model)

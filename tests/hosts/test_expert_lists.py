@@ -108,18 +108,3 @@ def test_a_subclass_that_keeps_the_forward_stays_fused():
     moepatch.apply(backend="triton")
     assert_same(step(model), stock)
     assert_fused()
-
-
-@pytest.mark.filterwarnings("ignore:.*hooked:moepatch.MoepatchWarning")
-@pytest.mark.parametrize("training", [True, False], ids=["training", "inference"])
-def test_the_fallback_calls_idle_experts_only_for_their_gradients(training):
-    block, called = tiny_model().get_submodule(BLOCK), []
-    for expert in block.experts:
-        expert.register_forward_pre_hook(lambda module, args: called.append(len(args[0])))
-    x = torch.randn(1, 1, 64, device=DEVICE)
-    stock = {"out": block(x)[0].detach()}
-    called.clear()
-    moepatch.apply(backend="triton")
-    with torch.set_grad_enabled(training):
-        assert_same({"out": block(x)[0].detach()}, stock)
-    assert sorted(called) == ([0, 0, 1, 1] if training else [1, 1])

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import moepatch
 from moepatch.measure.models import use_experts_backend
 from moepatch.ops.modes import LetsKernelsRun
-from tests.hosts.harness import STACKED, assert_same, step, tokens, warns_if, whole
+from tests.hosts.harness import STACKED, assert_same, step, tokens, whole
 from tests.hosts.lora import (
     BACKEND,
     adapted,
@@ -219,7 +219,7 @@ def test_fp32_adapters_on_a_16_bit_base(family, dtype, autocast, backend):
 
 def test_a_small_b_does_not_cost_a_its_gradient_in_fp16():
     """B is this small after the first steps. Without autocast nothing scales the loss."""
-    with warns_if(not STACKED, "underflow"):
+    with pytest.warns(moepatch.MoepatchWarning, match="underflow"):
         assert_as_exact_as_stock("qwen3_moe", torch.float16, False, BACKEND, size_of_b=1e-5)
     assert_left_to_peft("underflow")
     assert counted("experts", "calls") == ({BACKEND: 1} if STACKED else {})

@@ -28,7 +28,7 @@ from tests.hosts.lora import (
     peft,
     randomise,
 )
-from tests.machine import DEVICE
+from tests.machine import DEVICE, GPU
 
 layer = peft.tuners.lora.layer
 lists_only = pytest.mark.skipif(STACKED, reason="transformers 5 has no lists of experts")
@@ -74,8 +74,9 @@ def test_several_active_adapters():
     model = with_two_adapters(one_layer("qwen3_moe" if STACKED else "gpt_oss"))
     stock = results(model)
     assert any("second" in name and "experts" in name for name in stock)
-    apply(strict=True)
-    assert_same(results(model), stock)
+    apply()
+    with pytest.warns(moepatch.MoepatchWarning, match="several adapters"):
+        assert_same(results(model), stock)
     assert_left_to_peft("several adapters")
     assert counted("experts", "calls") == {BACKEND: 1}
     assert list(unreached(model).values()).count("several adapters are active") == 2
@@ -115,6 +116,21 @@ def filter_the_experts_keywords(model, monkeypatch):
     experts_of(model).get_base_layer().register_forward_pre_hook(hook, with_kwargs=True)
 
 
+def call_the_experts_from_a_hook(model, monkeypatch):
+    experts_of(model).get_base_layer().register_forward_hook(
+        lambda module, args, kwargs, out: out + module.forward(*args, **kwargs), with_kwargs=True
+    )
+
+
+def read_the_weights_in_a_hook(model, monkeypatch):
+    experts_of(model).get_base_layer().register_forward_hook(lambda module, args, out: out * module.down_proj.norm())
+
+
+def hook_the_inner_wrapper(model, monkeypatch):
+    inner = experts_of(model).base_layer
+    inner.register_forward_pre_hook(lambda _, args: (args[0] * inner.get_base_layer().down_proj.std(), *args[1:]))
+
+
 def make_the_scales_tensors(model, monkeypatch):
     for module in experts_of(model).modules():
         if isinstance(module, layer.ParamWrapper):
@@ -125,17 +141,23 @@ STACKED_CHANGES = {
     override_a_method: "_activate_lora has been overridden",
     set_a_forward_on_the_experts: "a forward on the instance",
     subclass_the_experts: "is not patched",
-    filter_the_experts_keywords: "dropped the keyword",
-    make_the_scales_tensors: "not a plain number",
+    filter_the_experts_keywords: "have a hook",
+    call_the_experts_from_a_hook: "have a hook",
+    read_the_weights_in_a_hook: "have a hook",
+    hook_the_inner_wrapper: "have a hook",
 }
+if GPU:  # on the host, such a tensor is read as a number
+    STACKED_CHANGES[make_the_scales_tensors] = "not a constant number"
 
 
 @pytest.mark.parametrize("change", STACKED_CHANGES)
 def test_a_change_around_stacked_experts(change, monkeypatch):
     model = stacked_model()
-    apply(strict=True)
+    apply()
     change(model, monkeypatch)
-    ours = results(model)
+    with pytest.warns(moepatch.MoepatchWarning, match=STACKED_CHANGES[change]) as seen:
+        ours = results(model)
+    assert sum(warning.category is moepatch.MoepatchWarning for warning in seen) == 1
     reasons = counted("lora", "fallbacks")
     assert reasons and all(STACKED_CHANGES[change] in reason for reason in reasons)
     assert set(counted("experts", "calls")) == {BACKEND}
@@ -143,22 +165,25 @@ def test_a_change_around_stacked_experts(change, monkeypatch):
     assert_same(ours, results(model))
 
 
-def test_a_forward_that_device_map_captured_is_fused_after_attach():
+def test_a_forward_that_device_map_captured():
+    """On transformers 4 the captured forward has no room for the keyword, until `attach` replaces it."""
     model = stacked_model()
     stock = results(model)
     add_hook_to_module(experts_of(model).get_base_layer(), AlignDevicesHook(DEVICE))
-    apply(strict=True)
+    apply()
+    if not STACKED:
+        with pytest.warns(moepatch.MoepatchWarning, match="captured before apply"):
+            assert_same(results(model), stock)
+        assert_left_to_peft("captured before apply()")
+        moepatch.attach(model)
     assert_same(results(model), stock)
-    assert_left_to_peft("captured before apply()")
-    moepatch.attach(model)
-    assert_same(results(model), stock)
-    assert counted("lora", "calls") == counted("experts", "calls") == {BACKEND: 1}
+    assert counted("lora", "calls") == {BACKEND: 1}
 
 
-def test_hooks_on_the_experts_still_run():
+def test_hooks_around_the_adapters_leave_them_fused():
     model = stacked_model()
-    experts_of(model).get_base_layer().register_forward_hook(lambda module, args, out: 2 * out)
-    experts_of(model).base_layer.register_forward_pre_hook(lambda module, args: (0.5 * args[0], *args[1:]))
+    experts_of(model).register_forward_hook(lambda module, args, out: 2 * out)
+    experts_of(model).register_forward_pre_hook(lambda module, args: (0.5 * args[0], *args[1:]))
     stock = results(model)
     apply(strict=True)
     assert_same(results(model), stock)
@@ -197,7 +222,11 @@ def test_an_unknown_release_of_peft(line, monkeypatch):
     assert layer.ParamWrapper.forward is forward
     assert lora_patch("ParamWrapper")["state"] == "skipped"
     assert "not one that moepatch knows" in lora_patch("ParamWrapper")["reason"]
-    assert_same(results(model), stock)
+    with pytest.raises(moepatch.FallbackError, match="it is not patched"):
+        results(model)
+    apply(strict=False)
+    with pytest.warns(moepatch.MoepatchWarning, match="merges the adapter"):
+        assert_same(results(model), stock)
     assert counted("experts", "calls") == {BACKEND: 1}
 
 
@@ -207,9 +236,10 @@ def test_another_librarys_patch_of_peft_is_left_alone(monkeypatch):
     monkeypatch.setattr(layer.ParamWrapper, "forward", theirs)
     model = stacked_model()
     stock = results(model)
-    apply(strict=True)
+    apply()
     assert __name__ in lora_patch("ParamWrapper")["reason"]
-    assert_same(results(model), stock)
+    with pytest.warns(moepatch.MoepatchWarning, match=__name__):
+        assert_same(results(model), stock)
 
 
 def test_a_mixed_batch_is_refused_as_peft_refuses_it():

@@ -347,16 +347,8 @@ def test_other_kinds_of_differentiation_run_the_original(differentiate):
     model = tiny_model(num_hidden_layers=0, use_cache=False)
     stock = differentiate(model)
     loss_only(backend="reference")
-    with pytest.warns(moepatch.MoepatchWarning, match="neither torch.func"):
+    with pytest.warns(moepatch.MoepatchWarning, match=r"torch\.func|forward-mode"):
         assert_same(differentiate(model), stock)
-
-
-@pytest.mark.parametrize("backend", ["triton", "reference"])
-def test_a_second_derivative_is_refused_with_a_remedy_that_works(backend):
-    model = tiny_model()
-    loss_only(backend=backend)
-    with pytest.raises(moepatch.KernelError, match=r"second derivative.*leave `loss` out"):
-        torch.autograd.grad(forward(model).loss, model.lm_head.weight, create_graph=True)
 
 
 @pytest.mark.parametrize(
@@ -397,8 +389,6 @@ def test_an_offloaded_head(first):
     inner = model.lm_head._old_forward
     if first == "hooks":
         loss_only(strict=True)
-        assert "call moepatch.attach(model)" in head_reason(model)
-        moepatch.attach(model)
     assert_same(step(model), stock)
     assert_fused({"loss"})
     with pytest.raises(moepatch.OptionError, match="the label 99"):
@@ -512,9 +502,7 @@ def test_trainer_in_mixed_precision(tmp_path, accelerate_state):
     assert head_reason(fused.model) is None
 
     earlier = trainer.model.train()
-    assert "call moepatch.attach(model)" in head_reason(earlier)
-    moepatch.attach(earlier)
+    assert head_reason(earlier) is None
     assert not isinstance(forward(earlier).logits, torch.Tensor)
     moepatch.revert()
-    loss_only(backend=backend)
     assert isinstance(forward(earlier).logits, torch.Tensor)

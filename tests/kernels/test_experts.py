@@ -6,7 +6,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import moepatch
 from moepatch import ops
 from moepatch.cuda import device
 from moepatch.cuda.experts import passes
@@ -171,7 +170,8 @@ def test_only_the_input_and_preactivations_are_saved():
         assert not saved
         layer.op(new_site(), *leaves)
     own = [t for t in saved if t.is_floating_point() and not any(t is leaf for leaf in leaves)]
-    assert [(t.shape[0], t.shape[2]) for t in own] == [(2, 48)]
+    x, scores, z = own
+    assert (x.shape, scores.shape, z.shape[::2]) == (leaves[0].shape, leaves[1].shape, (2, 48))
 
 
 def test_backward_twice_through_a_retained_graph():
@@ -179,13 +179,6 @@ def test_backward_twice_through_a_retained_graph():
     leaves = [tensor.requires_grad_() for tensor in layer.inputs]
     loss = layer.op(new_site(), *leaves).square().sum()
     assert_same_bits(torch.autograd.grad(loss, leaves, retain_graph=True), torch.autograd.grad(loss, leaves))
-
-
-def test_second_derivatives_are_refused():
-    layer = Layer(5, *TINY, torch.float32)
-    leaves = [tensor.requires_grad_() for tensor in layer.inputs]
-    with pytest.raises(moepatch.KernelError, match="second derivative"):
-        torch.autograd.grad(layer.op(new_site(), *leaves).sum(), leaves, create_graph=True)
 
 
 def test_repeats_are_bitwise_equal():

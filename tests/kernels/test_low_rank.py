@@ -106,3 +106,17 @@ def test_factors_of_the_wrong_shape_are_declined():
     layer.inputs[-1] = torch.empty(0, device=DEVICE)
     with pytest.raises(FallbackError, match="factors do not have the shapes"):
         layer.op(new_site(), *layer.inputs)
+
+
+@pytest.mark.parametrize("layout", ["plain", "transposed"])
+@pytest.mark.parametrize("factor", range(4), ids=["up_a", "up_b", "down_a", "down_b"])
+def test_a_nan_in_one_experts_factor_stays_in_that_expert(factor, layout):
+    """The Gluon kernels load 64 ranks at a time, which spans four of these experts."""
+    layer = Layer(*((256, 256, 256) if GPU else (24, 64, 48)), 4, 1, HALF, layout, ranks=(16, 16))
+    layer.ids = torch.arange(len(layer.ids), device=layer.ids.device)[:, None] % 4
+    clean, upstream = layer.run()
+    layer.inputs[4 + factor][2, 3, 5] = float("nan")
+    poisoned, others = layer.run(upstream)[0], layer.ids[:, 0] != 2
+    assert poisoned[0][~others].isnan().any()
+    assert_same_bits([result[others] for result in poisoned[:3]], [result[others] for result in clean[:3]])
+    assert_same_bits([grad[[0, 1, 3]] for grad in poisoned[3:]], [grad[[0, 1, 3]] for grad in clean[3:]])

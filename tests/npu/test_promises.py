@@ -1,10 +1,11 @@
-"""What holds for every op: no host sync, one path, no silent second derivative, and the vendor's operators in use."""
+"""What holds for every op: no host sync, one path, every kind of backward, and the vendor's operators in use."""
+
+from importlib import import_module
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import moepatch
 from moepatch import npu, ops
 from moepatch.ops.modes import LetsKernelsRun
 from tests.kernels.harness import randn
@@ -22,15 +23,20 @@ CASES = {
     "swiglu": SWIGLU,
     "route": set(),
 }
+DEFINITIONS = {
+    "experts": import_module("moepatch.ops.experts").reference,
+    "listed_experts": import_module("moepatch.ops.experts").listed_reference,
+    **{op: import_module(f"moepatch.ops.{op}").reference for op in ("rms_norm", "rope", "swiglu")},
+}
 
 
-def prepare(case, device="cpu"):
+def prepare(case, device="cpu", dtype=torch.bfloat16, backend=npu):
     """A call of the backend's own function, which takes meta tensors too, and the leaves to differentiate by."""
     op, _, variant = case.partition("-")
     leaves = []
 
     def leaf(tensor):
-        leaves.append(tensor.to(device, torch.bfloat16).requires_grad_())
+        leaves.append(tensor.to(device, dtype).requires_grad_())
         return leaves[-1]
 
     if op == "experts":
@@ -52,7 +58,7 @@ def prepare(case, device="cpu"):
         args = leaf(randn(5, 8)), 2, True, torch.bfloat16
 
     def call():
-        result = getattr(npu, op)("test.promises", *args)
+        result = getattr(npu, op)("test.promises", *args) if backend else DEFINITIONS[op](*args)
         return result[0] if isinstance(result, tuple) else result
 
     return call, leaves
@@ -96,7 +102,8 @@ def test_training_and_evaluation_take_one_path(case):
     for mode in (torch.enable_grad, torch.no_grad):
         with mode(), Operators() as operators:
             results.append(call())
-        paths.append([operator for operator in operators.seen if not operator.is_view])
+        # Training also makes the copies that its backward reads.
+        paths.append([op for op in operators.seen if not op.is_view and op is not torch.ops.aten._to_copy.default])
     with torch.inference_mode():
         results.append(call())
     assert paths[0] == paths[1]
@@ -111,9 +118,20 @@ def test_a_result_may_be_changed_in_place(case):
 
 
 @pytest.mark.parametrize("case", [case for case, operators in CASES.items() if operators])
-def test_second_derivatives_are_refused(case):
-    call, leaves = prepare(case)
-    # The weight of a grouped norm and the gate of a gated one are reached through plain PyTorch alone.
-    for leaf in leaves[:1] if case.startswith("rms_norm") else leaves[:4]:
-        with pytest.raises(moepatch.KernelError, match="second derivative"):
-            torch.autograd.grad(call().sum(), leaf, create_graph=True)
+@pytest.mark.filterwarnings("ignore:.*in a backward pass:moepatch.MoepatchWarning")
+@pytest.mark.parametrize("kind", ["second", "batched", "overwritten"])
+def test_other_kinds_of_backward_match_the_definition(kind, case):
+    def run(backend):
+        torch.manual_seed(0)
+        call, leaves = prepare(case, dtype=torch.float32, backend=backend)
+        out = call()
+        if kind == "batched":
+            return torch.autograd.grad(out, leaves, randn(2, *out.shape), is_grads_batched=True)
+        if kind == "overwritten":
+            leaves[0].data = torch.zeros_like(leaves[0]) if backend else leaves[0].data
+            return torch.autograd.grad(out.sin().sum(), leaves)
+        grads = torch.autograd.grad(out.sin().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(grad.sin().sum() for grad in grads), leaves)
+
+    for ours, exact in zip(run(npu), run(None), strict=True):
+        assert (ours - exact).norm() <= 1e-4 * exact.norm()

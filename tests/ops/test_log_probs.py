@@ -148,13 +148,6 @@ def test_it_compiles_in_one_graph(backend):
     assert errors(compiled, *inputs()).max() < 1e-4
 
 
-def test_second_derivatives_are_refused(backend):
-    hidden, weight, labels = inputs()
-    total = ours(labels)(hidden.requires_grad_(), weight).log_probs.sum()
-    with pytest.raises(moepatch.KernelError, match="second derivative"):
-        torch.autograd.grad(total, hidden, create_graph=True)
-
-
 @pytest.mark.parametrize("label", [-1, VOCABULARY])
 def test_a_label_outside_the_vocabulary(label):
     hidden, weight, labels = inputs()

@@ -6,7 +6,7 @@ small scores. So there:
 
 - each token's gradient is scaled by a power of two to the middle of the range, and its fp32 scores make up for that;
 - the activation is kept unweighted, and the down projection's gradient comes from weighted rows, as in eager code;
-- the rows from which an adapter's gradients are summed stay in fp32.
+- the rows from which an adapter's gradients are summed stay in fp32, and reach the input's gradient in two parts.
 """
 
 from __future__ import annotations
@@ -14,8 +14,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from moepatch.cuda.experts.low_rank import Update
+
 _EXPONENT = 4
 """A token's largest gradient lands in [8, 16), from where a product neither overflows nor leaves the normal range."""
+_REACH = 32
 
 
 def normalised(d_out: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,11 +34,11 @@ def weighted_slots(d_out: Tensor, scores: Tensor) -> Tensor:
     return torch.mul(d_out[:, None], scores[:, :, None], out=out).flatten(0, 1)
 
 
-def balanced(b: Tensor, a: Tensor, scale: float, *, rank_last: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """An adapter's factors with the same product, of which `scale` * b enlarges no gradient on its way onto the rank.
+def split_update(narrow: Tensor, factor: Tensor, *, rank_last: bool) -> Update:
+    """fp32 `narrow` rows times `factor`, as an fp16 update of twice the rank that reaches further at both ends.
 
-    `rank_last` is b's layout, and a has the other. The third result is the fp32 [E, 1, 1] by which b was divided.
+    The first half of the rank holds the rows scaled down, and the second what that rounded away, scaled up.
     """
-    size = torch.linalg.vector_norm(b, dim=1 if rank_last else 2, dtype=torch.float32).amax(1) * abs(scale)
-    factor = torch.exp2((4 * size).log2().ceil().clamp(0, 12))[:, None, None]
-    return (b / factor).half(), (a * factor).half(), factor
+    coarse = (narrow / _REACH).half()
+    fine = ((narrow - coarse.float() * _REACH) * _REACH).half()
+    return Update(torch.cat([coarse, fine], 1), torch.cat([factor * _REACH, factor / _REACH], 1 + rank_last))

@@ -7,7 +7,7 @@ weight gradient is allocated.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -131,11 +131,16 @@ def backward_down(
         weights = scores * factor
     else:
         grad, weights = _dense(d_out, z.dtype), scores
-    way_back = _WayBack.of(grad, adapter, scale, rows, transposed, k, weights if in_fp16 else None)
+    update = None
+    if adapter:  # a gradient passes it the other way round: through b onto the rank, and then through a
+        back, narrow = narrow_rows(
+            grad, _small(adapter[1]), scale, rows, rank_last=not transposed, k=k, scores=weights if in_fp16 else None
+        )
+        update = Update(back, _small(adapter[0]))
     dz, d_scores, activation = back_through_activation(
         grad, _dense(down, z.dtype), _small(bias), _dense(z, z.dtype), weights, rows, tiles.activation_grad,
         depth_last=transposed, interleaved=interleaved, clamp=_clamp(alpha, limit),
-        keep_activation=want_matrix or want_factors, update=way_back and way_back.update,
+        keep_activation=want_matrix or want_factors, update=update,
     )  # fmt: skip
     if in_fp16:
         d_scores = (d_scores * factor).to(scores.dtype)
@@ -147,8 +152,8 @@ def backward_down(
         )
     d_bias = bias_grad(d_out, scores, rows, bias.dtype) if want_bias and bias is not None else UNWANTED
     grads = [dz, d_scores, d_down, d_bias]
-    if want_factors and way_back is not None:
-        grads.append(way_back.grad_of_a(activation, rows, transposed))
+    if want_factors:
+        grads.append(factor_grad(narrow, activation, rows, rank_last=transposed).to(z.dtype))
         grads.append(
             factor_grad(adapter[2], d_out if in_fp16 else grad, rows, rank_last=not transposed, k=k).to(z.dtype)
         )
@@ -173,13 +178,17 @@ def backward_up(
 ) -> list[Tensor]:  # fmt: skip
     """Gradients of the input in `dtype`, the gate and up matrices, their biases and, if wanted, a and b."""
     x, rows, tiles = _dense(x, x.dtype), Order(*order), _tiles(x, x.dtype, dz.shape[1] // 2, transposed)
-    way_back = _WayBack.of(dz, adapter, scale, rows, transposed) if want_input or want_factors else None
+    update = None
+    if adapter and (want_input or want_factors):
+        back, narrow = narrow_rows(dz, _small(adapter[1]), scale, rows, rank_last=not transposed)
+        update = Update(back, _small(adapter[0]))
+        if want_input and x.dtype == torch.float16:
+            update = fp16.split_update(narrow, update.factor, rank_last=transposed)
     if want_input:
         refuse_freed(gate_up)
         d_rows = multiply_rows(
-            dz, _dense(gate_up, x.dtype), rows, tiles.input_grad,
-            depth_last=transposed, update=way_back and way_back.update,
-        )  # fmt: skip
+            dz, _dense(gate_up, x.dtype), rows, tiles.input_grad, depth_last=transposed, update=update
+        )
         dx = combine(d_rows, None, rows, k, dtype)
         del d_rows
     else:
@@ -191,34 +200,7 @@ def backward_up(
     )
     d_bias = bias_grad(dz, None, rows, bias.dtype) if want_bias and bias is not None else UNWANTED
     grads = [dx, d_gate_up, d_bias]
-    if want_factors and way_back is not None:
-        grads.append(way_back.grad_of_a(x, rows, transposed, k))
+    if want_factors:
+        grads.append(factor_grad(narrow, x, rows, rank_last=transposed, k=k).to(x.dtype))
         grads.append(factor_grad(adapter[2], dz, rows, rank_last=not transposed).to(x.dtype))
     return grads
-
-
-class _WayBack(NamedTuple):
-    """A gradient passes an adapter the other way round: through b onto the rank, and then through a."""
-
-    update: Update
-    narrow: Tensor
-    """The rows from which a's gradient is summed."""
-    shrunk_by: Tensor | None
-    """In fp16, by how much each expert's rows were scaled down."""
-
-    @staticmethod
-    def of(
-        grad: Tensor, adapter: list[Tensor], scale: float, order: Order, transposed: bool,
-        k: int | None = None, scores: Tensor | None = None,
-    ) -> _WayBack | None:  # fmt: skip
-        if not adapter:
-            return None
-        b, a, shrunk_by = _small(adapter[1]), _small(adapter[0]), None
-        if grad.dtype == torch.float16:
-            b, a, shrunk_by = fp16.balanced(b, a, scale, rank_last=not transposed)
-        rows, narrow = narrow_rows(grad, b, scale, order, rank_last=not transposed, k=k, scores=scores)
-        return _WayBack(Update(rows, a), narrow, shrunk_by)
-
-    def grad_of_a(self, source: Tensor, order: Order, transposed: bool, k: int | None = None) -> Tensor:
-        grad = factor_grad(self.narrow, source, order, rank_last=transposed, k=k)
-        return grad if self.shrunk_by is None else (grad * self.shrunk_by).half()

@@ -62,7 +62,10 @@ def _fuse(site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor, every:
     if not isinstance(weights, str) and weights.factors is not None:
         weights = listed.stack_obstacle(weights.factors, x) or weights
     reason = weights if isinstance(weights, str) else None
-    if recompute.declines(site, reason, expected=reason in listed.EXPECTED) or isinstance(weights, str):
+    declined = recompute.declines(site, reason, expected=reason in listed.EXPECTED)
+    if reason and not declined:  # a recomputation, whose forward ran before there were hooks
+        weights = lists.read(block.experts, despite_hooks=True)
+    if declined or isinstance(weights, str):
         if listed.SITE.enabled and lists.has_adapters(block.experts):
             counts.left_to_peft(listed.SITE, reason or counts.EXPERTS_DECLINED, expected=True)
         return None

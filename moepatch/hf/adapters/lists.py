@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from moepatch.hf import interception
 from moepatch.hf.adapters import mlp
 from moepatch.hf.adapters.obstacles import mlp_obstacle
-from moepatch.hf.interception import LINEAR, is_intercepted, skipping_obstacle
 from moepatch.hf.lora import listed
 from moepatch.patching.changes import owner_of
 from moepatch.patching.fingerprint import definitions, fingerprint
@@ -34,13 +34,16 @@ class Weights(NamedTuple):
     """The LoRA adapter of each matrix. `None` if no adapter is in effect."""
 
 
-def read(experts: nn.ModuleList) -> Weights | str:
+def read(experts: nn.ModuleList, *, despite_hooks: bool = False) -> Weights | str:
     """The experts' weights, or the reason why the experts must be called."""
     first: Any = experts[0]
     kind, linear_kind = type(first), nn.Linear
     names = ("w1", "w3", "w2") if "w1" in first._modules else ("gate_proj", "up_proj", "down_proj")
-    if reason := _forward_obstacle(kind.forward) or skipping_obstacle(LINEAR) or mlp_obstacle(first):
+    if reason := _forward_obstacle(kind.forward):
         return reason
+    if not despite_hooks and (reason := interception.skipping_obstacle(interception.LINEAR) or mlp_obstacle(first)):
+        return reason
+    is_intercepted = _never if despite_hooks else interception.is_intercepted
     if kind.__call__ is not nn.Module.__call__:
         return "the experts' class has a __call__ of its own"
     known_activation = type(first.act_fn)
@@ -66,7 +69,7 @@ def read(experts: nn.ModuleList) -> Weights | str:
                     if reason := listed.class_obstacle(wrapper_kind):
                         return reason
                 state = linear.__dict__
-                found = listed.read(linear, state)
+                found = listed.read(linear, state, is_intercepted)
                 if isinstance(found, str):
                     return found
                 linear, adapter = state["_modules"]["base_layer"], found
@@ -80,6 +83,10 @@ def read(experts: nn.ModuleList) -> Weights | str:
             # FSDP1 keeps views of its flat parameter as plain attributes.
             matrices.append(parameters["weight"] if "weight" in parameters else linear.weight)  # noqa: SIM401
     return Weights(matrices, factors if any(adapter is not None for adapter in factors) else None)
+
+
+def _never(module: nn.Module, state: dict[str, Any]) -> bool:
+    return False
 
 
 def has_adapters(experts: nn.ModuleList) -> bool:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +17,6 @@ from torch import Tensor, nn
 
 from moepatch import ops
 from moepatch.hf import lora
-from moepatch.hf.interception import is_intercepted
 from moepatch.hf.lora.factors import factors_obstacle
 from moepatch.ops.scalars import as_float, not_a_number
 from moepatch.patching.changes import owner_of
@@ -55,7 +55,7 @@ def class_obstacle(kind: Any) -> str | None:
     return _unrecognised(kind.forward) or (None if SITE.enabled else _TURNED_OFF)
 
 
-def read(wrapper: Any, state: dict[str, Any]) -> Factors | str | None:
+def read(wrapper: Any, state: dict[str, Any], is_intercepted: Callable[..., bool]) -> Factors | str | None:
     """What the wrapper adds to its Linear: one adapter, nothing, or the reason why it must be called."""
     if is_intercepted(wrapper, state):
         return "an adapter has a hook (mixed adapter_names, sharded, offloaded or partitioned by ZeRO-3?)"
@@ -79,12 +79,12 @@ def read(wrapper: Any, state: dict[str, Any]) -> Factors | str | None:
         return "an adapter has dropout"
     if is_intercepted(dropout, dropout.__dict__):
         return "an adapter's dropout has a hook"
-    a, b, scale = _matrix(every_a[name]), _matrix(children["lora_B"]._modules[name]), state["scaling"][name]
+    a, b = _matrix(every_a[name], is_intercepted), _matrix(children["lora_B"]._modules[name], is_intercepted)
     if isinstance(a, str):
         return a
     if isinstance(b, str):
         return b
-    scale = as_float(scale)
+    scale = as_float(state["scaling"][name])
     return not_a_number("an adapter's scale") if scale is None else (a, b, scale)
 
 
@@ -101,7 +101,7 @@ def stack(factors: list[Factors | None]) -> ops.Adapters:
     return ops.Adapters(_join(_stack(factors[0::3]), _stack(factors[1::3])), _stack(factors[2::3]))
 
 
-def _matrix(factor: Any) -> Tensor | str:
+def _matrix(factor: Any, is_intercepted: Callable[..., bool]) -> Tensor | str:
     state = factor.__dict__
     if type(factor) is not nn.Linear or is_intercepted(factor, state):
         return "an adapter's factor is wrapped or hooked (sharded, offloaded or partitioned by ZeRO-3?)"
