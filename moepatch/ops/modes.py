@@ -15,7 +15,7 @@ class LetsKernelsRun:
 
 def mode_obstacle() -> str | None:
     """Why a forward must run PyTorch's own operators, if it must."""
-    if torch.compiler.is_exporting():
+    if _is_exporting():
         return "torch.export must record PyTorch's own operators"
     if reason := dispatch_obstacle():
         return reason
@@ -39,6 +39,12 @@ def dispatch_obstacle() -> str | None:
         if reason := _why_not_under(type(torch._C._get_dispatch_stack_at(index))):
             return reason
     return None
+
+
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Really called: where torch 2.11 traces `is_exporting`, that is true under `torch.compile` too."""
+    return torch.compiler.is_exporting()
 
 
 def _why_not_under(mode: type) -> str | None:
