@@ -18,18 +18,21 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+import wrapt
 from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 
 from moepatch.ops.modes import mode_obstacle
 from moepatch.patching.changes import owner_of
 
-SHARDERS = ("torch.distributed.fsdp.", "deepspeed.")
+_SHARDERS = ("torch.distributed.fsdp.", "deepspeed.")
 """Their hooks gather and free weights, and change no result."""
-
+_ROUTING_TOOLS = ("moepatch.routing.", "contextlib")
+"""In a copy of a model, a tool's hook is a method of `contextlib`'s that does nothing."""
 _SAME_ARITHMETIC = ("deepspeed.runtime.zero.", "torch_npu.")
 """ZeRO-3 replaces `F.linear` so that it can free the weight, and torch_npu wraps functions to rename their device."""
 _STOCK = ("builtins.", "torch.", "transformers.utils.", "peft.")
+_DECORATORS = ("functools", "contextlib", "torch._tensor", "transformers.utils.", "transformers.integrations.")
 _ALIASES = {"torch": torch, "nn": nn, "F": F}
 _OPERATORS = ("add", "iadd", "sub", "mul", "imul", "rmul", "truediv", "itruediv", "matmul", "neg", "getitem")
 
@@ -45,11 +48,11 @@ class _Name(NamedTuple):
 class BypassedCode:
     """The functions that some code calls, by name: in torch, on tensors, and in its own module.
 
-    The roots are functions, or methods as (class, name) if the method itself may be replaced too. The names come from
-    their bytecode. A call only compares what the names hold with what they held when last found to be stock.
+    A root is a function, or (its class or module, its name) if it may itself be replaced. The names come from
+    the bytecode. A call only compares what the names hold with what they held when last found to be stock.
     """
 
-    def __init__(self, key: str, *roots: Callable[..., Any] | tuple[type, str]) -> None:
+    def __init__(self, key: str, *roots: Callable[..., Any] | tuple[Any, str]) -> None:
         self._key, self._roots = key, roots
         self._columns: tuple[tuple[Any, ...], ...] | None = None
         self._traceable: tuple[_Name, ...] = ()
@@ -124,9 +127,14 @@ def hooks_of(module: nn.Module) -> list[Any]:
     return [hook for hooks in kinds if hooks for hook in hooks.values()]
 
 
-def is_hooked(module: nn.Module, harmless: tuple[str, ...] = SHARDERS) -> bool:
+def is_hooked(module: nn.Module, harmless: tuple[str, ...] = _SHARDERS) -> bool:
     """By anyone but the packages named."""
     return any(not str(getattr(hook, "__module__", "")).startswith(harmless) for hook in hooks_of(module))
+
+
+def has_listener(module: nn.Module) -> bool:
+    """Whether a hook, on this module or on all, may read its weights or edit what passes through it."""
+    return is_hooked(module, (*_SHARDERS, *_ROUTING_TOOLS)) or all_modules_are_hooked()
 
 
 def is_intercepted(module: nn.Module, state: dict[str, Any]) -> bool:
@@ -141,7 +149,22 @@ def has_own_forward(module: nn.Module, state: dict[str, Any]) -> bool:
     if "forward" not in state:
         return False
     found, function = instance_function(module, state), type(module).forward
-    return found is None or (found is not function and found is not getattr(function, "_moepatch_replaces", None))
+    return found is None or (found is not function and not _same_forward(found, function))
+
+
+@torch.compiler.assume_constant_result
+def _same_forward(*functions: Any) -> bool:
+    """Each `apply()` makes a new replacement of the same original, and an instance may hold any of them."""
+    first, second = (f._moepatch_replaces if owner_of(f) == "moepatch.hf.replace" else f for f in functions)
+    return first is second
+
+
+def overridden(module: Any, helpers: tuple[tuple[str, Any], ...]) -> str | None:
+    """`helpers` are the methods that the bypassed code calls, as they were when it was recognised."""
+    for name, known in helpers:
+        if getattr(type(module), name) is not known or name in module.__dict__:
+            return f"its {name} has been overridden"
+    return None
 
 
 def instance_function(module: nn.Module, state: dict[str, Any]) -> Any:
@@ -160,7 +183,7 @@ def instance_function(module: nn.Module, state: dict[str, Any]) -> Any:
     return forward.__func__ if isinstance(forward, MethodType) and forward.__self__ is module else None
 
 
-def _follow(root: Callable[..., Any] | tuple[type, str], found: dict[tuple[int, str], _Name]) -> str | None:
+def _follow(root: Callable[..., Any] | tuple[Any, str], found: dict[tuple[int, str], _Name]) -> str | None:
     """Add the names that `root` reaches to `found`, as far as the first one that does not hold its stock value."""
     pending = [_Name(*root, getattr(*root))] if isinstance(root, tuple) else list(_names_used_by(inspect.unwrap(root)))
     while pending:
@@ -169,11 +192,10 @@ def _follow(root: Callable[..., Any] | tuple[type, str], found: dict[tuple[int, 
             continue
         found[id(holder), name] = entry
         home = holder.__name__ if isinstance(holder, ModuleType) else holder.__module__
-        owner = _owner(value)
-        if not _is_stock(entry, home, owner):
+        if owner := _who_replaced(entry, home):
             path = f"{home}.{name}" if isinstance(holder, ModuleType) else f"{holder.__name__}.{name}"
             return f"{owner} has replaced {path}, and would be bypassed"
-        if owner == home and holder not in (torch, F, Tensor) and isinstance(value, FunctionType):
+        if holder not in (torch, F, Tensor) and isinstance(value, FunctionType) and owner_of(value) == home:
             pending += _names_used_by(value)
     return None
 
@@ -212,15 +234,18 @@ def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
     return global_names, attributes
 
 
-def _is_stock(entry: _Name, home: str, owner: str) -> bool:
+def _who_replaced(entry: _Name, home: str) -> str | None:
+    """`None` if the name holds the function that was written for it, under no decorators but its package's own."""
     _, name, value = entry
     if name in _ALIASES:
-        return value is _ALIASES[name]
-    if f"{owner}.".startswith(_SAME_ARITHMETIC):
-        return True
-    same_name = name.startswith("__") or getattr(value, "__name__", None) == name  # not `F.silu = F.relu`
-    return same_name and (owner == home or f"{owner}.".startswith(_STOCK))
-
-
-def _owner(value: object) -> str:
-    return owner_of(value.__wrapped__ if isinstance(value, functools._lru_cache_wrapper) else value)
+        return None if value is _ALIASES[name] else owner_of(value)
+    if f"{owner_of(value)}.".startswith(_SAME_ARITHMETIC):
+        return None
+    *wrappers, function = wrapt.wrapper_chain(value)
+    owner = owner_of(function)
+    if not f"{owner}.".startswith((f"{home}.", *_STOCK)) or getattr(function, "__name__", None) != name:
+        if not (name.startswith("__") and f"{owner}.".startswith(_STOCK)):  # an operator is another method's alias
+            return owner
+    if isinstance(function, FunctionType) and function.__code__.co_filename != function.__globals__.get("__file__"):
+        return f"code from {function.__code__.co_filename}"
+    return next((owner_of(wrapper) for wrapper in wrappers if not owner_of(wrapper).startswith(_DECORATORS)), None)

@@ -94,10 +94,8 @@ def _replacement(
                 return None
         if not isinstance(args[first], Tensor) or ops.backend_for(site, args[first]) is None:
             return None
-        reason, noted = interception.obstacle(code), first and not torch.compiler.is_compiling()
-        for helper, known in helpers:
-            if getattr(type(args[0]), helper) is not known or helper in args[0].__dict__:
-                reason = f"its {helper} has been overridden"
+        reason = interception.obstacle(code) or interception.overridden(args[0], helpers)
+        noted = isinstance(args[0], torch.nn.Module) and not torch.compiler.is_compiling()
         if noted:
             site.fallback = None
         result = None if recompute.declines(site, reason) else adapter(site, *args, *extra)

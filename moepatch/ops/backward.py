@@ -31,7 +31,7 @@ def needs_definition(target: str | None, *grads: Tensor | None) -> bool:
     """Ask first in a backward, of its `incoming` gradients. The site of `target` records a yes, with the reason."""
     reason = None if torch.compiler.is_compiling() else _obstacle(grads)
     if reason is not None and target is not None:
-        site_of(target).count_fallback(f"in a backward pass, {reason}")
+        site_of(target).count_fallback(f"in a backward pass, {reason}", stand_in="plain PyTorch")
     return reason is not None
 
 

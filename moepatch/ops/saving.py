@@ -27,8 +27,8 @@ def held(weight: Tensor, copy_as: torch.dtype | None = None) -> Tensor:
     """
     if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not can_hold(weight):
         return weight
-    if copy_as is not None:
-        return weight.to(copy_as, copy=True)
+    if copy_as is not None or weight.is_inference():
+        return weight.to(copy_as or weight.dtype, copy=True)
     return weight.view_as(weight) if weight.is_leaf else weight
 
 

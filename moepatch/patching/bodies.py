@@ -6,7 +6,16 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
-BODIES: dict[str, Callable[..., Any]] = {}
+
+class _Bodies(dict[str, Callable[..., Any]]):
+    def __missing__(self, key: str) -> Callable[..., Any]:
+        """dill and cloudpickle copy a redirected method's code into other processes, where nothing may be patched."""
+        import pkgutil
+
+        return pkgutil.resolve_name(key.rstrip("+"))
+
+
+BODIES = _Bodies()
 """What each redirected function calls. An entry is never deleted, because another thread may be about to read it."""
 _IMPORTED_AS = "_moepatch_bodies"
 _keys_in_use: set[str] = set()
@@ -15,12 +24,12 @@ _keys_in_use: set[str] = set()
 class Redirection:
     """Sends the calls of `function` to `factory(copy)`, where the copy runs the code that `function` had.
 
-    The signature stays as it is, because `torch.compile` remembers it for each function object.
+    `key` is the function's dotted name. Its signature stays, because `torch.compile` remembers that for each function.
     """
 
     def __init__(self, function: FunctionType, key: str, factory: Callable[[Any], Any]) -> None:
         while key in _keys_in_use:  # an earlier change that is buried under someone else's
-            key += "_"
+            key += "+"
         self.function, self._key = function, key
         self._copy, self._code = _copy_of(function), _forwarder(function, key)
         self.replacement = BODIES[key] = factory(self._copy)

@@ -56,13 +56,14 @@ class Site:
     def count_call(self, backend: str) -> None:
         self._count(self.calls, backend)
 
-    def count_fallback(self, reason: str, *, expected: bool = False) -> None:
+    def count_fallback(self, reason: str, *, expected: bool = False, stand_in: str | None = None) -> None:
         """Note that a call goes to the original code. Unless `expected`, warn once, or raise when strict."""
         self.fallback = Fallback(reason, expected)
         if self.strict and not expected:
             raise FallbackError(f"{self.target} cannot run fused: {reason}")
         if self._count(self.fallbacks, reason) and not expected:
-            warnings.warn(f"moepatch: {self.target} runs {self.stand_in}: {reason}", MoepatchWarning, stacklevel=2)
+            message = f"moepatch: {self.target} runs {stand_in or self.stand_in}: {reason}"
+            warnings.warn(message, MoepatchWarning, stacklevel=2)
 
     def note_call(self, module: object) -> None:
         """Remember the outcome of the call that has just ended. Modules go by identity: not all can be hashed."""

@@ -233,8 +233,8 @@ OBSTACLES = {
     "anothers_forward": (with_anothers_forward, "a forward set on the instance"),
     "rebound_linear": (rebinding(torch.nn.Linear, "forward"), "has replaced Linear.forward"),
     "loss_function": (with_own_loss, "its own loss_function"),
-    "rebound_helper": (rebinding(loss_utils, "fixed_cross_entropy"), "has replaced fixed_cross_entropy"),
-    "rebound_torch": (rebinding(F, "cross_entropy"), "has replaced nn.functional.cross_entropy"),
+    "rebound_helper": (rebinding(loss_utils, "fixed_cross_entropy"), "loss_utils.fixed_cross_entropy"),
+    "rebound_torch": (rebinding(F, "cross_entropy"), "has replaced torch.nn.functional.cross_entropy"),
 }
 
 
@@ -260,7 +260,7 @@ def test_a_rebound_cross_entropy_is_found_behind_the_loss_class_that_forks_call(
     fork = None, __name__, ("torch.nn.CrossEntropyLoss",)
     assert loss_obstacle(*fork) is None
     rebinding(F, "cross_entropy")(None, monkeypatch)
-    assert "has replaced F.cross_entropy" in loss_obstacle(*fork)
+    assert "has replaced torch.nn.functional.cross_entropy" in loss_obstacle(*fork)
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from transformers import activations
 import moepatch
 from tests.hosts.harness import GROUPS, STACKED, calls, patches, step, tiny_model, unreached
 from tests.machine import DEVICE
+from tests.models.zoo import SPECIMENS, cases
 from tests.stock.harness import QWEN, assert_as_stock, assert_same, block, differs, model, module_step, randn
 
 qwen = importlib.import_module(QWEN)
@@ -49,6 +50,20 @@ def interleaved_rotation():
     return mock.patch.object(qwen, "rotate_half", modeling_glm.rotate_half)
 
 
+def compiled_rotation():
+    @torch.compiler.disable
+    def rotate_half(x):
+        return x.flip(-1)
+
+    return mock.patch.object(qwen, "rotate_half", rotate_half)
+
+
+def rotation_defined_in_the_module():
+    defined = {}
+    exec("def rotate_half(x): return x.flip(-1)", vars(qwen), defined)
+    return mock.patch.object(qwen, "rotate_half", defined["rotate_half"])
+
+
 class Quantise(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         args = (args[0], coarse(args[1]), *args[2:]) if function is F.linear else args
@@ -78,6 +93,8 @@ CASES = {
     "torch.rsqrt": (lambda: wrapped(torch, "rsqrt", half), {"rms_norm"}, "has replaced torch.rsqrt"),
     "Tensor.mean": (lambda: wrapped(torch.Tensor, "mean", half), {"rms_norm"}, "has replaced Tensor.mean"),
     "another family's rotate_half": (interleaved_rotation, {"rope"}, f"has replaced {QWEN}.rotate_half"),
+    "under a decorator of torch's": (compiled_rotation, {"rope"}, f"has replaced {QWEN}.rotate_half"),
+    "run in the module": (rotation_defined_in_the_module, {"rope"}, f"has replaced {QWEN}.rotate_half"),
     "function mode": (Quantise, ALL if STACKED else ALL - {"router"}, "Quantise, a mode from"),
     "dispatch mode": (HalveSilu, ALL if STACKED else ALL - {"router"}, "HalveSilu, a mode from"),
     "hook on all modules": (hook_on_all_modules, {"experts"}, "a hook on all modules"),
@@ -133,12 +150,24 @@ def test_a_replaced_experts_backend(level):
     assert_as_stock(program, fused={"router"}, warned={"experts"}, words="has replaced")
 
 
-def test_the_loss_gives_way_too():
+@pytest.mark.parametrize("name", cases(["qwen3_next"]))
+def test_the_activation_of_a_gated_norm(name):
     def program():
-        with quantised_linear():
+        norm = next(m for m in SPECIMENS[name].build().modules() if type(m).__name__.endswith("NormGated"))
+        x = randn(5, len(norm.weight))
+        with mock.patch.object(F, "silu", F.relu):
+            return {"out": norm(x, x.flip(0)).detach()}
+
+    assert_as_stock(program, fused=(), warned={"rms_norm"}, words="functional.silu")
+
+
+@pytest.mark.parametrize("replaced", ["linear", "cross_entropy"])
+def test_the_loss_gives_way_too(replaced):
+    def program():
+        with wrapped(F, replaced, half):
             return step(model(num_hidden_layers=0))
 
-    assert_as_stock(program, fused={"rms_norm"}, warned={"loss"}, words="functional.linear", enable="loss")
+    assert_as_stock(program, fused={"rms_norm"}, warned={"loss"}, words=f"functional.{replaced}", enable="loss")
 
 
 def test_flop_counts_include_the_experts():

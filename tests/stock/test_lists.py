@@ -56,12 +56,33 @@ def test_an_idle_experts_adapter():
     assert_as_stock(program, fused=MOE | {"lora"})
 
 
-def test_a_hook_on_an_idle_parameter_is_not_called():
+@pytest.mark.parametrize("when", ["before", "after the forward"])
+@pytest.mark.parametrize("kind", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_hook_on_an_idle_parameter_is_not_called(kind, when):
     def program():
         moe, seen = block(num_experts=12), []
-        for name, parameter in moe.named_parameters():
-            parameter.register_hook(lambda grad, name=name: seen.append(name) or 2 * grad)
-        return {**module_step(moe, few_tokens()), "seen": sorted(seen)}
+
+        def add_hooks():
+            for name, parameter in moe.named_parameters():
+                getattr(parameter, kind)(lambda _, name=name: seen.append(name))
+
+        if when == "before":
+            add_hooks()
+        results = module_step(moe, few_tokens(), between=add_hooks if when != "before" else lambda: None)
+        return {**results, "seen": sorted(seen)}
+
+    assert_as_stock(program, fused=MOE)
+
+
+def test_a_step_on_weights_that_stock_does_not_save():
+    def program():
+        moe = block().requires_grad_(False)
+        trained = [expert.up_proj.weight.requires_grad_() for expert in moe.experts]
+        out = first(moe(randn(1, 7, 64)))
+        with torch.no_grad():
+            torch._foreach_zero_(trained)
+        out.square().sum().backward()
+        return gradients(moe)
 
     assert_as_stock(program, fused=MOE)
 
@@ -122,13 +143,16 @@ DENSE = cases(["qwen3_vl_moe", "gpt_oss"] if DEVICE.type == "cuda" else ["qwen3_
 
 @pytest.mark.parametrize("name", DENSE)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_hook_that_steers_towards_an_expert_that_was_not_chosen(in_place, mode, name):
+@pytest.mark.parametrize("how", ["copy", "in place", "through data", "repeated ids"])
+def test_a_hook_that_steers_towards_an_expert_that_was_not_chosen(how, mode, name):
     def steer(module, args, kwargs):
         def edit(value):
-            if value.ndim != 2 or not value.is_floating_point():
+            if value.ndim != 2 or value.is_floating_point() == (how == "repeated ids"):
                 return value
-            return value.add_(0.5) if in_place else value + 0.5
+            if how in ("copy", "repeated ids"):
+                return value + 0.5 if how == "copy" else value[:, :1].expand_as(value)
+            (value.data if how == "through data" else value).add_(0.5)
+            return value
 
         return tuple(map(edit, args)), {key: edit(value) for key, value in kwargs.items()}
 

@@ -215,3 +215,16 @@ def test_a_hook_may_write_to_the_router_logits(checkpointed):
         return step(built)
 
     assert_as_stock(program, fused=MOE, disable=["rms_norm", "rope"])
+
+
+def test_a_router_trained_over_experts_that_were_loaded_under_inference_mode():
+    def program():
+        moe = block()
+        with torch.inference_mode():
+            moe.experts = block().experts.requires_grad_(False)
+            for module in moe.experts.modules():
+                module._parameters.update({k: p.clone() for k, p in module._parameters.items() if p is not None})
+        first(moe(randn(1, 7, 64))).square().sum().backward()
+        return gradients(moe)
+
+    assert_as_stock(program, fused=MOE)

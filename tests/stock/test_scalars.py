@@ -36,7 +36,7 @@ def test_the_clamped_activation(form):
     def program():
         moe = block("gpt_oss")
         del moe.experts.alpha, moe.experts.limit
-        moe.experts.alpha, moe.experts.limit = FORMS[form](1.5), FORMS[form](0.5)
+        moe.experts.alpha, moe.experts.limit = FORMS[form](1.5), 0.5 if form == "tensor" else FORMS[form](0.5)
         return module_step(moe)
 
     fused = {"experts"} if form in CONSTANTS else set()

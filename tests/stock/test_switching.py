@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import types
 import warnings
 
 import pytest
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import moepatch
+from moepatch.patching import bodies
 from tests.hosts.harness import GROUPS, calls, gradients, step, tokens
 from tests.hosts.lora import adapted
 from tests.stock.harness import QWEN, assert_same, first, model, randn
@@ -130,3 +132,22 @@ def test_a_revert_in_the_middle_of_a_call():
     getattr(experts, "get_base_layer", lambda: experts)().register_forward_pre_hook(revert)
     moepatch.apply(backend="reference")
     assert_same(step(built), stock)
+
+
+def test_a_forward_that_was_captured_before_apply_or_is_called_on_another_object():
+    norm, x = model().model.norm, randn(3, 64)
+    captured, expected = type(norm).forward, {"out": norm(x)}
+    moepatch.apply(backend="triton", strict=True)
+    assert_same({"out": captured(norm, x)}, expected)
+    assert_same({"out": captured(types.SimpleNamespace(weight=norm.weight, variance_epsilon=1e-6), x)}, expected)
+    assert calls() == {"rms_norm": 2}
+
+
+def test_a_redirected_function_runs_in_a_process_that_has_patched_nothing(monkeypatch):
+    """Its code gets there through dill or cloudpickle."""
+    norm, x = model().model.norm, randn(3, 64)
+    original = type(norm).forward
+    with moepatch.patched(backend="triton"):
+        copied = types.FunctionType(original.__code__, original.__globals__)
+    monkeypatch.delitem(bodies.BODIES, f"{QWEN}.Qwen3MoeRMSNorm.forward")
+    assert torch.equal(copied(norm, x), norm(x))

@@ -130,6 +130,9 @@ def _up_kernel(
             gate, up = halves(acc)
             if bias is not None:
                 gate, up = _add_bias(gate, biases, col, I), _add_bias(up, biases + I, col, I)
+        if LIMIT is not None:  # so that rounding takes no value back to the limit, where it would have a gradient
+            gate = tl.where(gate > LIMIT, float("inf"), gate)
+            up = tl.where(tl.abs(up) > LIMIT, up * float("inf"), up)
         # The activation sees what the backward pass will see, whether or not that is stored.
         gate, up = gate.to(x.dtype.element_ty), up.to(x.dtype.element_ty)
         if z_out is not None:

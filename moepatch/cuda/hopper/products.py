@@ -45,14 +45,15 @@ def _planner(
 @gluon.jit
 def _copy_all(
     stages, count, rows, w, expert, row, col,
-    DEPTH: gl.constexpr, WIDTH: gl.constexpr, DEPTH_LAST: gl.constexpr, GATED: gl.constexpr,
+    DEPTH: gl.constexpr, WIDTH: gl.constexpr, DEPTH_LAST: gl.constexpr, GATED: gl.constexpr, SIDE_BY_SIDE: gl.constexpr,
 ):  # fmt: skip
+    """SIDE_BY_SIDE says that `w` is described as in `_factor`."""
     APART: gl.constexpr = WIDTH // 2 if GATED else 2 * BOX
     for k in range(0, DEPTH, BOX):
         if DEPTH_LAST:
             n = expert * WIDTH + col
             ring.copy(stages, count, w, (n, k), (n + APART, k), rows, (row, k))
-        elif DEPTH % BOX != 0:  # `_factor` describes these
+        elif SIDE_BY_SIDE:
             n = expert * (DEPTH * WIDTH) + col
             ring.copy(stages, count, w, (k, n), (k, n + APART), rows, (row, k))
         else:
@@ -71,11 +72,13 @@ def _copier(
     steps, expert, row, col = queues.take(queue, 0, 4)
     while steps > 0:
         count = _copy_all(
-            stages, count, source if K is None else None, w, expert, row, col, DEPTH, WIDTH, DEPTH_LAST, GATED
+            stages, count, source if K is None else None, w, expert, row, col, DEPTH, WIDTH, DEPTH_LAST, GATED, False
         )
         if RANK > 0:
             # Past the rank both operands read as zeros.
-            count = _copy_all(stages, count, narrow, factor, expert, row, col, RANK, WIDTH, DEPTH_LAST, GATED)
+            count = _copy_all(
+                stages, count, narrow, factor, expert, row, col, RANK, WIDTH, DEPTH_LAST, GATED, RANK % BOX != 0
+            )
         steps, expert, row, col = queues.take(queue, tiles, 4)
         tiles += 1
 

@@ -69,8 +69,7 @@ def _fuse(site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor, every:
         if listed.SITE.enabled and lists.has_adapters(block.experts):
             counts.left_to_peft(listed.SITE, reason or counts.EXPERTS_DECLINED, expected=True)
         return None
-    dtype = None if is_fsdp_managed(block) else product_dtype(x)
-    matrices, factors = _lent(weights, None if every else ids, dtype)
+    matrices, factors = _lent(block, weights, x, None if every else ids) if torch.is_grad_enabled() else weights
     if factors is None:
         return ops.listed_experts(site, x, ids, scores, matrices)
     out = ops.listed_experts(site, x, ids, scores, matrices, listed.stack(factors))
@@ -80,13 +79,16 @@ def _fuse(site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor, every:
     return None
 
 
-def _lent(weights: lists.Weights, ids: Tensor | None, dtype: torch.dtype | None) -> lists.Weights:
-    """Autocast's copies of the matrices are made in `dtype`. Stacking copies the factors in any case."""
-    if not torch.is_grad_enabled():
-        return weights
+def _lent(block: Any, weights: lists.Weights, x: Tensor, ids: Tensor | None) -> lists.Weights:
+    """A matrix is copied where stock's backward would not notice a write to it. Stacking copies the factors anyway."""
     matrices, factors = weights
-    count, cast = len(matrices) // 3, dtype is not None and torch.is_autocast_enabled(matrices[0].device.type)
-    casts = [dtype if cast else None] * len(matrices)
+    count = len(matrices) // 3
+    casts: list[torch.dtype | None] = [None] * len(matrices)
+    if not is_fsdp_managed(block):
+        if matrices[0].dtype != product_dtype(x) and torch.is_autocast_enabled(x.device.type):
+            casts = [product_dtype(x)] * len(matrices)
+        elif not x.requires_grad:  # stock reads a matrix only for the gradient of its input
+            casts = [matrix.dtype if matrix.requires_grad else None for matrix in matrices]
     matrices = idle.lend(matrices, [i // 3 for i in range(len(matrices))], count, ids, casts)
     if factors is None or ids is None:
         return lists.Weights(matrices, factors)

@@ -9,37 +9,35 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from moepatch.hf import interception
+
 _MARK = "_moepatch_spread_from"
 
 
 def spread(like: Tensor, ids: Tensor, scores: Tensor, maker: nn.Module | None = None) -> Tensor:
     """[T, K] -> [T, E], marked so that `only_chosen` need not read it. `maker` is the module that will return it."""
-    if torch.compiler.is_compiling():  # which keeps no versions, so only a hook gives a write away
-        dense = torch.zeros_like(like).scatter_(1, ids, scores)
-        if maker is None or not maker._forward_hooks:
-            setattr(dense, _MARK, (ids, None))
-        return dense
-    if torch.is_inference_mode_enabled():  # whose tensors do not count the writes to them
-        with torch.inference_mode(False), torch.no_grad():
-            return spread(like, ids, scores)
+    if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():  # or the tensor would not count the writes to it
+            return spread(like, ids, scores, maker)
     dense = torch.zeros_like(like).scatter_(1, ids, scores)
-    setattr(dense, _MARK, (ids, _versions(dense, ids)))
+    if maker is None or not interception.has_listener(maker):
+        setattr(dense, _MARK, (ids, _versions(dense, ids)))
     return dense
 
 
 def only_chosen(experts: nn.Module, dense: Tensor, ids: Tensor) -> bool:
-    """Waits for the device if `dense` is not as `spread` left it."""
+    """Waits for the device if anyone may have edited `dense` or `ids` since `spread`."""
     marked_ids, versions = getattr(dense, _MARK, (None, None))
-    if torch.compiler.is_compiling():
-        return marked_ids is ids and not experts._forward_pre_hooks
-    if marked_ids is ids and versions == _versions(dense, ids):
+    if marked_ids is ids and versions == _versions(dense, ids) and not interception.has_listener(experts):
         return True
+    if torch.compiler.is_compiling() or (dense.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return False
     if torch.is_grad_enabled() and dense.requires_grad and not type(dense.grad_fn).__name__.startswith("Scatter"):
         return False  # even a zero has a gradient
-    if dense.is_cuda and torch.cuda.is_current_stream_capturing():
-        return False
-    return bool(dense.count_nonzero() == dense.gather(1, ids).count_nonzero())
+    times_chosen = torch.zeros_like(dense).scatter_add_(1, ids, dense.new_ones(ids.shape))
+    return bool(((times_chosen == 1) | (dense == 0)).all())
 
 
-def _versions(dense: Tensor, ids: Tensor) -> tuple[int, int]:
-    return dense._version, 0 if ids.is_inference() else ids._version
+def _versions(dense: Tensor, ids: Tensor) -> tuple[int, ...]:
+    """Compiled code keeps none."""
+    return () if torch.compiler.is_compiling() else tuple(0 if t.is_inference() else t._version for t in (dense, ids))

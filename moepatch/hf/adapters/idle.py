@@ -26,8 +26,6 @@ def lend(
 
     `owners` gives each tensor's expert, out of `count`. Given `ids`, an expert that they do not name gets no gradient.
     """
-    if not torch.is_grad_enabled():
-        return tensors
     if not torch.compiler.is_compiling():
         return _lend(tensors, owners, count, ids, casts)
     if ids is None or _must_be_one_graph() or not any(tensor.requires_grad for tensor in tensors):
@@ -55,8 +53,8 @@ def _lend(
                 lent[index] = _stand_in(tensor, casts[index])
     capturing = ids is not None and ids.is_cuda and torch.cuda.is_current_stream_capturing()
     busy = _Busy(ids, count) if trained and ids is not None and not capturing else None
-    if busy is not None and any(tensors[index]._backward_hooks for index in trained):
-        # Autograd would call a parameter's hook with `None`. Only leaving it out of the graph avoids that.
+    if busy is not None and any(_is_hooked(tensors[index]) for index in trained):
+        # Autograd calls the hooks of a parameter that gets `None`. Only leaving it out of the graph avoids that.
         flags = busy.read()
         for index in trained:
             lent[index] = _stand_in(tensors[index], casts[index])
@@ -69,7 +67,20 @@ def _lend(
 
 
 def _stand_in(tensor: Tensor, cast: torch.dtype | None) -> Tensor:
-    return tensor.detach() if cast is None else tensor.detach().to(cast)
+    if cast is None and not tensor.is_inference():
+        return tensor.detach()
+    return tensor.detach().to(cast or tensor.dtype, copy=True)
+
+
+def _is_hooked(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def _skip_hooks_without_gradient(parameter: Tensor) -> None:
+    """For hooks that were added after the forward, when the parameter was in the graph already."""
+    before, after = parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
+    before.update({key: lambda grad, hook=hook: None if grad is None else hook(grad) for key, hook in before.items()})
+    after.update({key: lambda p, hook=hook: None if p.grad is None else hook(p) for key, hook in after.items()})
 
 
 class _Busy:
@@ -102,6 +113,9 @@ class _Lend(torch.autograd.Function):
         if ctx.busy is not None:
             flags = ctx.busy.read()
             grads = [grad if flags[owner] else None for grad, owner in zip(grads, ctx.owners, strict=True)]
+            for parameter, grad in zip(ctx.parameters, grads, strict=True):
+                if grad is None and _is_hooked(parameter):
+                    _skip_hooks_without_gradient(parameter)
         # A slice that becomes a parameter's `.grad` keeps the whole stack alive, which pays only if nearly all do.
         new = [i for i, grad in enumerate(grads) if grad is not None and ctx.parameters[i].grad is None]
         if 8 * len(new) < 7 * ctx.all_tensors:

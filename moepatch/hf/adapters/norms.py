@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from moepatch import ops
+from moepatch.hf import recompute
+from moepatch.hf.adapters.obstacles import named_activation_obstacle
 from moepatch.ops import NormStyle
 from moepatch.patching.site import Site
 
@@ -33,6 +35,8 @@ def silu_gated(site: Site, module: Any, x: Tensor, gate: Tensor | None) -> Tenso
 
 
 def gated(site: Site, module: Any, x: Tensor, gate: Tensor | None) -> Tensor | None:
+    if recompute.declines(site, named_activation_obstacle(module.activation)):
+        return None
     return _gated(site, module, x, gate, "silu" if module.activation == "swish" else module.activation)
 
 

@@ -13,8 +13,13 @@ from moepatch.hf import interception
 from moepatch.ops.dispatch import FLOATS
 from moepatch.patching.changes import owner_of
 
-SILU = {kind: interception.calling(kind) for kind in (nn.SiLU, getattr(activations, "SiLUActivation", nn.SiLU))}
+_SILU_BY_NAME = getattr(activations, "SiLUActivation", nn.SiLU)
+SILU = {kind: interception.calling(kind) for kind in (nn.SiLU, _SILU_BY_NAME)}
 """The activation modules that the ops stand in for, and the code of each."""
+_NAMED = {
+    name: (kind, SILU.get(kind) or interception.calling(kind))
+    for name, kind in (("silu", _SILU_BY_NAME), ("swish", nn.SiLU), ("sigmoid", nn.Sigmoid))
+}
 _BACKENDS = "transformers.integrations.moe"
 _REPLACED_BACKENDS = (None, "eager", "grouped_mm", "batched_mm", "auto")
 _backend_code: dict[str, interception.BypassedCode] = {}
@@ -30,6 +35,18 @@ def mlp_obstacle(module: Any) -> str | None:
     if interception.has_own_forward(activation, activation.__dict__):
         return "the activation module has a forward set on the instance"
     return interception.skipping_obstacle(SILU[type(activation)])
+
+
+def named_activation_obstacle(name: str) -> str | None:
+    """For code that makes its activation module on every call, as `ACT2FN[name]`."""
+    if name not in _NAMED or not _still_makes(name):
+        return f"the activation {name} is not the stock SiLU or sigmoid"
+    return interception.skipping_obstacle(_NAMED[name][1])
+
+
+@torch.compiler.assume_constant_result
+def _still_makes(name: str) -> bool:
+    return activations.ACT2FN.get(name) is _NAMED[name][0]
 
 
 def backend_name(module: Any) -> str | None:

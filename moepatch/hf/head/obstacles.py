@@ -12,13 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.loss import loss_utils
 
 from moepatch.hf import interception
-from moepatch.hf.head.flow import LOSS_FUNCTION, LOSS_MODULE, MODELS_LOSS, Flow, follow
+from moepatch.hf.head.flow import LOSS_FUNCTION, MODELS_LOSS, Flow, follow
 from moepatch.patching.changes import owner_of
 from moepatch.patching.fingerprint import definitions
 
 _TORCH_LOSS = "torch.nn.modules.loss"
+_STOCK_LOSS = interception.BypassedCode(LOSS_FUNCTION, (loss_utils, LOSS_FUNCTION))
+_CROSS_ENTROPY = interception.calling(nn.CrossEntropyLoss)
 
 
 class _Host(threading.local):
@@ -69,13 +72,13 @@ def head_obstacle(head: Any) -> str | None:
 def loss_obstacle(model: Any, home: str, callees: tuple[str, ...]) -> str | None:
     """`callees` take the logits in the model's forward, which is written in the module `home`."""
     if any(name.endswith("CrossEntropyLoss") for name in callees):
-        if reason := _who_replaced(_TORCH_LOSS, ("CrossEntropyLoss.forward", "F.cross_entropy")):
+        if reason := _CROSS_ENTROPY.obstacle():
             return reason
     if MODELS_LOSS not in callees:
         return _who_replaced(home, callees)
-    if model.loss_function is not getattr(sys.modules[LOSS_MODULE], LOSS_FUNCTION):
+    if model.loss_function is not getattr(loss_utils, LOSS_FUNCTION):
         return "the model has its own loss_function, which gets the logits"
-    return _who_replaced(home, callees) or _stock_loss_obstacle()
+    return _who_replaced(home, callees) or _STOCK_LOSS.obstacle() or _why_stock_loss_needs_logits()
 
 
 def is_sharded(head: nn.Module) -> bool:
@@ -119,13 +122,11 @@ def _who_replaced(home: str, callees: tuple[str, ...]) -> str | None:
 
 
 @torch.compiler.assume_constant_result
-def _stock_loss_obstacle() -> str | None:
-    flow = _stock_loss()
-    if flow.unknown:
-        return f"this release's {LOSS_FUNCTION} needs the logits for `{flow.unknown}`"
-    return _who_replaced(LOSS_MODULE, (LOSS_FUNCTION, *flow.callees))
+def _why_stock_loss_needs_logits() -> str | None:
+    unknown = _stock_loss().unknown
+    return f"this release's {LOSS_FUNCTION} needs the logits for `{unknown}`" if unknown else None
 
 
 @functools.cache
 def _stock_loss() -> Flow:
-    return follow(definitions(inspect.getsource(sys.modules[LOSS_MODULE])), LOSS_FUNCTION, "logits")
+    return follow(definitions(inspect.getsource(loss_utils)), LOSS_FUNCTION, "logits")

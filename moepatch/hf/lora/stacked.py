@@ -31,8 +31,6 @@ KEYWORD = "_moepatch_adapters"
 SITE = site_of(f"{lora.MODULE}.{lora.STACKED}")
 SITE.stand_in = "PEFT's code, which merges the adapter into a copy of the experts on every call"
 _MATRICES = ("gate_up_proj", "down_proj")
-_HARMLESS_HOOKS = (*interception.SHARDERS, "moepatch.routing.", "contextlib")
-"""None of these reads the weights. A copy of a routing tool's hook is a method of `contextlib`'s that does nothing."""
 
 
 class Handover:
@@ -83,12 +81,12 @@ def hand_down(
     adapters = _in_effect(wrapper)
     if not adapters or not isinstance(x, Tensor) or ops.backend_for(site, x) is None:
         return None
-    reason, expected = obstacle(wrapper) or (interception.obstacle(code), False)
+    reason, expected = obstacle(wrapper) or (
+        interception.obstacle(code) or interception.overridden(wrapper, helpers),
+        False,
+    )
     if "adapter_names" in kwargs:
         reason, expected = "the batch mixes adapters", True  # which PEFT refuses
-    for helper, known in helpers:
-        if getattr(type(wrapper), helper) is not known or helper in wrapper.__dict__:
-            reason = reason or f"its {helper} has been overridden"
     if recompute.declines(site, reason, expected=expected):
         return None
     handover = Handover(site, wrapper, adapters[0], kwargs.get(KEYWORD))
@@ -126,7 +124,7 @@ def _why_merged_for(module: Any) -> str | None:
     state = module.__dict__
     if state.get("_hf_device_mesh") is not None or state.get("_is_expert_parallel"):
         return "transformers runs the experts in parallel"
-    if interception.is_hooked(module, _HARMLESS_HOOKS) or interception.all_modules_are_hooked():
+    if interception.has_listener(module):
         return "the experts have a hook, which must see their weights with the adapter"
     if interception.has_own_forward(module, state):
         return "the experts have a forward on the instance (parallel or offloaded?)"
