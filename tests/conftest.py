@@ -14,7 +14,14 @@ for variable in [name for name in os.environ if name.startswith("MOEPATCH_")]:
 torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
+if not os.environ.get("TORCH_NPU_ON_CPU"):
+    collect_ignore = ["npu"]  # .ci/npu runs these, in a process that has the torch_npu wheel
+
+
+def pytest_collection_modifyitems(config, items):
+    elsewhere = {item for item in items if any(mark.args[0] for mark in item.iter_markers("elsewhere"))}
+    config.hook.pytest_deselected(items=list(elsewhere))
+    items[:] = [item for item in items if item not in elsewhere]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -2,13 +2,21 @@
 
 import json
 
+import numpy
 import pytest
+from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
+from benchmarks.chart import COLOURS
 from tests.machine import ROOT, succeed
 
 pytestmark = pytest.mark.slow
 TINY = ["--model", "tiny", "--tokens", 64]
+
+
+def height_of(pixels, colour):
+    """Of the bar of this colour."""
+    return int((abs(pixels - to_rgb(colour)).max(2) < 0.01).sum(0).max())
 
 
 def test_the_peers_figures_become_a_chart(tmp_path):
@@ -20,7 +28,11 @@ def test_the_peers_figures_become_a_chart(tmp_path):
         (backward, "stock", "moepatch", "ceiling") for backward in (True, False)
     ]
     succeed("benchmarks/chart.py", figures, chart, cwd=ROOT)
-    assert imread(chart).std() > 0
+    pixels = imread(chart)[:-60, :, :3]  # without the legend
+    for row, panel in zip(run["rows"], numpy.array_split(pixels, 2, axis=1), strict=True):
+        stock, ours = (height_of(panel, COLOURS[side]) for side in ("stock", "moepatch"))
+        speedup = row["sides"]["stock"]["ms"] / row["sides"]["moepatch"]["ms"]
+        assert max(stock, ours) > 10 and abs(ours - speedup * stock) <= 3 * (1 + speedup)
 
 
 def test_each_side_of_the_step_runs_the_groups_that_it_names():

@@ -23,7 +23,7 @@ MAX_NORM_WIDTH = 16384
 
 def declines(op: str, tensors: list[Tensor], args: tuple[Any, ...]) -> str | None:
     x = tensors[0]
-    reason = _device_problem(x.device.type, x.device.index)
+    reason = _device_problem("cuda", x.get_device()) if x.is_cuda else _device_problem(x.device.type, x.device.index)
     if reason is not None:
         return reason
     if INTERPRETED and (product_dtype(x) == torch.bfloat16 or any(t.dtype == torch.bfloat16 for t in tensors)):

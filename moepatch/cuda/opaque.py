@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
 import moepatch
@@ -37,7 +38,7 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher
         def on_device(first: Tensor, *args: Any) -> Any:
             if not getattr(_thread, "has_context", False):
                 _get_context(first)
-            if first.is_cuda and first.get_device() != torch.cuda.current_device():
+            if first.is_cuda and first.get_device() != torch._C._cuda_getDevice():
                 with torch.cuda.device(first.device):
                     return launcher(first, *args)
             return launcher(first, *args)
@@ -48,7 +49,7 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher
         op = getattr(torch.ops.moepatch, name).default
 
         def call(*args: Any) -> Any:
-            return op(*args) if torch.compiler.is_compiling() else on_device(*args)
+            return op(*args) if is_dynamo_compiling() else on_device(*args)
 
         return cast(Launcher, call)
 
@@ -76,6 +77,13 @@ def _get_context(like: Tensor) -> None:
 def count(target: str) -> None:
     """Forward launchers count themselves, so that compiled calls and recomputations are counted too."""
     site_of(target).count_call("triton")
+
+
+def applied(function: Any, *args: Any) -> Any:
+    """`function.apply(*args)`, without the Python that only `torch.func` needs, under which no kernel runs."""
+    if is_dynamo_compiling():
+        return function.apply(*args)
+    return super(torch.autograd.Function, function).apply(*args)
 
 
 def refuse_freed(weight: Tensor) -> None:

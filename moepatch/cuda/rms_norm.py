@@ -8,10 +8,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from moepatch.cuda.device import gpu_of
 from moepatch.cuda.launch import ceil_div, launch
-from moepatch.cuda.opaque import UNWANTED, as_rows, count, opaque, refuse_freed
+from moepatch.cuda.opaque import UNWANTED, applied, as_rows, count, opaque, refuse_freed
 from moepatch.cuda.tiles import norm_backward_tile, whole_rows
 from moepatch.ops.backward import incoming, needs_definition, through_definition
 from moepatch.ops.rms_norm import NormStyle, reference, result_dtype, weight_for_backward
@@ -161,7 +162,7 @@ class _RmsNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, gate: Tensor | None, eps: float, style: NormStyle, target: str
     ) -> tuple[Tensor, ...]:
-        copy = not torch.compiler.is_compiling()
+        copy = not is_dynamo_compiling()
         results = _forward(x, weight, gate, result_dtype(x, weight, style), copy, eps, *style, target)
         ctx.eps, ctx.style, ctx.target = eps, tuple(style), target
         if not copy:
@@ -182,13 +183,13 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def _gradients(ctx: Any, d_out: Tensor) -> list[Any]:
-    (x, weight, gate), style = ctx.saved_tensors, NormStyle(*ctx.style)
-    if not torch.compiler.is_compiling() and (weight.shape != x.shape[-1:] or weight.device != x.device):
+    x, weight, gate = ctx.saved_tensors
+    if not is_dynamo_compiling() and (weight.numel() != x.shape[-1] or weight.is_cuda != x.is_cuda):
         weight = ctx.forward_weight  # `weight.data` has been freed or offloaded
     if needs_definition(ctx.target, d_out):
 
         def definition(x: Tensor, weight: Tensor, gate: Tensor | None) -> Tensor:
-            return reference(x, weight, ctx.eps, style, gate)
+            return reference(x, weight, ctx.eps, NormStyle(*ctx.style), gate)
 
         return through_definition(definition, (x, weight, gate), ctx.needs_input_grad[:3], [d_out])
     want_weight = ctx.needs_input_grad[1]
@@ -198,5 +199,5 @@ def _gradients(ctx: Any, d_out: Tensor) -> list[Any]:
 
 def rms_norm(target: str, x: Tensor, weight: Tensor, eps: float, style: NormStyle, gate: Tensor | None) -> Tensor:
     if needs_backward(x, weight, gate):
-        return _RmsNorm.apply(x, weight_for_backward(weight, x, style), gate, eps, style, target)[0]
+        return applied(_RmsNorm, x, weight_for_backward(weight, x, style), gate, eps, style, target)[0]
     return _forward(x, weight, gate, result_dtype(x, weight, style), False, eps, *style, target)[0]

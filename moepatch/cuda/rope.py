@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moepatch.cuda.launch import ceil_div, launch, next_power_of_2
-from moepatch.cuda.opaque import count, opaque
+from moepatch.cuda.opaque import applied, count, opaque
 from moepatch.cuda.tiles import rope_tile
 from moepatch.ops.backward import incoming, needs_definition
 from moepatch.ops.rope import RopeStyle, result_dtype, rotate_back
@@ -170,7 +170,7 @@ def rope(
     target: str, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, style: RopeStyle
 ) -> tuple[Tensor, Tensor | None]:
     if needs_backward(q, k):
-        q_out, k_out = _Rope.apply(q, k, cos.detach(), sin.detach(), style, target)  # these keep their memory
+        q_out, k_out = applied(_Rope, q, k, cos.detach(), sin.detach(), style, target)  # these keep their memory
     else:
         q_out, k_out = _forward(q, k, cos, sin, style, target)
     return q_out, None if k is None else k_out

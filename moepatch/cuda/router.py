@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moepatch.cuda.launch import ceil_div, launch, next_power_of_2
-from moepatch.cuda.opaque import count, opaque
+from moepatch.cuda.opaque import applied, count, opaque
 from moepatch.cuda.tiles import whole_rows
 from moepatch.ops.backward import incoming, needs_definition, through_definition
 from moepatch.ops.router import scores_of
@@ -131,5 +131,5 @@ class _Route(torch.autograd.Function):
 def route(target: str, logits: Tensor, k: int, renormalize: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     if needs_backward(logits):
         # The logits go on to hooks, which may write to them.
-        return _Route.apply(private(logits), k, renormalize, dtype, target)
+        return applied(_Route, private(logits), k, renormalize, dtype, target)
     return _forward(logits, k, renormalize, dtype, target)

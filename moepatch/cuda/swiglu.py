@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moepatch.cuda.experts.activation import activate
 from moepatch.cuda.launch import ceil_div, launch
-from moepatch.cuda.opaque import as_rows, count, opaque
+from moepatch.cuda.opaque import applied, as_rows, count, opaque
 from moepatch.cuda.tiles import row_pieces
 from moepatch.ops.backward import incoming, needs_definition, through_definition
 from moepatch.ops.saving import needs_backward, private
@@ -96,4 +96,4 @@ def swiglu(target: str, gate: Tensor, up: Tensor) -> Tensor:
         return _forward(gate, up, target)
     if not gate.requires_grad:  # eager code then saves neither
         gate, up = private(gate), private(up)
-    return _Swiglu.apply(gate, up, target)
+    return applied(_Swiglu, gate, up, target)

@@ -20,6 +20,7 @@ import torch
 import torch.nn.functional as F
 import wrapt
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as all_modules
 
 from moepatch.ops.modes import mode_obstacle
@@ -34,6 +35,7 @@ _SAME_ARITHMETIC = ("deepspeed.runtime.zero.", "torch_npu.")
 _STOCK = ("builtins.", "torch.", "transformers.utils.", "peft.")
 _DECORATORS = ("functools", "contextlib", "torch._tensor", "transformers.utils.", "transformers.integrations.")
 _ALIASES = {"torch": torch, "nn": nn, "F": F}
+_TENSORS_OWN = vars(Tensor).keys()
 _OPERATORS = ("add", "iadd", "sub", "mul", "imul", "rmul", "truediv", "itruediv", "matmul", "neg", "getitem")
 
 
@@ -54,20 +56,21 @@ class BypassedCode:
 
     def __init__(self, key: str, *roots: Callable[..., Any] | tuple[Any, str]) -> None:
         self._key, self._roots = key, roots
-        self._columns: tuple[tuple[Any, ...], ...] | None = None
+        self._stock: tuple[Any, ...] | None = None
         self._traceable: tuple[_Name, ...] = ()
         _by_key[key] = self
 
     def obstacle(self) -> str | None:
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
             return _obstacle_while_compiling(self._key) or self._replaced_in_trace()
-        return self._check()
-
-    def _check(self) -> str | None:
-        if self._columns is not None:
-            holders, names, values = self._columns
+        if self._stock is not None:
+            holders, names, values, inherited = self._stock
             if all(map(operator.is_, map(getattr, holders, names, repeat(None)), values)):
-                return None
+                if _TENSORS_OWN.isdisjoint(inherited):
+                    return None
+        return self._scan()
+
+    def _scan(self) -> str | None:
         found: dict[tuple[int, str], _Name] = {}
         for root in self._roots:
             if reason := _follow(root, found):
@@ -77,7 +80,10 @@ class BypassedCode:
             for name in found.values()
             if name.holder is not Tensor and isinstance(name.value, FunctionType | BuiltinFunctionType)
         )
-        self._columns = tuple(zip(*found.values(), strict=True))
+        # Most methods of a tensor come from a C class, so replacing one adds a name to `Tensor`. That is quick to see.
+        inherited = [name for holder, name, _ in found.values() if holder is Tensor and name not in _TENSORS_OWN]
+        others = [entry for entry in found.values() if entry.holder is not Tensor or entry.name in _TENSORS_OWN]
+        self._stock = (*([entry[column] for entry in others] for column in range(3)), inherited)
         return None
 
     def _replaced_in_trace(self) -> str | None:
@@ -94,7 +100,7 @@ _by_key: dict[str, BypassedCode] = {}
 
 @torch.compiler.assume_constant_result
 def _obstacle_while_compiling(key: str) -> str | None:
-    return _by_key[key]._check()
+    return _by_key[key]._scan()
 
 
 def obstacle(code: BypassedCode) -> str | None:
@@ -129,7 +135,8 @@ def hooks_of(module: nn.Module) -> list[Any]:
 
 def is_hooked(module: nn.Module, harmless: tuple[str, ...] = _SHARDERS) -> bool:
     """By anyone but the packages named."""
-    return any(not str(getattr(hook, "__module__", "")).startswith(harmless) for hook in hooks_of(module))
+    hooks = hooks_of(module)
+    return bool(hooks) and any(not str(getattr(hook, "__module__", "")).startswith(harmless) for hook in hooks)
 
 
 def has_listener(module: nn.Module) -> bool:
@@ -201,21 +208,21 @@ def _follow(root: Callable[..., Any] | tuple[Any, str], found: dict[tuple[int, s
 
 
 def _names_used_by(function: FunctionType) -> Iterator[_Name]:
-    """Bytecode does not say whose attribute a name is, so that counts for torch, its functional and tensors alike."""
+    """Its globals, what it takes from torch and its functional, and any method of tensors that it may call."""
     home = sys.modules.get(function.__globals__.get("__name__", ""))
-    global_names, attributes = _names_in(function.__code__)
-    for name in global_names if home is not None else ():
-        if (name in _ALIASES and name in vars(home)) or _is_function(vars(home).get(name)):
-            yield _Name(home, name, vars(home)[name])
+    paths, attributes = _names_in(function.__code__)
+    for first, *rest in paths if home is not None else ():
+        holder, name, value = home, first, vars(home).get(first)
+        if first in _ALIASES and value is not None:
+            yield _Name(home, first, value)
+        while rest and type(value) is ModuleType:
+            holder, name = value, rest.pop(0)
+            value = vars(holder).get(name)
+        if holder in (home, torch, F) and _is_function(value):
+            yield _Name(holder, name, value)
     for name in (*attributes, *(f"__{name}__" for name in _OPERATORS)):
-        # Not `getattr` of torch, which can import a package, or warn.
-        for holder, value in (
-            (torch, vars(torch).get(name)),
-            (F, vars(F).get(name)),
-            (Tensor, getattr(Tensor, name, None)),
-        ):
-            if _is_function(value):
-                yield _Name(holder, name, value)
+        if _is_function(value := getattr(Tensor, name, None)):
+            yield _Name(Tensor, name, value)
 
 
 def _is_function(value: object) -> bool:
@@ -223,15 +230,21 @@ def _is_function(value: object) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
-    """Its globals and its attributes, with those of the functions and comprehensions inside it."""
-    global_names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    attributes = list(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            global_names += _names_in(constant)[0]
-            attributes += _names_in(constant)[1]
-    return global_names, attributes
+def _names_in(code: CodeType) -> tuple[list[list[str]], list[str]]:
+    """Each global with the attributes that follow it, as in `nn.functional.linear`; and all other attributes."""
+    paths, attributes, in_path = list[list[str]](), list[str](), False
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_GLOBAL":
+            paths.append([step.argval])
+            in_path = True
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            (paths[-1] if in_path else attributes).append(step.argval)
+        elif step.opname != "EXTENDED_ARG":
+            in_path = False
+    for inner in (constant for constant in code.co_consts if isinstance(constant, CodeType)):
+        paths += _names_in(inner)[0]
+        attributes += _names_in(inner)[1]
+    return paths, attributes
 
 
 def _who_replaced(entry: _Name, home: str) -> str | None:

@@ -11,10 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
 from moepatch.patching.site import Restore, Site
 
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _NOT_PATCHED = "a checkpoint repeats a forward that ran before the patch was on"
 
 
@@ -45,19 +47,16 @@ class _Recompute:
 
 def declines(site: Site, reason: str | None, *, expected: bool = False) -> bool:
     """Decline the call if there is a `reason`. A recomputation goes by the reason that its forward had."""
-    if not torch.compiler.is_compiling():
-        reason = _as_in_forward(site, reason)
+    hooks = None if is_dynamo_compiling() else _saved_tensor_hooks(True)
+    if hooks is not None:
+        reason = _as_in_forward(site, reason, hooks[0])
     if reason is not None:
         ops.decline(site, reason, expected=expected or reason == _NOT_PATCHED)
     return reason is not None
 
 
-def _as_in_forward(site: Site, reason: str | None) -> str | None:
+def _as_in_forward(site: Site, reason: str | None, pack: Any) -> str | None:
     """A checkpoint is found through its saved-tensor hooks. Under other hooks, it does not see what is saved."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    if hooks is None:
-        return reason
-    pack: Any = hooks[0]
     name = getattr(pack, "__qualname__", "")
     if name.startswith("_checkpoint_hook."):
         frame = pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents

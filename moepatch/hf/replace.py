@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
 from moepatch.hf import interception, recompute
@@ -94,8 +95,8 @@ def _replacement(
                 return None
         if not isinstance(args[first], Tensor) or ops.backend_for(site, args[first]) is None:
             return None
-        reason = interception.obstacle(code) or interception.overridden(args[0], helpers)
-        noted = isinstance(args[0], torch.nn.Module) and not torch.compiler.is_compiling()
+        reason = interception.obstacle(code) or (interception.overridden(args[0], helpers) if helpers else None)
+        noted = isinstance(args[0], torch.nn.Module) and not is_dynamo_compiling()
         if noted:
             site.fallback = None
         result = None if recompute.declines(site, reason) else adapter(site, *args, *extra)

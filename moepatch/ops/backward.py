@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _has_storage
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
 from moepatch.ops.dispatch import is_pending, waited_for
@@ -16,7 +18,7 @@ from moepatch.patching.site import site_of
 
 def incoming(grad: Any) -> Any:
     """A gradient as dense memory that holds its values, if there is such a thing."""
-    if grad is None or torch.compiler.is_compiling():
+    if grad is None or is_dynamo_compiling():
         return grad
     if type(grad) is not Tensor:
         return waited_for(grad) if is_pending(grad) else grad  # as sequence parallelism sends them
@@ -29,22 +31,20 @@ def incoming(grad: Any) -> Any:
 
 def needs_definition(target: str | None, *grads: Tensor | None) -> bool:
     """Ask first in a backward, of its `incoming` gradients. The site of `target` records a yes, with the reason."""
-    reason = None if torch.compiler.is_compiling() else _obstacle(grads)
+    if is_dynamo_compiling():
+        return False
+    reason = dispatch_obstacle()
+    for grad in grads:
+        if type(grad) is Tensor:
+            if not _has_storage(grad):
+                reason = "the gradients are batched, as by vmap"
+        elif grad is not None and type(grad) is not torch.nn.Parameter:
+            reason = f"a gradient is a {type(grad).__name__}, not a plain tensor"
+    if torch.is_grad_enabled():
+        reason = "create_graph=True asks for gradients that can be differentiated again"
     if reason is not None and target is not None:
         site_of(target).count_fallback(f"in a backward pass, {reason}", stand_in="plain PyTorch")
     return reason is not None
-
-
-def _obstacle(grads: Sequence[Tensor | None]) -> str | None:
-    if torch.is_grad_enabled():
-        return "create_graph=True asks for gradients that can be differentiated again"
-    for grad in grads:
-        if grad is not None:
-            if type(grad) is not Tensor and type(grad) is not torch.nn.Parameter:
-                return f"a gradient is a {type(grad).__name__}, not a plain tensor"
-            if torch._C._functorch.is_legacy_batchedtensor(grad):
-                return "the gradients are batched"
-    return dispatch_obstacle()
 
 
 def through_definition(

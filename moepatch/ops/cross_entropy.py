@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from moepatch.ops import log_probs
 from moepatch.ops.dispatch import Op, run
@@ -29,7 +30,7 @@ def reference(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float
 def labelled(hidden: Tensor, labels: Tensor, vocabulary: int, ignore_index: int) -> tuple[Tensor, Tensor]:
     """As [T, H] and [T], less the ignored tokens; or with them in a graph, whose shapes cannot depend on data."""
     x, ids = hidden.reshape(-1, hidden.shape[-1]), labels.reshape(-1).long()
-    if torch.compiler.is_compiling() or (ids.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if is_dynamo_compiling() or (ids.is_cuda and torch.cuda.is_current_stream_capturing()):
         return x, ids
     ignored = ids == ignore_index
     order = ignored.float().argsort(stable=True)

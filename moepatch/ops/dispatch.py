@@ -7,16 +7,19 @@ A backend is a package with one function per op, taking the site's target and th
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from moepatch.patching.site import Site, site_of
 
 _BACKEND_OF_DEVICE = {"cuda": "triton", "npu": "npu"}
+_packages: dict[str, ModuleType] = {}
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -32,6 +35,8 @@ def backend_for(site: Site, tensor: Tensor) -> str | None:
     """The backend that serves this tensor's device. `auto` has none for CPUs, which is no cause for a warning."""
     if site.backend != "auto":
         return site.backend
+    if tensor.is_cuda:  # far quicker to ask than the device's type
+        return "triton"
     device = tensor.device.type
     if device not in _BACKEND_OF_DEVICE:
         _count_fallback(site.target, f"backend auto has no kernels for {device} tensors", True, False)
@@ -62,7 +67,7 @@ def run(op: Op, site: Site, floats: tuple[Tensor | None, ...], *args: Any) -> An
         return _counted(site, op.reference(*args))
     reason = reason or _why_unavailable(name)
     if reason is None:
-        backend = _package(name)
+        backend = _packages[name]
         reason = backend.declines(op.name, tensors, args)
         if reason is None:
             return getattr(backend, op.name)(site.target, *args)
@@ -71,26 +76,15 @@ def run(op: Op, site: Site, floats: tuple[Tensor | None, ...], *args: Any) -> An
 
 def product_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which `F.linear` would multiply `x`."""
-    device = x.device.type
+    device = "cuda" if x.is_cuda else x.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return x.dtype
 
 
-def _package(backend: str) -> ModuleType:
-    """With import statements, because `torch.compile` cannot trace `importlib`."""
-    if backend == "npu":
-        from moepatch import npu
-
-        return npu
-    from moepatch import cuda
-
-    return cuda
-
-
 def _unreadable(tensors: list[Tensor]) -> str | None:
     """Only plain floating-point memory on one device may reach a kernel."""
-    device, eager = tensors[0].device, not torch.compiler.is_compiling()
+    device, eager = tensors[0].device, not is_dynamo_compiling()
     for tensor in tensors:
         kind = type(tensor)
         if kind is not Tensor and kind is not torch.nn.Parameter:
@@ -101,7 +95,7 @@ def _unreadable(tensors: list[Tensor]) -> str | None:
             return "a tensor is sparse, nested or lazily negated"
         if tensor.device != device:
             return f"a tensor is on {tensor.device} (offloaded?) while the input is on {device}"
-    return "the tensors are on the meta device" if device.type == "meta" else None
+    return "the tensors are on the meta device" if tensors[0].is_meta else None
 
 
 def is_pending(value: object) -> bool:
@@ -110,7 +104,7 @@ def is_pending(value: object) -> bool:
 
 
 def waited_for(pending: Tensor) -> Tensor:
-    return pending.clone() if torch.compiler.is_compiling() else _Wait.apply(pending)
+    return pending.clone() if is_dynamo_compiling() else _Wait.apply(pending)
 
 
 def _wait_for_collectives(args: tuple[Any, ...], tensors: list[Tensor]) -> tuple[tuple[Any, ...], list[Tensor]]:
@@ -151,14 +145,14 @@ def _why_unavailable(backend: str) -> str | None:
 @functools.cache
 def _load(backend: str) -> str | None:
     try:
-        _package(backend)
+        _packages[backend] = importlib.import_module("moepatch.npu" if backend == "npu" else "moepatch.cuda")
     except ImportError as error:
         return f"the {backend} backend cannot be imported ({error})"
     return None
 
 
 def _counted(site: Site, result: Any) -> Any:
-    if not torch.compiler.is_compiling():
+    if not is_dynamo_compiling():
         site.count_call("reference")
         return result
     if isinstance(result, tuple):

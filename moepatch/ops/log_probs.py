@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from moepatch.errors import OptionError
 from moepatch.ops.backward import incoming, needs_definition, through_definition
@@ -57,7 +58,7 @@ def linear_log_probs(
         if kernels:
             decline(_KERNELS, reason)
         return LogProbs(*per_token(with_all_logits, hidden, weight, labels, temperature, ignore_index, entropy))
-    if labels.is_cpu and not torch.compiler.is_compiling():
+    if labels.is_cpu and not is_dynamo_compiling():
         refuse_unknown_labels(labels, len(weight), ignore_index)
     args = (hidden, weight_for_backward(weight, hidden), labels, temperature, ignore_index, entropy)
     result = token_log_probs(_KERNELS, *args) if kernels else None

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 _HARMLESS = ("torch.utils._device", "torch.utils.checkpoint")
 """Where the modes are written that change no arithmetic: the default device, and selective checkpointing."""
@@ -15,29 +17,29 @@ class LetsKernelsRun:
 
 def mode_obstacle() -> str | None:
     """Why a forward must run PyTorch's own operators, if it must."""
-    if _is_exporting():
+    reason = dispatch_obstacle()
+    if reason is None and _len_torch_function_stack():
+        for index in range(_len_torch_function_stack()):
+            reason = reason or _why_not_under(type(torch._C._get_function_stack_at(index)))
+    if (reason is not None or is_dynamo_compiling()) and _is_exporting():
         return "torch.export must record PyTorch's own operators"
-    if reason := dispatch_obstacle():
-        return reason
-    for index in range(torch._C._len_torch_function_stack()):
-        if reason := _why_not_under(type(torch._C._get_function_stack_at(index))):
-            return reason
-    return None
+    return reason
 
 
 def dispatch_obstacle() -> str | None:
     """The part of `mode_obstacle` that works below Python, and so also sees the operators of a backward."""
-    if torch._C._are_functorch_transforms_active():
+    if _are_functorch_transforms_active():
         return "the kernels do not support torch.func transforms"
     if forward_ad._current_level >= 0:
         return "forward-mode AD cannot see into the kernels"
-    if torch.compiler.is_compiling():  # it compiles nothing under a dispatch mode
+    if is_dynamo_compiling():  # it compiles nothing under a dispatch mode
         return None
-    if torch._C._get_tracing_state() is not None:
+    if _is_tracing():
         return "torch.jit.trace cannot see into the kernels"
-    for index in range(torch._C._len_torch_dispatch_stack()):
-        if reason := _why_not_under(type(torch._C._get_dispatch_stack_at(index))):
-            return reason
+    if _len_torch_dispatch_stack():
+        for index in range(_len_torch_dispatch_stack()):
+            if reason := _why_not_under(type(torch._C._get_dispatch_stack_at(index))):
+                return reason
     return None
 
 

@@ -8,16 +8,22 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 
 def needs_backward(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def private(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A copy that nobody else can write to. Unlike a tensor made under `inference_mode`, it can also be saved."""
-    copy = not torch.compiler.is_compiling()
-    return tensor.to(dtype or tensor.dtype, copy=copy, memory_format=torch.contiguous_format)
+    if dtype is None or dtype == tensor.dtype:
+        return tensor if is_dynamo_compiling() else tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.to(dtype, memory_format=torch.contiguous_format)
 
 
 def held(weight: Tensor, copy_as: torch.dtype | None = None) -> Tensor:
@@ -25,7 +31,7 @@ def held(weight: Tensor, copy_as: torch.dtype | None = None) -> Tensor:
 
     Only a copy survives an optimizer step. Eager code has one wherever autocast casts the weight.
     """
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not can_hold(weight):
+    if is_dynamo_compiling() or not torch.is_grad_enabled() or not can_hold(weight):
         return weight
     if copy_as is not None or weight.is_inference():
         return weight.to(copy_as or weight.dtype, copy=True)

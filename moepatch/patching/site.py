@@ -67,8 +67,9 @@ class Site:
 
     def note_call(self, module: object) -> None:
         """Remember the outcome of the call that has just ended. Modules go by identity: not all can be hashed."""
-        last, key = self.last_call(module), id(module)
-        if last is None or last.fallback != self.fallback:
+        key = id(module)
+        last = self._last_calls.get(key)
+        if last is None or last.fallback != self.fallback or last.forward != _forward_of(module):
             reference = weakref.ref(module, lambda _: self._last_calls.pop(key, None))
             self._last_calls[key] = LastCall(_forward_of(module), self.fallback, reference)
 

@@ -16,7 +16,6 @@ from tests.hosts.harness import (
     BLOCK,
     GROUPS,
     HALF,
-    RELEASE,
     STACKED,
     VOCABULARY,
     assert_fused,
@@ -141,26 +140,13 @@ def test_fsdp1():
 
 
 @on_two_ranks
-def test_lora_under_transformers_own_parallelism():
-    """Where PEFT cannot train this, it fails as it does without moepatch."""
+def test_lora_under_transformers_tensor_parallelism():
     if not STACKED:
         pytest.skip("PEFT refuses transformers 4's parallelism")
-
-    def outcome():
-        base = load("all_reduce" if RELEASE >= (5, 23) else "tensor", "norm_topk_prob")
-        model = adapted(base, target_modules=[])
-        try:
-            return step(model)
-        except RuntimeError as error:
-            return str(error)
-
-    stock = outcome()
+    stock = step(adapted(load("tensor", "norm_topk_prob"), target_modules=[]))
     apply(lora=True, kernels=False)
-    ours = outcome()
-    if isinstance(stock, str):
-        assert ours == stock
-    else:
-        assert_same(ours, stock)
+    with pytest.warns(moepatch.MoepatchWarning, match="parallel"):
+        assert_same(step(adapted(load("tensor", "norm_topk_prob"), target_modules=[])), stock)
     assert_left_to_peft("parallel")
 
 

@@ -20,7 +20,7 @@ from tests.hosts.harness import (
 )
 from tests.machine import DEVICE
 
-pytestmark = pytest.mark.skipif(STACKED, reason="transformers 5 has no lists of experts")
+pytestmark = pytest.mark.elsewhere(STACKED, reason="transformers 5 has no lists of experts")
 
 
 def subclass_every_expert(experts, monkeypatch):

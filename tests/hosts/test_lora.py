@@ -32,7 +32,7 @@ from tests.models import zoo
 from tests.models.checks import train_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(did not match|no module was matched):RuntimeWarning")
-lists_only = pytest.mark.skipif(STACKED, reason="transformers 5 has no lists of experts")
+lists_only = pytest.mark.elsewhere(STACKED, reason="transformers 5 has no lists of experts")
 
 
 def train(model, steps=3):
@@ -271,7 +271,7 @@ class NewTensors(TorchDispatchMode, LetsKernelsRun):
         return result
 
 
-@pytest.mark.skipif(not STACKED, reason="on transformers 4 the experts' weights are stacked for each call")
+@pytest.mark.elsewhere(not STACKED, reason="on transformers 4 the experts' weights are stacked for each call")
 def test_no_merged_weight_or_weight_gradient_is_built():
     """With these sizes nothing else has as many elements as a weight, or as one expert's part of it."""
     block = block_of(adapted(one_layer(hidden_size=56, moe_intermediate_size=40, num_experts=3)))

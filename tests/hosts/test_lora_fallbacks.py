@@ -31,7 +31,7 @@ from tests.hosts.lora import (
 from tests.machine import DEVICE, GPU
 
 layer = peft.tuners.lora.layer
-lists_only = pytest.mark.skipif(STACKED, reason="transformers 5 has no lists of experts")
+lists_only = pytest.mark.elsewhere(STACKED, reason="transformers 5 has no lists of experts")
 
 
 def stacked_model(**settings):
@@ -200,7 +200,7 @@ def test_adapters_on_a_bias_and_the_router_leave_those_on_the_matrices_fused():
     assert ["not a stack of expert matrices" in reason for reason in counted("lora", "fallbacks")] == [True] * 3
 
 
-@pytest.mark.skipif(not STACKED, reason="transformers 4 has no experts backends")
+@pytest.mark.elsewhere(not STACKED, reason="transformers 4 has no experts backends")
 def test_an_experts_backend_chosen_by_name_gets_the_merged_weights(monkeypatch):
     from transformers.integrations import moe
 

@@ -404,7 +404,7 @@ def test_data_parallels_replicas_keep_their_logits():
     assert_fused((), loss="DataParallel")
 
 
-@pytest.mark.skipif(not STACKED, reason="tracing is slow, and the same code is traced on every release")
+@pytest.mark.elsewhere(not STACKED, reason="tracing is slow, and the same code is traced on every release")
 @pytest.mark.parametrize("broken", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["one_graph", "broken"])
 def test_compiled(broken):
     model = tiny_model(num_hidden_layers=0, use_cache=False)  # tracing is slow, and layers have their own tests

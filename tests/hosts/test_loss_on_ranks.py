@@ -25,7 +25,7 @@ from tests.hosts.harness import (
 )
 from tests.hosts.ranks import on_two_ranks
 
-pytestmark = pytest.mark.skipif(not STACKED, reason="the head is sharded alike on every release, so once is enough")
+pytestmark = pytest.mark.elsewhere(not STACKED, reason="the head is sharded alike on every release, so once is enough")
 STEPS, RATE = 2, 0.05
 
 

@@ -80,10 +80,6 @@ def test_parallel_model(form, name, order):
     if form != "tensor":
         assert 2 * experts.num_experts == len(alone[f"{EXPERTS}.down_proj"])
     with warns_if(not STACKED, "sharded"):
-        if order == "after":
-            if "forward" in vars(experts):
-                assert "call moepatch.attach" in unreached(model)[EXPERTS]
-            moepatch.attach(model)
         ours = step(model, ids)
     assert_same(ours, stock)
     if STACKED:

@@ -28,7 +28,7 @@ from tests.hosts.harness import (
 )
 from tests.machine import GPU
 
-pytestmark = pytest.mark.skipif(not STACKED, reason="Liger and separate experts modules need transformers 5")
+pytestmark = pytest.mark.elsewhere(not STACKED, reason="Liger and separate experts modules need transformers 5")
 
 NAMES = {"rope": "apply_rotary_pos_emb", "rms_norm": "Qwen3MoeRMSNorm", "experts": "Qwen3MoeExperts"}
 """The global that Liger rebinds for each of our groups."""

@@ -12,6 +12,8 @@ from tests.machine import succeed
 
 # The most that one block may use, in KiB, from the CUDA programming guide.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+# These get the tiles of sm86, which has the least shared memory and builds every case.
+FEWER_CASES = {80: ["plain"], 89: ["plain"], 120: ["plain", "small_ops"]}
 PRODUCTS = {"_up_kernel", "_product_kernel", "_matrix_kernel"}
 GLUON = {"_rows_kernel", "_sums_kernel"}
 DRAW_A_TILE = "atom.relaxed.gpu.global.inc.u32"
@@ -20,19 +22,20 @@ DRAW_A_TILE = "atom.relaxed.gpu.global.inc.u32"
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_kernels_build_and_fit(capability):
-    names = build_and_check(capability)
-    assert names >= {*PRODUCTS, "_place_kernel", "_rope_kernel", "_swiglu_kernel"}
+    cases = FEWER_CASES.get(capability, [])
+    names = build_and_check(capability, *cases)
+    assert names >= {*PRODUCTS, "_place_kernel", *(() if cases == ["plain"] else ("_rope_kernel", "_swiglu_kernel"))}
     assert names & GLUON == (GLUON if capability == 90 and device.has_known_gluon() else set())
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not device.has_known_gluon(), reason="needs a Triton that gets the Gluon kernels")
+@pytest.mark.elsewhere(not device.has_known_gluon(), reason="needs a Triton that gets the Gluon kernels")
 def test_the_gluon_kernels_alone_build_and_fit():
     assert build_and_check(90, "plain", "narrow", "transposed_autocast", "lora") >= GLUON
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not satisfies(triton.__version__, "<3.7.1"), reason="needs a Triton that leaves the fence out")
+@pytest.mark.elsewhere(not satisfies(triton.__version__, "<3.7.1"), reason="needs a Triton that leaves the fence out")
 @pytest.mark.parametrize("capability", [90, 100])
 def test_the_plain_kernels_get_the_proxy_fence(capability):
     assert build_and_check(capability, "odd_lora_fp16") >= {*PRODUCTS, "_narrow_kernel", "_factor_grad_kernel"}

@@ -4,36 +4,46 @@ import itertools
 from types import SimpleNamespace
 
 import torch
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from moepatch.cuda import launch
 
 
-def test_a_launch_reuses_the_kernel_of_its_own_kind_of_arguments_and_no_other(monkeypatch):
+def any_kernel(first, second, SIZE: tl.constexpr):
+    pass
+
+
+def test_a_launch_gets_the_kernel_that_triton_would_have_chosen(monkeypatch):
     wide, half = torch.zeros(64), torch.zeros(64, dtype=torch.float16)
-
-    def boxes(tensor, rows):
-        return launch.Boxes(tensor.view(8, 8), [8, 8], [8, 1], [rows, 8])
-
-    # Two values of each kind.
-    kinds = [
-        (None, None), (0.5, 1.0), (1, 1), (0, 16), (2, -1), (2**31, 2**40), (2**31 + 1, -(2**31) - 1),
-        (wide, wide[4:]), (wide[1:], wide[2:]), (half, half[8:]), (half[1:], half[4:]),
-        ((1, 16), (1, 32)), ((16, 1), (0, 1)), ((2,), (3,)),
-        *[(boxes(tensor, rows), boxes(tensor.clone(), rows)) for tensor in (wide, half) for rows in (4, 8)],
+    values = [
+        None, 0.5, 1.0, 0, 1, 2, 8, 16, -1, -16, 2**31 - 1, 2**31, 2**31 + 1, 2**40, -(2**31), -(2**31) - 1,
+        wide, wide[1:], wide[2:], wide[4:], half, half[1:], half[4:], half[8:],
+        (1, 16), (1, 32), (16, 1), (0, 1), (2,), (3,), (2**31, 2),
+        *[launch.Boxes(tensor.view(8, 8), [8, 8], [8, 1], [rows, 8]) for tensor in (wide, half) for rows in (4, 8)],
     ]  # fmt: skip
-    numbers, ran = itertools.count(), []
+    kernel = JITFunction(any_kernel)
+    bind = create_function_from_signature(kernel.signature, kernel.params, make_backend(GPUTarget("cuda", 90, 32)))
+    compiled, ran = [], []
 
-    def compile_next(*_):
-        return SimpleNamespace(run=lambda *args: ran.append(args[4]), function=next(numbers), packed_metadata=None)
+    def specialisation(args):
+        return repr(bind(*args)[1])
+
+    def compile_for(kernel, grid, args, *_):
+        compiled.append(args)
+        ran.append(specialisation(args))
+        return SimpleNamespace(run=lambda *given: ran.append(given[4]), function=ran[-1], packed_metadata=None)
 
     gpu = SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     monkeypatch.setattr(launch, "driver", SimpleNamespace(active=gpu))
     monkeypatch.setattr(launch, "INTERPRETED", False)
     monkeypatch.setattr(launch, "_variants", {})
-    monkeypatch.setattr(launch, "_through_triton", compile_next)
-    kernel = SimpleNamespace(fn=compile_next, params=[SimpleNamespace(is_constexpr=i == 3) for i in range(4)])
-    calls = list(itertools.product(kinds, kinds, kinds, [(64, 64), (128, 128)]))
-    for which in (0, 1):
-        for call in calls:
-            launch.launch(kernel, (1,), *[values[which] for values in call])
-        assert ran == list(range(which * len(calls)))
+    monkeypatch.setattr(launch, "_through_triton", compile_for)
+    calls = list(itertools.product(values, values, [64, 128]))
+    for args in calls:
+        launch.launch(kernel, (1,), *args)
+    assert ran == [specialisation(args) for args in calls]
+    # Ours may be finer than Triton's, but a key that never matched would pass the line above too.
+    assert len(set(ran)) <= len(compiled) < len(calls) / 2

@@ -24,7 +24,8 @@ def test_family(name):
         assert step.flips == 0
         # Neither the choice of tokens by an indexer nor the audio tower, without audio, has a gradient.
         trained = {n for n, _ in model.named_parameters() if ".indexer." not in n and "audio_tower." not in n}
-        assert trained - {n for n, gradient in step.gradients.items() if gradient.any() or ".experts." in n} == set()
+        trained = {n for n in trained if ".experts." not in n}  # some are idle; `assert_parity` has compared them
+        assert trained - {n for n, gradient in step.gradients.items() if gradient.any()} == set()
         called |= {patch["target"] for patch in step.status["patches"] if patch["calls"]}
     parts = [part for part in family.parts if release(part.versions) and part.group != "loss"]
     assert called == {f"{family.module}.{part.attribute.format(family.prefix)}" for part in parts}

@@ -25,7 +25,7 @@ def release(versions):
 
 
 def only(versions, reason):
-    return pytest.mark.skipif(not release(versions), reason=f"needs transformers{versions}: {reason}")
+    return pytest.mark.elsewhere(not release(versions), reason=f"needs transformers{versions}: {reason}")
 
 
 class Specimen(NamedTuple):

@@ -103,7 +103,7 @@ def test_training_and_evaluation_take_one_path(case):
         with mode(), Operators() as operators:
             results.append(call())
         # Training also makes the copies that its backward reads.
-        paths.append([op for op in operators.seen if not op.is_view and op is not torch.ops.aten._to_copy.default])
+        paths.append([op for op in operators.seen if not op.is_view and op is not torch.ops.aten.clone.default])
     with torch.inference_mode():
         results.append(call())
     assert paths[0] == paths[1]

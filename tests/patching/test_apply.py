@@ -22,7 +22,7 @@ from tests.tiny import GROUPS, MODULE, assert_close, gradients, groups_run_on, p
 modeling = importlib.import_module(MODULE)
 NORM = modeling.Qwen3MoeRMSNorm
 STACKED = hasattr(modeling, "Qwen3MoeExperts")
-stacked_only = pytest.mark.skipif(not STACKED, reason="transformers 4 has lists of experts, and no experts backends")
+stacked_only = pytest.mark.elsewhere(not STACKED, reason="transformers 4 has lists of experts, and no experts backends")
 
 
 def without(off):

@@ -136,7 +136,7 @@ def test_a_forward_on_an_activation():
     assert_as_stock(program, fused=GROUPS - {"experts", "mlp"}, warned={"experts", "mlp"}, words="on the instance")
 
 
-@pytest.mark.skipif(not STACKED, reason="transformers 4 has no experts backends")
+@pytest.mark.elsewhere(not STACKED, reason="transformers 4 has no experts backends")
 @pytest.mark.parametrize("level", ["backend", "helper"])
 def test_a_replaced_experts_backend(level):
     from transformers.integrations import moe

@@ -9,7 +9,7 @@ from tests.machine import DEVICE
 from tests.models.zoo import SPECIMENS, cases, moe_block
 from tests.stock.harness import assert_as_stock, assert_same, block, first, model, module_step, randn
 
-pytestmark = pytest.mark.skipif(STACKED, reason="transformers 5 has neither")
+pytestmark = pytest.mark.elsewhere(STACKED, reason="transformers 5 has neither")
 MOE = {"experts", "router"}
 
 

@@ -118,7 +118,7 @@ def test_an_optimizer_step_on_the_head_under_autocast(dtype):
     assert_as_stock(program, fused={"loss"}, tolerance=ROUNDING, disable="all", enable="loss")
 
 
-@pytest.mark.skipif(not STACKED, reason="a list of experts has no such tensors")
+@pytest.mark.elsewhere(not STACKED, reason="a list of experts has no such tensors")
 @pytest.mark.parametrize("name", ["gate_up_proj", "down_proj"])
 def test_a_step_on_the_only_trained_weight_which_stock_does_not_save(name):
     def program():
@@ -154,7 +154,7 @@ def test_a_residual_added_in_place(part, checkpointed):
     assert_as_stock(program, fused={"rms_norm"} if part == "norm" else MOE, tolerance=ROUNDING)
 
 
-@pytest.mark.skipif(not STACKED, reason="a list of experts is not called")
+@pytest.mark.elsewhere(not STACKED, reason="a list of experts is not called")
 def test_scores_and_ids_that_are_overwritten_or_made_under_inference_mode():
     def program():
         experts = block().experts

@@ -10,7 +10,7 @@ from tests.machine import ROOT, succeed
 
 OLD_TENSORDICT = os.environ.get("OLD_TENSORDICT")
 """A folder that holds tensordict 0.9."""
-needs_verl = pytest.mark.skipif(not (importlib.util.find_spec("verl") and OLD_TENSORDICT), reason="run by .ci/verl")
+needs_verl = pytest.mark.elsewhere(not (importlib.util.find_spec("verl") and OLD_TENSORDICT), reason="run by .ci/verl")
 PRELUDE = """
 import importlib.machinery, sys, types, torch, moepatch
 

@@ -9,7 +9,7 @@ from tests.models.checks import assert_same
 from tests.tiny import GROUPS, MODULE
 from tests.verl.launch import stock_and_patched, write_models
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("verl"), reason="run by .ci/verl")]
+pytestmark = [pytest.mark.slow, pytest.mark.elsewhere(not importlib.util.find_spec("verl"), reason="run by .ci/verl")]
 SUMMARY = "Qwen3MoeForCausalLM, backend triton, active: experts, router, rms_norm, rope, mlp"
 
 

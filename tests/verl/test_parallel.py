@@ -15,7 +15,7 @@ from tests.parallel.harness import assert_ran, assert_same, weights
 from tests.parallel.ranks import on_ranks
 from tests.verl.launch import write_models
 
-needs_verl = pytest.mark.skipif(not importlib.util.find_spec("verl"), reason="run by .ci/verl")
+needs_verl = pytest.mark.elsewhere(not importlib.util.find_spec("verl"), reason="run by .ci/verl")
 ENGINE = "tests.verl.parallel_engine"
 
 

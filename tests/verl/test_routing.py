@@ -11,7 +11,7 @@ import pytest
 from tests.machine import environment
 from tests.verl.launch import write_models
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("verl"), reason="run by .ci/verl")]
+pytestmark = [pytest.mark.slow, pytest.mark.elsewhere(not importlib.util.find_spec("verl"), reason="run by .ci/verl")]
 CHECKS = [
     "r3_packed_and_padded_to_a_bucket",
     "r3_in_padded_rows",

@@ -7,7 +7,7 @@ import pytest
 
 from tests.machine import python, succeed
 
-needs_verl = pytest.mark.skipif(not importlib.util.find_spec("verl"), reason="run by .ci/verl")
+needs_verl = pytest.mark.elsewhere(not importlib.util.find_spec("verl"), reason="run by .ci/verl")
 REPORT = "import json, moepatch; print(json.dumps(moepatch.status().to_dict()['environment']))"
 
 

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from moepatch.cuda.experts import passes
 from moepatch.cuda.experts.low_rank import pack, unpack
 from moepatch.cuda.experts.sort import Order, ids_of
+from moepatch.cuda.opaque import applied
 from moepatch.ops import Adapters, Clamp, ExpertWeights, LowRank
 from moepatch.ops.backward import incoming, needs_definition, through_definition
 from moepatch.ops.dispatch import product_dtype
@@ -85,7 +87,7 @@ class _Experts(torch.autograd.Function):
             definition = functools.partial(_definition, call, ids_of(Order(*order), scores.shape[1]))
             grads = through_definition(definition, (x, scores, *rest), (want_x, want_scores, *wanted), [d_out])
             return None, None, *grads[:2], None, *grads[2:]
-        if not torch.compiler.is_compiling():
+        if not is_dynamo_compiling():
             ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `del z` below then frees it
         up_factors, down_factors, weights = _split(call, rest)
         want_up_factors, want_down_factors, want = _split(call, wanted)
@@ -149,7 +151,7 @@ def _run(
     # Eager code saves gathered rows, so its caller is free to overwrite x, the scores and the biases.
     if not listed:
         rest[-2:] = [None if bias is None else private(bias) for bias in rest[-2:]]
-    return _Experts.apply(call, None if x.dtype == dtype else x, private(x, dtype), private(scores), ids, *rest)
+    return applied(_Experts, call, None if x.dtype == dtype else x, private(x, dtype), private(scores), ids, *rest)
 
 
 def _scale(adapter: LowRank | None) -> float | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
 from moepatch.hf import recompute
@@ -98,7 +99,7 @@ def _fuse(
     if "parametrizations" in module._modules:
         note_merged(module)
     adapters = adapters_of(lora, weights)
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+    if torch.is_grad_enabled() and not is_dynamo_compiling():
         # Stock's backward reads a weight only for the gradient of its input, and reads a copy if PEFT merges.
         before_down = x.requires_grad or weights.gate_up.requires_grad
         weights = weights._replace(

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from moepatch.ops.saving import can_hold
 
@@ -26,7 +27,7 @@ def lend(
 
     `owners` gives each tensor's expert, out of `count`. Given `ids`, an expert that they do not name gets no gradient.
     """
-    if not torch.compiler.is_compiling():
+    if not is_dynamo_compiling():
         return _lend(tensors, owners, count, ids, casts)
     if ids is None or _must_be_one_graph() or not any(tensor.requires_grad for tensor in tensors):
         return tensors

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from moepatch.patching.fingerprint import fingerprint
 
-LOSS_FUNCTION = "ForCausalLMLoss"
+LOSS_MODULE, LOSS_FUNCTION = "transformers.loss.loss_utils", "ForCausalLMLoss"
 MODELS_LOSS = "self.loss_function"
 _HEAD = "self.lm_head"
 _METHODS = ("float", "contiguous", "view", "reshape")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
 from moepatch.errors import PatchError
@@ -218,7 +219,7 @@ def _call_with(head: nn.Module, forward: Callable[[Tensor], Any], hidden: Tensor
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version
+    return 0 if is_dynamo_compiling() or tensor.is_inference() else tensor._version
 
 
 def _is_scale(value: object) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
 from moepatch.patching.site import Site, site_of
@@ -15,7 +16,7 @@ def fused(site: Site, result: Tensor) -> Tensor:
     backend = ops.backend_for(site, result)
     if backend is None:  # another thread has just changed the options
         return result
-    if torch.compiler.is_compiling():
+    if is_dynamo_compiling():
         return _count(result, site.target, backend)
     site.count_call(backend)
     return result
