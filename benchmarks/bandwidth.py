@@ -52,7 +52,7 @@ def main() -> None:
         return ops.rms_norm(site, x, weight, 1e-6, ops.NormStyle())
 
     for shape in ((2048,), (4096,), (32, 128)):
-        report(f"RMSNorm {shape}", norm, [new(tokens, *shape), new(shape[-1])], (2, 3), copy)
+        report(f"RMSNorm {shape}", norm, [new(tokens, *shape), new(shape[-1])], (3, 3), copy)  # it saves a copy
     cos, sin = new(1, 4096, 128).detach(), new(1, 4096, 128).detach()
     heads = [new(tokens // 4096, 4096, count, 128).transpose(1, 2) for count in (32, 4)]
     report("RoPE (32 + 4, 128)", lambda q, k: ops.rope(site, q, k, cos, sin, ops.RopeStyle()), heads, (2, 2), copy)

@@ -27,10 +27,15 @@ def reference(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float
     return -log_probs.reference(x, weight, ids, temperature, ignore_index, False)[0].sum()
 
 
+def keeps_ignored(ids: Tensor) -> bool:
+    """In a graph, whose shapes cannot depend on data."""
+    return is_dynamo_compiling() or (ids.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def labelled(hidden: Tensor, labels: Tensor, vocabulary: int, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """As [T, H] and [T], less the ignored tokens; or with them in a graph, whose shapes cannot depend on data."""
+    """As [T, H] and [T], less the ignored tokens unless `keeps_ignored`."""
     x, ids = hidden.reshape(-1, hidden.shape[-1]), labels.reshape(-1).long()
-    if is_dynamo_compiling() or (ids.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if keeps_ignored(ids):
         return x, ids
     ignored = ids == ignore_index
     order = ignored.float().argsort(stable=True)

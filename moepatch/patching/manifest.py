@@ -101,9 +101,11 @@ class Manifest:
             if options is not None:
                 self._make_changes(list(self._entries.values()), options, quiet)
             # Taking changes back cannot fail, so it comes after all that can.
-            for entry in self._applied[::-1]:
-                if options is None or entry.gate(options):
-                    self._take_back(entry)
+            leaving = [entry for entry in self._applied[::-1] if options is None or entry.gate(options)]
+            for entry in leaving:  # first, so that a forward in another thread meets no patch that lacks its partner
+                entry.site.enabled = entry.site.wanted = False
+            for entry in leaving:
+                self._take_back(entry)
             self.options = options
             self._set_switches()
             self._watcher.watch(frozenset(e.patch.module for e in self._entries.values() if options))

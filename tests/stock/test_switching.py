@@ -105,12 +105,12 @@ def test_applying_and_reverting_in_another_thread():
 
     expected, interval, thread = forward(), sys.getswitchinterval(), threading.Thread(target=work)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", moepatch.MoepatchWarning)
+        warnings.simplefilter("error", moepatch.MoepatchWarning)
         sys.setswitchinterval(1e-5)
         thread.start()
         try:
             for _ in range(25):
-                with moepatch.patched(backend="reference"):
+                with moepatch.patched(backend="reference", strict=True):
                     pass
         finally:
             done.set()

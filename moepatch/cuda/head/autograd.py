@@ -10,7 +10,7 @@ from torch import Tensor
 from moepatch.cuda.head.scale import scaled
 from moepatch.cuda.head.sweep import sweep
 from moepatch.ops.backward import incoming, needs_definition
-from moepatch.ops.cross_entropy import labelled
+from moepatch.ops.cross_entropy import keeps_ignored, labelled
 from moepatch.ops.dispatch import product_dtype
 from moepatch.ops.log_probs import backward_with_all_logits, head_input, per_token
 from moepatch.ops.saving import needs_backward
@@ -84,4 +84,5 @@ def cross_entropy(
     if product_dtype(x) == torch.float16 or not needs_backward(x, weight):
         return -token_log_probs(target, x, weight, ids, temperature, ignore_index, False)[0].sum()
     ignored = ids == ignore_index
-    return _SummedLoss.apply(head_input(x, ignored), weight, ids, ignored, float(temperature), target)
+    x = head_input(x, ignored) if keeps_ignored(ids) else x.to(product_dtype(x))
+    return _SummedLoss.apply(x, weight, ids, ignored, float(temperature), target)

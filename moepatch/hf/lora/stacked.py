@@ -139,7 +139,7 @@ def note_merged(experts: Any) -> None:
         for name in _MATRICES:
             for part in experts.parametrizations._modules.get(name, ()):
                 if type(part).__module__ == lora.MODULE and (reason := _why_wrapper_is_not_ours()):
-                    return counts.left_to_peft(SITE, reason, expected=False)
+                    return counts.left_to_peft(SITE, reason, expected=not SITE.wanted)  # a thread may have reverted
     return None
 
 
