@@ -9,8 +9,7 @@ from types import ModuleType
 
 from moepatch.api import apply, attach, linear_log_probs, patched, register_family, revert, status
 from moepatch.errors import FallbackError, KernelError, MoepatchError, MoepatchWarning, OptionError, PatchError
-
-__version__ = "0.4.0"
+from moepatch.version import __version__ as __version__
 
 __all__ = [
     "FallbackError",

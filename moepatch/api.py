@@ -1,79 +1,53 @@
-"""The public functions, and the one manifest of the process."""
+"""The public functions."""
 
 from __future__ import annotations
 
 import sys
 import warnings
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from moepatch import compat
 from moepatch.errors import MoepatchWarning, OptionError, PatchError
-from moepatch.hf import patches
-from moepatch.integrations import compat, peft
-from moepatch.patching import records
-from moepatch.patching.manifest import Manifest
+from moepatch.hf import patches, peft_patches
+from moepatch.patching import state
 from moepatch.patching.options import EXPERT_PARALLEL, Names, Options, expert_parallel_degree, resolve
-from moepatch.patching.status import PatchStatus, Sharded, Status, Unreached
+from moepatch.patching.status import Status, Unreached
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
     from moepatch.ops.log_probs import LogProbs
-    from moepatch.parallel.layer import ParallelForward
-
-
-def _publish() -> None:
-    with _manifest.lock:
-        idle = _manifest.options is None and not _parallel
-        records.publish(None if idle else Status(*_snapshot(), _unreached or None, _sharded(None))._report())
-
-
-def _snapshot() -> tuple[Options | None, list[PatchStatus]]:
-    return _manifest.options, _manifest.statuses()
-
-
-def _sharded(model: Module | None) -> list[Sharded]:
-    """The expert-parallel modules of one model, or of all that are alive."""
-    if model is None:
-        return [forward.describe() for forward in list(_parallel)]
-    return [vars(m)[_PARALLEL].describe(name) for name, m in model.named_modules() if _PARALLEL in vars(m)]
 
 
 def _not_reached(model: Module) -> list[Unreached]:
     """Expert-parallel modules run the kernels by themselves, and need no patch."""
     from moepatch.hf import reach
 
-    found = reach.unreached(model, _manifest)
-    parallel = {sharded.module for sharded in _sharded(model)}
+    found = reach.unreached(model, state.manifest)
+    parallel = {sharded.module for sharded in state.sharded(model)}
     return [module for module in found if module.module not in parallel]
 
 
 def _configure(options: Options | None, *, quiet: bool = False) -> None:
     """A patch that comes back on reaches the attached models again."""
-    with _manifest.lock:
+    with state.manifest.lock:
         if options is None:
-            _attached.clear()
-            _unreached.clear()
-        _manifest.configure(options, quiet=quiet)
-        if _attached:
+            state.attached.clear()
+            state.unreached.clear()
+        state.manifest.configure(options, quiet=quiet)
+        if state.attached:
             from moepatch.hf import reach
 
-            for model in _attached:
-                reach.attach(model, _manifest)
+            for model in state.attached:
+                reach.attach(model, state.manifest)
 
 
-_attached: weakref.WeakSet[Module] = weakref.WeakSet()
-_unreached: list[Unreached] = []
-"""Of the last model that `status` was asked about, for `moepatch doctor --pid`."""
-_parallel: weakref.WeakKeyDictionary[ParallelForward, None] = weakref.WeakKeyDictionary()
-"""In order of creation."""
-_PARALLEL = "_moepatch_parallel"
-"""The attribute of an expert-parallel module that holds its forward."""
-_manifest = Manifest([*patches.built_in(), peft.PATCHES, compat.PATCHES], on_news=_publish)
+for _patch_set in (*patches.built_in(), peft_patches.PATCHES, compat.PATCHES):
+    state.manifest.add(_patch_set)
 
 
 def apply(
@@ -93,8 +67,8 @@ def apply(
         OptionError: For an unknown name or value.
         PatchError: If `strict` and a supported target cannot be patched. Nothing has changed then.
     """
-    with _manifest.lock:
-        options = resolve(_manifest.options, enable, disable, backend, strict)
+    with state.manifest.lock:
+        options = resolve(state.manifest.options, enable, disable, backend, strict)
         _check_expert_parallel(options)
         _configure(options)
         return status()
@@ -102,7 +76,7 @@ def apply(
 
 def _check_expert_parallel(options: Options) -> None:
     """Outside verl nobody acts on the variable, and the job would run as if it were not set."""
-    if options.killed or expert_parallel_degree() == 1 or "moepatch.integrations.verl_hook" in sys.modules:
+    if options.killed or expert_parallel_degree() == 1 or "moepatch.integrations.verl.hook" in sys.modules:
         return
     message = (
         f"{EXPERT_PARALLEL} takes effect only in verl, once its hook is on. Elsewhere, unset it and call "
@@ -123,7 +97,7 @@ def patched(
     *, enable: Names | None = None, disable: Names | None = None, backend: str | None = None, strict: bool | None = None
 ) -> Iterator[Status]:
     """`apply()` for the length of a `with` block, and then back to the state before it. Blocks must nest."""
-    before = _manifest.options
+    before = state.manifest.options
     applied = apply(enable=enable, disable=disable, backend=backend, strict=strict)
     try:
         yield applied
@@ -139,30 +113,30 @@ def attach(model: Module) -> Status:
     """
     from moepatch.hf import reach
 
-    with _manifest.lock:
-        if _manifest.options is None:
+    with state.manifest.lock:
+        if state.manifest.options is None:
             raise PatchError("attach(model) needs moepatch.apply() first")
         missed = [module for module in _not_reached(model) if not module.expected]
         if missed:
             first = missed[0]
             message = f"{len(missed)} modules stay unpatched, such as {first.module or 'the model'}: {first.reason}"
-            if _manifest.options.strict:
+            if state.manifest.options.strict:
                 raise PatchError(message)
             warnings.warn(f"moepatch: {message}", MoepatchWarning, stacklevel=2)
-        reach.attach(model, _manifest)
-        _attached.add(model)
+        reach.attach(model, state.manifest)
+        state.attached.add(model)
         return status(model)
 
 
 def status(model: Module | None = None) -> Status:
     """Each patch with its state and its calls; and, given a model, the modules that the patches do not reach."""
     if model is None:
-        return Status(*_snapshot(), None, _sharded(None))
+        return state.status(None, state.sharded())
     unreached = _not_reached(model)
-    if _manifest.options is not None and unreached != _unreached:
-        _unreached[:] = unreached
-        _publish()
-    return Status(*_snapshot(), unreached, _sharded(model))
+    if state.manifest.options is not None and unreached != state.unreached:
+        state.unreached[:] = unreached
+        state.publish()
+    return state.status(unreached, state.sharded(model))
 
 
 def register_family(module: str | ModuleType, *, like: str, prefix: str | None = None) -> None:
@@ -176,7 +150,7 @@ def register_family(module: str | ModuleType, *, like: str, prefix: str | None =
         like: A built-in family, such as "qwen3_moe".
         prefix: What your class names start with where the family's say `Qwen3Moe`. By default it is looked up.
     """
-    _manifest.add(patches.for_user_module(module, like, prefix))
+    state.manifest.add(patches.for_user_module(module, like, prefix))
 
 
 def linear_log_probs(
@@ -201,6 +175,6 @@ def linear_log_probs(
     """
     from moepatch.ops import log_probs
 
-    options = _manifest.options or resolve(None, None, None, None, None)
+    options = state.manifest.options or resolve(None, None, None, None, None)
     backend = "reference" if options.killed else options.backend
     return log_probs.linear_log_probs(hidden, weight, labels, temperature, ignore_index, entropy, backend)

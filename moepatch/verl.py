@@ -1,6 +1,6 @@
 """Importing this module turns moepatch on for verl, configured by the `MOEPATCH_*` variables. See docs/verl.md."""
 
-from moepatch.integrations.verl_hook import turn_on as _turn_on
+from moepatch.integrations.verl.hook import turn_on as _turn_on
 
 __all__: list[str] = []
 

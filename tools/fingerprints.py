@@ -5,7 +5,7 @@
     python tools/fingerprints.py --source checkout/  # a folder, printing each unknown function once
 
 The releases are read, never imported. The exit status is 1 if a target is unknown or missing. To support new code,
-read it, and add its fingerprint to an adapter that does the same in moepatch/hf/adapters/__init__.py. A head
+read it, and add its fingerprint to an adapter that does the same in moepatch/hf/known.py. A head
 or loss function is unknown when it does something with the logits that moepatch/hf/head/flow.py does not follow.
 """
 
@@ -22,9 +22,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from moepatch.hf.adapters import ADAPTERS
 from moepatch.hf.families import FAMILIES, Family, Part
 from moepatch.hf.head.flow import LOSS_FUNCTION, LOSS_MODULE, follow
+from moepatch.hf.known import ADAPTERS
 from moepatch.patching.fingerprint import definitions, fingerprint
 from moepatch.patching.gates import satisfies
 

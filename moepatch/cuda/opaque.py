@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
-import moepatch
+from moepatch import version
 from moepatch.errors import KernelError
 from moepatch.patching.site import site_of
 
@@ -31,7 +31,7 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher
     The launcher takes positional arguments, a tensor first, and runs with that tensor's device current. The op's name
     ends in our version: Inductor's cache outlives an upgrade, and its key leaves out the shapes that `fake` gives.
     """
-    name += "_" + re.sub(r"\W", "_", moepatch.__version__)
+    name += "_" + re.sub(r"\W", "_", version.__version__)
 
     def decorate(launcher: Launcher) -> Launcher:
         @wraps(launcher)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from moepatch.hf import replace
+from moepatch.hf import recognise
 from moepatch.hf.head import forward as head
 from moepatch.patching.changes import owner_of
 from moepatch.patching.patch import Change
@@ -20,7 +20,7 @@ _Captured = MethodType | FunctionType
 
 
 def is_replacement(function: object) -> bool:
-    return replace.is_replacement(function) or owner_of(function) == head.__name__
+    return recognise.is_replacement(function) or owner_of(function) == head.__name__
 
 
 def functions(module: nn.Module) -> list[Callable[..., Any]]:

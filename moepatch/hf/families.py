@@ -1,7 +1,7 @@
 """Which functions of which model families are patched. Adding a family is one row.
 
 A row only names targets. How each behaves on the installed release (its layout, dtypes and return values) is
-decided by recognising its code; see `adapters`.
+decided by recognising its code; see `known`.
 """
 
 from __future__ import annotations

@@ -10,12 +10,12 @@ from torch import nn
 
 from moepatch.errors import OptionError
 from moepatch.hf import captures, lora
-from moepatch.hf.adapters import lists
 from moepatch.hf.adapters.obstacles import mlp_obstacle, stacked_obstacle
 from moepatch.hf.families import FUSE_THE_HEAD
 from moepatch.hf.head.forward import HeadChange, is_served
 from moepatch.hf.head.obstacles import head_obstacle, loss_obstacle
-from moepatch.hf.lora import listed, stacked
+from moepatch.hf.lora import stacked
+from moepatch.hf.v4 import listed_lora, lists
 from moepatch.patching.changes import ForwardChange, MethodChange, owner_of
 from moepatch.patching.manifest import Entry, Manifest
 from moepatch.patching.options import Options
@@ -197,7 +197,7 @@ def _why_declined(module: nn.Module, entry: Entry) -> tuple[str, bool] | None:
         if packed := sorted(str(dtype) for dtype in dtypes if dtype.itemsize == 1 or not dtype.is_floating_point):
             return f"its experts are quantised, and are left alone (weights in {', '.join(packed)})", False
         weights = lists.read(experts)
-        return (weights, weights in listed.EXPECTED) if isinstance(weights, str) else None
+        return (weights, weights in listed_lora.EXPECTED) if isinstance(weights, str) else None
     if group == "experts":
         return stacked_obstacle(module)
     reason = _why_logits_stay(module, entry) if group == "loss" else mlp_obstacle(module) if group == "mlp" else None

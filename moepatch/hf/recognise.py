@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import wrapt
 
-from moepatch.hf.adapters import ADAPTERS, Adapter
 from moepatch.hf.families import NEWEST_TESTED
+from moepatch.patching.bodies import is_redirected
 from moepatch.patching.changes import owner_of
 from moepatch.patching.fingerprint import Fingerprint, definitions, fingerprint
 from moepatch.patching.gates import Refusal
@@ -24,14 +24,14 @@ _DECORATORS = ("transformers.integrations.", "transformers.utils.", "kernels.", 
 
 
 class Recognised(NamedTuple):
-    adapter: Adapter
+    digest: str
     function: FunctionType
     """The function as written, without its decorators."""
     helpers: dict[str, Any]
     """Methods whose work the adapter also takes over, so that a subclass overriding one must not be fused."""
 
 
-def recognise(module: ModuleType, attribute: str) -> Recognised | Refusal:
+def recognise(module: ModuleType, attribute: str, digests: Container[str]) -> Recognised | Refusal:
     name, _, method = attribute.partition(".")
     thing = getattr(module, name, None)
     if thing is None or (method and not hasattr(thing, method)):
@@ -40,7 +40,7 @@ def recognise(module: ModuleType, attribute: str) -> Recognised | Refusal:
     if method and (home is None or thing.__name__ != name or not _may_define(home, module)):
         return Refusal(f"{thing.__module__} has already replaced it", _TAKEN)
     assert home is not None
-    known = _among(ADAPTERS, home, attribute)
+    known = _among(digests, home, attribute)
     if isinstance(known, Refusal):
         return known
     function, digest, methods = known
@@ -49,17 +49,22 @@ def recognise(module: ModuleType, attribute: str) -> Recognised | Refusal:
         if thing._apply_gate.__name__ != "_default_apply_gate":
             return Refusal("its _apply_gate is not one that moepatch knows", _UPGRADE)
         methods.append("_apply_gate")
-    return Recognised(ADAPTERS[digest], function, {helper: getattr(thing, helper) for helper in methods})
+    return Recognised(digest, function, {helper: getattr(thing, helper) for helper in methods})
 
 
 def recognise_method(module: ModuleType, attribute: str, digests: Container[str]) -> dict[str, Any] | Refusal:
-    """For a method that is not in the table of adapters. Returns the methods that it calls, by name."""
+    """For a method of another library. Returns the methods that it calls, by name."""
     name, _, method = attribute.partition(".")
     kind: Any = getattr(module, name, None)
     if not hasattr(kind, method):
         return Refusal("the module no longer defines it", _UPGRADE)
     known = _among(digests, module, attribute)
     return known if isinstance(known, Refusal) else {helper: getattr(kind, helper) for helper in known[2]}
+
+
+def is_replacement(function: object) -> bool:
+    """An original that leads to its replacement counts too. Either has the stock code as its `__wrapped__`."""
+    return owner_of(function) == "moepatch.hf.replace" or is_redirected(function)
 
 
 def function_inside(thing: Any) -> Any:

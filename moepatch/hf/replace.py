@@ -14,9 +14,9 @@ from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
 from moepatch.hf import interception, recompute
+from moepatch.hf.known import ADAPTERS
 from moepatch.hf.lora import stacked
-from moepatch.hf.recognise import Recognised, recognise
-from moepatch.patching.bodies import is_redirected
+from moepatch.hf.recognise import Recognised, is_replacement, recognise
 from moepatch.patching.changes import BodyChange, ForwardChange, owner_of
 from moepatch.patching.gates import Refusal
 from moepatch.patching.patch import Change
@@ -30,7 +30,7 @@ def replace(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
     if method == "gate":
         block = _InsideBlock(module, name)
         return Refusal("on this release it runs inside the experts patch") if block.displacer() else block
-    found = recognise(module, attribute)
+    found = recognise(module, attribute, ADAPTERS)
     if isinstance(found, Refusal):
         return found
     thing = getattr(module, name)
@@ -63,11 +63,6 @@ def replace_param_wrapper(module: ModuleType, helpers: dict[str, Any], site: Sit
     return ForwardChange(module, "ParamWrapper", module.ParamWrapper, "forward", factory)
 
 
-def is_replacement(function: object) -> bool:
-    """An original that leads to its replacement counts too. Either has the stock code as its `__wrapped__`."""
-    return owner_of(function) == __name__ or is_redirected(function)
-
-
 def _functions(helpers: dict[str, Any]) -> list[FunctionType]:
     return [helper for helper in helpers.values() if isinstance(helper, FunctionType)]
 
@@ -82,7 +77,7 @@ def _replacement(
     """
     parameters = inspect.signature(found.function).parameters
     names, defaults = tuple(parameters), tuple(parameter.default for parameter in parameters.values())
-    adapter, helpers = found.adapter, tuple(found.helpers.items())
+    adapter, helpers = ADAPTERS[found.digest], tuple(found.helpers.items())
     code = interception.BypassedCode(site.target, found.function, *_functions(found.helpers))
 
     def fuse(args: tuple[Any, ...], kwargs: dict[str, Any], *extra: Any) -> Any:

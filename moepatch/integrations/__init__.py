@@ -1,1 +1,1 @@
-"""Patches of libraries other than transformers."""
+"""One folder for each trainer that needs code of its own."""

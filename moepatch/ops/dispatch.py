@@ -1,7 +1,7 @@
 """Pick a backend for one call, or record why there is none. `torch.compile` can trace all of it.
 
-A backend is a package with one function per op, taking the site's target and then the op's arguments, and
-`declines(op, tensors, args)`, which gives its reason for refusing a call or `None`.
+A backend is a package whose `backend` module has one function per op, taking the site's target and then the op's
+arguments, and `declines(op, tensors, args)`, which gives its reason for refusing a call or `None`.
 """
 
 from __future__ import annotations
@@ -145,7 +145,9 @@ def _why_unavailable(backend: str) -> str | None:
 @functools.cache
 def _load(backend: str) -> str | None:
     try:
-        _packages[backend] = importlib.import_module("moepatch.npu" if backend == "npu" else "moepatch.cuda")
+        _packages[backend] = importlib.import_module(
+            "moepatch.npu.backend" if backend == "npu" else "moepatch.cuda.backend"
+        )
     except ImportError as error:
         return f"the {backend} backend cannot be imported ({error})"
     return None

@@ -17,8 +17,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from moepatch import api
 from moepatch.errors import OptionError
+from moepatch.patching import state
 
 
 class _Mean(NamedTuple):
@@ -76,7 +76,7 @@ class Averager:
                     continue
                 if id(parameter) not in managed:
                     self._hook(parameter, self._dims_for(parameter))
-                    if getattr(module, "_is_fsdp_managed_module", False) and api._PARALLEL not in vars(module):
+                    if getattr(module, "_is_fsdp_managed_module", False) and state.PARALLEL not in vars(module):
                         continue  # an FSDP2 module around the model may hold it
                 inside = inside or f"{prefix}.{name}".lstrip(".")
         if outside and inside:

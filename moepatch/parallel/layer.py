@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from moepatch import api
 from moepatch.errors import OptionError
 from moepatch.hf import interception, recompute
 from moepatch.ops.dispatch import _BACKEND_OF_DEVICE, product_dtype
@@ -21,6 +20,7 @@ from moepatch.parallel.modules import NO_ADAPTERS, Found, is_adapter
 from moepatch.parallel.plan import Dispatcher
 from moepatch.parallel.sharding import Layout, local_weights
 from moepatch.parallel.share import Share
+from moepatch.patching import state
 from moepatch.patching.options import Options
 from moepatch.patching.site import Site, site_of
 from moepatch.patching.status import Sharded
@@ -85,10 +85,10 @@ class ParallelForward:
 
     def _site(self, x: Tensor) -> Site:
         """The backend is that of `apply()`, except that plain PyTorch stands in for the original code."""
-        options, site = api._manifest.options or self._unapplied, site_of(self._target)
+        options, site = state.manifest.options or self._unapplied, site_of(self._target)
         backend = _BACKEND_OF_DEVICE.get(x.device.type, "reference") if options.backend == "auto" else options.backend
         site.backend, site.strict = "reference" if options.why_off("experts") else backend, options.strict
-        site.on_news, site.snapshot, site.stand_in = api._publish, api._manifest.snapshot, "slower code"
+        site.on_news, site.snapshot, site.stand_in = state.publish, state.manifest.snapshot, "slower code"
         return site
 
     def describe(self, name: str | None = None) -> Sharded:
@@ -102,7 +102,7 @@ class ParallelForward:
 def refuse_adapters(block: nn.Module, args: object) -> None:
     """A hook of the experts' parent. PEFT would fail before their forward, with an error that names no cause."""
     for child in block.children():
-        if is_adapter(child) and any(api._PARALLEL in vars(inner) for inner in child.modules()):
+        if is_adapter(child) and any(state.PARALLEL in vars(inner) for inner in child.modules()):
             raise OptionError(f"{type(child).__name__} wraps expert-parallel experts, and {NO_ADAPTERS}")
 
 

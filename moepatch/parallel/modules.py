@@ -15,10 +15,11 @@ from torch.nn.utils import parametrize
 from moepatch import ops
 from moepatch.errors import OptionError
 from moepatch.hf import captures
-from moepatch.hf.adapters import ADAPTERS, Adapter, experts
+from moepatch.hf.adapters import experts
 from moepatch.hf.adapters.obstacles import stacked_obstacle
-from moepatch.hf.recognise import recognise
-from moepatch.hf.replace import is_replacement
+from moepatch.hf.known import ADAPTERS, Adapter
+from moepatch.hf.recognise import is_replacement, recognise
+from moepatch.hf.v4 import stacked
 from moepatch.patching.fingerprint import definitions, fingerprint
 from moepatch.patching.gates import Refusal
 
@@ -55,8 +56,8 @@ class Form(NamedTuple):
 _FORMS: dict[Adapter, Form] = {
     experts.stacked: Form(),
     experts.gpt_oss: Form(transposed=True, gpt_oss=True),
-    experts.gpt_oss_v4: Form(transposed=True, gpt_oss=True, dense_scores=True),
-    experts.qwen3_vl_v4: Form(transposed=True, dense_scores=True, ids_last=True),
+    stacked.gpt_oss_experts: Form(transposed=True, gpt_oss=True, dense_scores=True),
+    stacked.qwen3_vl_experts: Form(transposed=True, dense_scores=True, ids_last=True),
 }
 
 
@@ -126,10 +127,10 @@ def _form_of_class(kind: type) -> Form | str:
     home, attribute = sys.modules[owner.__module__], f"{owner.__name__}.forward"
     if is_replacement(owner.forward):  # recognised when it was patched
         adapter = ADAPTERS[fingerprint(definitions(inspect.getsource(home)), attribute).digest]
-    elif isinstance(recognised := recognise(home, attribute), Refusal):
+    elif isinstance(recognised := recognise(home, attribute, ADAPTERS), Refusal):
         return f"moepatch cannot stand in for {owner.__module__}.{attribute}, because {recognised.reason}"
     else:
-        adapter = recognised.adapter
+        adapter = ADAPTERS[recognised.digest]
     if getattr(kind, "_apply_gate", None) is not getattr(owner, "_apply_gate", None):
         return "its _apply_gate has been overridden"
     return _FORMS.get(adapter, "it is not a module of stacked experts")

@@ -11,12 +11,12 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from moepatch import api
 from moepatch.errors import OptionError
 from moepatch.parallel import mc2, modules, sharding
 from moepatch.parallel.averaging import Averager
 from moepatch.parallel.layer import ParallelForward, refuse_adapters
 from moepatch.parallel.plan import Plan
+from moepatch.patching import state
 from moepatch.patching.options import resolve
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -54,11 +54,11 @@ def expert_parallelize(model: Model, mesh: DeviceMesh, plan: Plan | None = None)
         sharding.shard(one, meshes[layout])
         forward = ParallelForward(one, index, layout, experts_mesh, plan.dispatcher, averager, unapplied)
         # Under a second name too, by which `status` finds it when someone has wrapped the forward.
-        vars(one.module).update({"forward": forward, api._PARALLEL: forward})
-        api._parallel[forward] = None
+        vars(one.module).update({"forward": forward, state.PARALLEL: forward})
+        state.parallel[forward] = None
         if one.name:
             model.get_submodule(one.name.rpartition(".")[0]).register_forward_pre_hook(refuse_adapters)
-    api._publish()
+    state.publish()
     return model
 
 
@@ -83,7 +83,7 @@ def _refuse_parallel(model: nn.Module) -> None:
 
 def _how_parallel(module: nn.Module) -> str | None:
     parameters = list(module.parameters(recurse=False))
-    if api._PARALLEL in vars(module):
+    if state.PARALLEL in vars(module):
         return "has been through expert_parallelize"
     if isinstance(module, FSDPModule) or getattr(module, "_is_fsdp_managed_module", False):
         return "is sharded by FSDP. Call expert_parallelize first, and then FSDP2's fully_shard."

@@ -50,6 +50,6 @@ class Share(NamedTuple):
         """Whether rows like x may go through Triton kernels."""
         if self.intercepted or self.site.backend != "triton" or _why_unavailable("triton"):
             return False
-        from moepatch import cuda
+        from moepatch.cuda.limits import declines
 
-        return cuda.declines("combine", [x], ()) is None
+        return declines("combine", [x], ()) is None

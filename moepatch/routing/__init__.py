@@ -6,8 +6,9 @@ Each tool is attached to one model, works with or without `moepatch.apply()`, an
 from moepatch.routing.callback import LoadCallback
 from moepatch.routing.config import RoutingConfig
 from moepatch.routing.controls import Controls, configure
+from moepatch.routing.load import Load
 from moepatch.routing.monitor import LoadMonitor
-from moepatch.routing.report import Load, LoadReport
+from moepatch.routing.report import LoadReport
 from moepatch.routing.tape import Recording, Replay, record, replay
 
 __all__ = [

@@ -11,7 +11,7 @@ from moepatch.errors import MoepatchError, OptionError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from moepatch.routing.report import Load
+    from moepatch.routing.load import Load
 
 NEEDS_MATPLOTLIB = "the heatmap needs matplotlib: pip install 'moepatch[plots]'"
 _VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from moepatch import ops
 from moepatch.hf import interception, recompute
-from moepatch.hf.adapters import ADAPTERS, blocks
-from moepatch.hf.adapters.routers import route_plainly
-from moepatch.hf.replace import is_replacement
+from moepatch.hf.known import ADAPTERS
+from moepatch.hf.recognise import is_replacement
+from moepatch.hf.v4 import blocks
 from moepatch.patching.changes import owner_of
 from moepatch.patching.fingerprint import definitions, fingerprint
 from moepatch.patching.site import site_of
@@ -59,7 +59,7 @@ class InlineBlock:
 
     def _choose(self, logits: Tensor, dtype: torch.dtype, fused: bool) -> tuple[Tensor, Tensor]:
         site, choice = site_of(f"{self._target}.gate"), (logits, self._layer.top_k, self._layer.renormalize, dtype)
-        return (ops.route(site, *choice) if fused and site.enabled else None) or route_plainly(*choice)
+        return (ops.route(site, *choice) if fused and site.enabled else None) or blocks.route_plainly(*choice)
 
 
 @functools.lru_cache(maxsize=64)

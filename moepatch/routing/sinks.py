@@ -10,16 +10,26 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from moepatch.errors import MoepatchWarning, OptionError
 from moepatch.routing import heatmap, ranks
 
 if TYPE_CHECKING:
-    from moepatch.routing.report import LoadReport
+    from matplotlib.figure import Figure
 
 
-def write(report: LoadReport, sinks: Sequence[Any], step: int, prefix: str, *, step_key: str | None = None) -> None:
+class Report(Protocol):
+    """What is written of a `LoadReport`."""
+
+    def scalars(self, *, prefix: str, per_layer: bool) -> dict[str, float]: ...
+
+    def heatmap(self, title: str) -> Figure: ...
+
+    def to_dict(self) -> dict[str, Any]: ...
+
+
+def write(report: Report, sinks: Sequence[Any], step: int, prefix: str, *, step_key: str | None = None) -> None:
     """With `step_key`, Weights & Biases gets the step as a value, and counts its rows itself."""
     if not isinstance(step, numbers.Integral) or step < 0:
         raise OptionError(f"step must be a whole number, 0 or more, not {step!r}")
@@ -59,7 +69,7 @@ def kind_of(sink: Any) -> str:
     raise OptionError(f"cannot log to {sink!r}; pass a Weights & Biases run, a SummaryWriter or a folder")
 
 
-def _picture(report: LoadReport, title: str) -> bytes | None:
+def _picture(report: Report, title: str) -> bytes | None:
     if not heatmap.available():  # no reason to stop a training job
         warnings.warn(
             f"moepatch: only the numbers are logged; {heatmap.NEEDS_MATPLOTLIB}", MoepatchWarning, stacklevel=2
@@ -77,7 +87,7 @@ def _pixels(png: bytes) -> Any:
     return numpy.array(Image.open(io.BytesIO(png)).convert("RGB"))
 
 
-def _to_files(folder: Path, stem: str, report: LoadReport, step: int, png: bytes | None) -> None:
+def _to_files(folder: Path, stem: str, report: Report, step: int, png: bytes | None) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{stem}.json").write_text(json.dumps({**report.to_dict(), "step": step}) + "\n", encoding="utf-8")

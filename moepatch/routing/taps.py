@@ -11,8 +11,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from moepatch import api
-from moepatch.hf.adapters import dense_scores
+from moepatch.hf.v4 import dense_scores
+from moepatch.patching import state
 from moepatch.patching.gates import satisfies
 from moepatch.routing import hooks
 from moepatch.routing.inline import InlineBlock, RunExperts
@@ -182,7 +182,7 @@ def _is_ids(value: object) -> bool:
 
 def _exchanges_tokens(experts: nn.Module) -> bool:
     """Whether one of `moepatch.parallel`'s own dispatchers runs them, which all take -1 for no expert."""
-    return isinstance(getattr(vars(experts).get(api._PARALLEL), "_dispatcher", None), str)
+    return isinstance(getattr(vars(experts).get(state.PARALLEL), "_dispatcher", None), str)
 
 
 def _scale_gradient(tensor: Tensor, scale: float) -> Tensor:

@@ -5,7 +5,8 @@ import pytest
 import torch
 import transformers
 
-from moepatch import cuda, ops
+from moepatch import ops
+from moepatch.cuda import backend as cuda
 from moepatch.measure import machine, models, parity
 from moepatch.measure.presets import PRESETS
 from moepatch.measure.sources import locate

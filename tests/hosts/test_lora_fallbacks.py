@@ -10,7 +10,7 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 import moepatch
 from moepatch.hf import recognise
-from moepatch.hf.lora import listed
+from moepatch.hf.v4 import listed_lora
 from tests.hosts.harness import STACKED, assert_same, patches, step, unreached
 from tests.hosts.lora import (
     BACKEND,
@@ -366,8 +366,8 @@ def test_a_mixed_batch_on_listed_experts_goes_to_peft():
 def test_an_unknown_release_of_peft_on_listed_experts(monkeypatch, request):
     model = adapted()
     stock = results(model)
-    listed._recognise.cache_clear()
-    request.addfinalizer(listed._recognise.cache_clear)
+    listed_lora._recognise.cache_clear()
+    request.addfinalizer(listed_lora._recognise.cache_clear)
     edit_pefts_source(monkeypatch, "    torch_result_dtype = result.dtype")
     apply()
     assert lora_patch("Linear")["state"] == "skipped"

@@ -14,7 +14,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from moepatch import cuda, ops
+from moepatch import ops
+from moepatch.cuda import backend as cuda
 from moepatch.cuda import device
 
 BF16 = torch.bfloat16

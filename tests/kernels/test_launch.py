@@ -11,7 +11,8 @@ pytestmark = pytest.mark.slow
 PRELUDE = """
 import errno, sys
 from triton.runtime.cache import FileCacheManager
-from moepatch import KernelError, cuda
+from moepatch import KernelError
+from moepatch.cuda import backend as cuda
 from tests.kernels import cross_build
 
 cross_build.pretend(90, cross_build.describe)

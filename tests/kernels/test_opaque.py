@@ -40,7 +40,7 @@ def test_saved_tensors_that_come_back_from_a_flat_buffer(ranks):
 def test_inductors_cache_from_a_release_that_saved_other_shapes(tmp_path):
     older = """
 import moepatch
-moepatch.__version__ = "0.0.1"
+moepatch.version.__version__ = "0.0.1"
 from moepatch.cuda.experts import passes, sort
 usual = sort.empty_order
 def empty_order(ids, experts):

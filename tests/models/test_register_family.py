@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import moepatch
-from moepatch import api
 from moepatch.hf import patches
 from moepatch.hf.families import FAMILIES, NEWEST_TESTED
 from moepatch.measure.parity import compare_step
+from moepatch.patching import state
 from moepatch.patching.manifest import Manifest
 from tests.machine import DEVICE, GPU, ROOT, succeed
 from tests.models.checks import assert_fused, assert_parity, assert_same, calls, take_gradients, train_step
@@ -26,7 +26,7 @@ FAMILY = {family.name: family for family in FAMILIES}
 @pytest.fixture(autouse=True)
 def own_manifest(monkeypatch):
     """A registration lasts for the process, and would show in the status of every later test."""
-    monkeypatch.setattr(api, "_manifest", Manifest(patches.built_in()))
+    monkeypatch.setattr(state, "manifest", Manifest(patches.built_in()))
     yield
     moepatch.revert()
 

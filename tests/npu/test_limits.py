@@ -5,7 +5,7 @@ import torch
 
 import moepatch
 from moepatch import ops
-from moepatch.npu import declines
+from moepatch.npu.limits import declines
 from moepatch.ops import RopeStyle
 from tests.kernels.harness import randn
 from tests.npu.harness import layer_of, new_site

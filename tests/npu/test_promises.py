@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moepatch import npu, ops
+from moepatch import ops
+from moepatch.npu import backend as npu
 from moepatch.ops.modes import LetsKernelsRun
 from tests.kernels.harness import randn
 from tests.npu.harness import LAYOUTS, assert_same_bits, layer_of

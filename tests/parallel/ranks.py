@@ -30,7 +30,7 @@ _SLOW_IMPORTS = [
     "torch.distributed.checkpoint.state_dict",
     "torch._dynamo",
     "peft",
-    "moepatch.cuda",
+    "moepatch.cuda.backend",
     *[family.module for family in FAMILIES if family.name in ("qwen3_moe", "qwen3_vl_moe", "gpt_oss")],
 ]
 _worlds = {}

@@ -26,7 +26,7 @@ def worker(path, degree, optimizer="SGD", model=None, model_type="language_model
     from verl.workers.utils.losses import sft_loss
 
     import moepatch
-    from moepatch.integrations import verl_hook
+    from moepatch.integrations.verl import hook as verl_hook
 
     os.environ["MOEPATCH_EXPERT_PARALLEL"] = str(degree)
     verl_hook.turn_on() if hook else moepatch.revert()

@@ -142,7 +142,7 @@ def test_critics(models):
 @in_verl(2)
 def test_ray_workers_are_told():
     importlib.import_module(ENGINE)
-    importlib.import_module("moepatch.integrations.verl_hook").turn_on()
+    importlib.import_module("moepatch.integrations.verl.hook").turn_on()
     runtime_environment = importlib.import_module("verl.trainer.constants_ppo").get_ppo_ray_runtime_env
     os.environ["MOEPATCH_STRICT"] = "1"
     assert "MOEPATCH_STRICT" not in runtime_environment()["env_vars"]

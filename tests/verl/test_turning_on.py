@@ -26,12 +26,12 @@ def test_the_hook_imports_neither_torch_nor_verl_and_reads_the_variables():
     ("value", "on"), [(None, False), ("", False), ("0", False), ("False", False), ("1", True), (' "True"\r', True)]
 )
 def test_the_plugin_waits_to_be_asked(value, on):
-    assert environment_after("import moepatch.integrations.verl_plugin", MOEPATCH_VERL=value)["applied"] == on
+    assert environment_after("import moepatch.integrations.verl.plugin", MOEPATCH_VERL=value)["applied"] == on
 
 
 @pytest.mark.parametrize(("degree", "on"), [("1", False), ("2", True)])
 def test_expert_parallelism_alone_turns_the_plugin_on(degree, on):
-    found = environment_after("import moepatch.integrations.verl_plugin", MOEPATCH_EXPERT_PARALLEL=degree)
+    found = environment_after("import moepatch.integrations.verl.plugin", MOEPATCH_EXPERT_PARALLEL=degree)
     assert found["applied"] == on
 
 

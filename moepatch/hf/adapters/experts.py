@@ -14,7 +14,6 @@ from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
 from moepatch.hf import recompute
-from moepatch.hf.adapters import dense_scores
 from moepatch.hf.adapters.obstacles import backend_name, backend_obstacle, chosen_backend, mlp_obstacle
 from moepatch.hf.lora.stacked import Handover, adapters_of, note_merged
 from moepatch.ops.dispatch import product_dtype
@@ -33,25 +32,10 @@ def stacked(
 def gpt_oss(
     site: Site, module: Any, x: Tensor, ids: Tensor, scores: Tensor, lora: Handover | None = None
 ) -> Tensor | None:
-    return None if _declines(site, module) else _run(site, module, x, ids, scores, _gpt_oss_weights(module), lora)
+    return None if _declines(site, module) else _run(site, module, x, ids, scores, gpt_oss_weights(module), lora)
 
 
-def gpt_oss_v4(
-    site: Site, module: Any, x: Tensor, ids: Tensor, dense: Tensor, lora: Handover | None = None
-) -> Tensor | None:
-    return _run_dense(site, module, x, ids, dense, _gpt_oss_weights(module), lora)
-
-
-def qwen3_vl_v4(
-    site: Site, module: Any, x: Tensor, dense: Tensor, ids: Tensor, lora: Handover | None = None
-) -> Tensor | None:
-    if recompute.declines(site, mlp_obstacle(module)):
-        return None
-    weights = ops.ExpertWeights(module.gate_up_proj, module.down_proj, transposed=True)
-    return _run_dense(site, module, x, ids, dense, weights, lora)
-
-
-def _gpt_oss_weights(module: Any) -> ops.ExpertWeights:
+def gpt_oss_weights(module: Any) -> ops.ExpertWeights:
     tensors = (module.gate_up_proj, module.down_proj, module.gate_up_proj_bias, module.down_proj_bias)
     return ops.ExpertWeights(*tensors, transposed=True, interleaved=True, clamp=ops.Clamp(module.alpha, module.limit))
 
@@ -76,24 +60,10 @@ def _run(
     for flag, value in flags.items():
         if module.__dict__.get(flag, value) != value:
             return ops.decline(site, f"the module's {flag} is not {value}")
-    return _fuse(site, module, x, ids, scores, weights, lora)
+    return fuse(site, module, x, ids, scores, weights, lora)
 
 
-def _run_dense(
-    site: Site, module: Any, x: Tensor, ids: Tensor, dense: Tensor, weights: ops.ExpertWeights, lora: Handover | None
-) -> Tensor | None:
-    """transformers 4 passes x as [B, S, H], and the scores as [T, E]."""
-    if ids is None or dense.shape[1] != module.num_experts:
-        return ops.decline(site, "the scores do not cover all experts (transformers 4's expert parallelism?)")
-    if not module.training and not dense_scores.only_chosen(module, dense, ids):
-        return ops.decline(
-            site, "the scores were edited, and in eval mode they also weigh experts that were not chosen"
-        )
-    out = _fuse(site, module, x.reshape(-1, x.shape[-1]), ids, dense.gather(1, ids), weights, lora)
-    return None if out is None else out.unflatten(0, (x.shape[0], -1))
-
-
-def _fuse(
+def fuse(
     site: Site, module: Any, x: Tensor, ids: Tensor, scores: Tensor, weights: ops.ExpertWeights, lora: Handover | None
 ) -> Tensor | None:
     if "parametrizations" in module._modules:

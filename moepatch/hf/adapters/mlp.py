@@ -11,6 +11,9 @@ from moepatch.hf import recompute
 from moepatch.hf.adapters.obstacles import mlp_obstacle
 from moepatch.patching.site import Site
 
+FINGERPRINTS = "3171fa0cb6 4ad50b11df d8c7a67bff"
+"""Here, because the experts of a list are recognised by them too."""
+
 
 def gated(site: Site, module: Any, x: Tensor) -> Tensor | None:
     if recompute.declines(site, mlp_obstacle(module)):

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moepatch import ops
-from moepatch.hf.adapters import dense_scores
 from moepatch.patching.site import Site
 
 Routed = tuple[Tensor, Tensor, Tensor]
@@ -38,14 +37,6 @@ def gpt_oss(site: Site, module: Any, x: Tensor) -> Routed | None:
     return None if routed is None else (logits, *routed)
 
 
-def gpt_oss_v4(site: Site, module: Any, x: Tensor) -> tuple[Tensor, Tensor] | None:
-    routed = gpt_oss(site, module, x.reshape(-1, module.hidden_dim))
-    if routed is None:
-        return None
-    logits, scores, ids = routed
-    return dense_scores.spread(logits, ids, scores, module), ids
-
-
 def granite(site: Site, module: Any, x: Tensor) -> Routed | None:
     logits = F.linear(x, module.weight).float()
     routed = ops.route(site, logits, module.top_k, True, x.dtype)
@@ -55,18 +46,3 @@ def granite(site: Site, module: Any, x: Tensor) -> Routed | None:
 def granite_ids_first(site: Site, module: Any, x: Tensor) -> Routed | None:
     routed = granite(site, module, x)
     return None if routed is None else routed[::-1]
-
-
-def qwen3_vl_block_v4(site: Site, block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    """On 4.57 the block routes, and hands [T, E] scores to an experts module."""
-    logits = block.gate(hidden.reshape(-1, block.hidden_size))
-    choice = logits, block.top_k, True, logits.dtype
-    scores, ids = ops.route(site, *choice) or route_plainly(*choice)
-    dense = dense_scores.spread(logits, ids, scores)
-    return block.experts(hidden.reshape(hidden.shape[0], -1, block.hidden_size), dense, ids), logits
-
-
-def route_plainly(logits: Tensor, k: int, renormalize: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Stock's arithmetic, for a block whose `gate` has run already: the original code would call it a second time."""
-    scores, ids = logits.softmax(1, dtype=torch.float32).topk(k)
-    return (scores / scores.sum(1, keepdim=True) if renormalize else scores).to(dtype), ids

@@ -23,6 +23,7 @@ from moepatch import ops
 from moepatch.hf import interception, lora, recompute
 from moepatch.hf.lora import counts
 from moepatch.hf.lora.factors import factors_obstacle
+from moepatch.hf.recognise import is_replacement
 from moepatch.ops.scalars import as_float, not_a_number
 from moepatch.patching.changes import owner_of
 from moepatch.patching.site import Fallback, Site, site_of
@@ -172,15 +173,11 @@ def _in_effect(wrapper: Any) -> list[str]:
 @torch.compiler.assume_constant_result
 def _why_not_ours(forward: Any) -> str | None:
     """Any other forward would refuse the keyword, or run without the adapter."""
-    from moepatch.hf.replace import is_replacement
-
     return None if is_replacement(forward) else f"the forward that it wraps, from {owner_of(forward)}, is not patched"
 
 
 @torch.compiler.assume_constant_result
 def _why_wrapper_is_not_ours() -> str | None:
-    from moepatch.hf.replace import is_replacement
-
     forward = sys.modules[lora.MODULE].ParamWrapper.forward
     if is_replacement(forward):
         return None

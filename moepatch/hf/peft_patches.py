@@ -19,9 +19,10 @@ def _hand_factors_down(module: ModuleType, attribute: str, site: Site) -> Change
 
 
 def _read_linears(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
-    from moepatch.hf.lora import known, listed
+    from moepatch.hf.lora import known
+    from moepatch.hf.v4 import listed_lora
 
-    return known.linear(module) or listed.Permit(module)
+    return known.linear(module) or listed_lora.Permit(module)
 
 
 PATCHES = PatchSet(

@@ -1,6 +1,6 @@
 """Adapters on transformers 4's lists of experts: PEFT's `target_modules`, with one `lora.Linear` per projection.
 
-Every call reads several hundred of them, so this file, like `adapters.lists`, reads instance dictionaries.
+Every call reads several hundred of them, so this file, like `lists`, reads instance dictionaries.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from moepatch import ops
 from moepatch.hf import lora
+from moepatch.hf.lora import known
 from moepatch.hf.lora.factors import factors_obstacle
 from moepatch.ops.scalars import as_float, not_a_number
 from moepatch.patching.changes import owner_of
@@ -157,7 +158,5 @@ def _unrecognised(forward: Any) -> str | None:
 @functools.lru_cache(maxsize=8, typed=True)
 def _recognise(forward: Any) -> str | None:
     """Kept for each `forward`, because another library can replace it after the patch was made."""
-    from moepatch.hf.lora import known
-
     refusal = known.linear(sys.modules[lora.MODULE])
     return refusal and f"an adapter's Linear cannot be fused: {refusal.reason}"

@@ -18,7 +18,8 @@ import wrapt
 
 from moepatch import api
 from moepatch.hf import takeover
-from moepatch.integrations import verl_head, verl_parallel, verl_routing
+from moepatch.integrations.verl import head, parallel, routing
+from moepatch.patching import state
 from moepatch.patching.changes import BodyChange, MethodChange
 from moepatch.patching.gates import Refusal
 from moepatch.patching.patch import Change, Patch, PatchSet
@@ -34,8 +35,8 @@ _logged: set[tuple[int, str]] = set()
 def turn_on() -> None:
     _log.setLevel(logging.INFO)  # verl leaves the root logger at WARNING
     takeover.OUTRANKED.add(_NPU_PATCHES)
-    for patches in (_PATCHES, verl_head.PATCHES, verl_routing.PATCHES, verl_parallel.PATCHES):
-        api._manifest.add(patches)
+    for patches in (_PATCHES, head.PATCHES, routing.PATCHES, parallel.PATCHES):
+        state.manifest.add(patches)
     _go_on_top()  # for a program that has called apply() already
     api.apply()
     # Before 0.9, verl's NPU patches are a side effect of that import.
@@ -44,8 +45,8 @@ def turn_on() -> None:
 
 def _go_on_top(**_: Any) -> None:
     """Take every patch off and put it on again, over whatever verl has overwritten since."""
-    with api._manifest.lock:
-        if options := api._manifest.options:
+    with state.manifest.lock:
+        if options := state.manifest.options:
             api._configure(options._replace(enable=frozenset(), disable=frozenset({"all"})), quiet=True)
             api._configure(options)
 
@@ -74,7 +75,7 @@ def _report(model: Any, **settings: Any) -> None:
     attached = api.attach(model)
     status, unreached = attached.to_dict(), attached._unreached or []
     environment, homes = status["environment"], tuple({f"{type(module).__module__}." for module in model.modules()})
-    reached = reach.groups(model, api._manifest, unreached)
+    reached = reach.groups(model, state.manifest, unreached)
     active = [group for group in environment["groups"] if group in reached]
     missed = {f"{m.type} ({m.reason})" for m in unreached if not m.expected}
     missed |= {

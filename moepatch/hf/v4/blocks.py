@@ -10,9 +10,8 @@ from torch import Tensor
 
 from moepatch import ops
 from moepatch.hf import recompute
-from moepatch.hf.adapters import idle, lists
-from moepatch.hf.adapters.routers import route_plainly
-from moepatch.hf.lora import counts, listed
+from moepatch.hf.lora import counts
+from moepatch.hf.v4 import idle, listed_lora, lists
 from moepatch.ops.dispatch import product_dtype
 from moepatch.ops.saving import is_fsdp_managed
 from moepatch.patching.site import Site, site_of
@@ -50,6 +49,12 @@ class Block:
         return out + torch.sigmoid(block.shared_expert_gate(x)) * shared
 
 
+def route_plainly(logits: Tensor, k: int, renormalize: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Stock's arithmetic, for a block whose `gate` has run already: the original code would call it a second time."""
+    scores, ids = logits.softmax(1, dtype=torch.float32).topk(k)
+    return (scores / scores.sum(1, keepdim=True) if renormalize else scores).to(dtype), ids
+
+
 def routed_elsewhere(site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor | None:
     every = idle.in_distributed_job()
     out = _fuse(site, block, x, ids, scores, every)
@@ -60,22 +65,22 @@ def _fuse(site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor, every:
     """With `every`, an idle expert gets a zero gradient, and else none."""
     weights = lists.read(block.experts)
     if not isinstance(weights, str) and weights.factors is not None:
-        weights = listed.stack_obstacle(weights.factors, x) or weights
+        weights = listed_lora.stack_obstacle(weights.factors, x) or weights
     reason = weights if isinstance(weights, str) else None
-    declined = recompute.declines(site, reason, expected=reason in listed.EXPECTED)
+    declined = recompute.declines(site, reason, expected=reason in listed_lora.EXPECTED)
     if reason and not declined:  # a recomputation, whose forward ran before there were hooks
         weights = lists.read(block.experts, despite_hooks=True)
     if declined or isinstance(weights, str):
-        if listed.SITE.enabled and lists.has_adapters(block.experts):
-            counts.left_to_peft(listed.SITE, reason or counts.EXPERTS_DECLINED, expected=True)
+        if listed_lora.SITE.enabled and lists.has_adapters(block.experts):
+            counts.left_to_peft(listed_lora.SITE, reason or counts.EXPERTS_DECLINED, expected=True)
         return None
     matrices, factors = _lent(block, weights, x, None if every else ids) if torch.is_grad_enabled() else weights
     if factors is None:
         return ops.listed_experts(site, x, ids, scores, matrices)
-    out = ops.listed_experts(site, x, ids, scores, matrices, listed.stack(factors))
+    out = ops.listed_experts(site, x, ids, scores, matrices, listed_lora.stack(factors))
     if out is not None:
-        return counts.fused(listed.SITE, out)
-    counts.left_to_peft(listed.SITE, counts.EXPERTS_DECLINED, expected=True)
+        return counts.fused(listed_lora.SITE, out)
+    counts.left_to_peft(listed_lora.SITE, counts.EXPERTS_DECLINED, expected=True)
     return None
 
 

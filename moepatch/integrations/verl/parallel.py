@@ -1,6 +1,6 @@
 """Expert parallelism in verl's FSDP2 engine, turned on by MOEPATCH_EXPERT_PARALLEL.
 
-Like the hook, this imports nothing of verl or torch. The work is in `verl_parallel_engine`.
+Like the hook, this imports nothing of verl or torch. The work is in `parallel_engine`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from moepatch.errors import OptionError
-from moepatch.integrations.verl_around import patch_around
+from moepatch.integrations.verl.around import patch_around
 from moepatch.patching.gates import satisfies
 from moepatch.patching.options import EXPERT_PARALLEL, expert_parallel_degree, resolve
 from moepatch.patching.patch import PatchSet
@@ -72,7 +72,7 @@ def _wrap_model(original: Callable[..., Any], engine: Any, module: Any) -> Any:
 def _apply_fsdp2(original: Callable[..., Any], model: Any, fsdp_kwargs: dict[str, Any], **rest: Any) -> Any:
     """verl has taken the full state dict by now, and loads it into the shards afterwards."""
     if model in _awaiting:
-        from moepatch.integrations.verl_parallel_engine import split
+        from moepatch.integrations.verl.parallel_engine import split
 
         _awaiting.remove(model)
         try:
@@ -99,7 +99,7 @@ def _in_host_layout(model_attribute: str) -> Callable[..., Any]:
         model = getattr(owner, model_attribute)
         if model is None or model not in _host_meshes:
             return original(owner, *args, **kwargs)
-        from moepatch.integrations.verl_parallel_engine import host_layout
+        from moepatch.integrations.verl.parallel_engine import host_layout
 
         with host_layout(model, owner.optimizer, _host_meshes[model]):
             return original(owner, *args, **kwargs)

@@ -13,9 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from moepatch import api
 from moepatch.errors import OptionError
 from moepatch.parallel import expert_parallelize
+from moepatch.patching import state
 
 
 def split(model: nn.Module, degree: int, fsdp_kwargs: dict[str, Any]) -> str:
@@ -36,7 +36,7 @@ def split(model: nn.Module, degree: int, fsdp_kwargs: dict[str, Any]) -> str:
     }
     for module in _parallel_modules(model):
         fully_shard(module, **options)
-    first, *others = api._sharded(model)
+    first, *others = state.sharded(model)
     return f"{1 + len(others)} layers of {first.experts} experts on {degree} ranks, FSDP over {shards // degree}"
 
 
@@ -47,7 +47,7 @@ def _even_axis(parameter: Any, parts: int) -> Shard:
 
 
 def _parallel_modules(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if api._PARALLEL in vars(module)]
+    return [module for module in model.modules() if state.PARALLEL in vars(module)]
 
 
 @contextlib.contextmanager

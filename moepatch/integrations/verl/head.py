@@ -12,7 +12,7 @@ _ENGINE = "verl.workers.engine.fsdp.transformer_impl"
 
 
 def _patch_engine(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
-    from moepatch.integrations.verl_log_probs import patch_engine
+    from moepatch.integrations.verl.log_probs import patch_engine
 
     return patch_engine(module, attribute, site)
 

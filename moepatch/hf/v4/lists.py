@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from moepatch.hf import interception
 from moepatch.hf.adapters import mlp
 from moepatch.hf.adapters.obstacles import mlp_obstacle
-from moepatch.hf.lora import listed
+from moepatch.hf.recognise import is_replacement
+from moepatch.hf.v4 import listed_lora
 from moepatch.patching.changes import owner_of
 from moepatch.patching.fingerprint import definitions, fingerprint
 
@@ -30,7 +31,7 @@ _CAUSES = "(sharded, offloaded or partitioned by ZeRO-3?)"
 class Weights(NamedTuple):
     matrices: list[Tensor]
     """Gate, up and down of each expert in turn."""
-    factors: list[listed.Factors | None] | None
+    factors: list[listed_lora.Factors | None] | None
     """The LoRA adapter of each matrix. `None` if no adapter is in effect."""
 
 
@@ -48,7 +49,7 @@ def read(experts: nn.ModuleList, *, despite_hooks: bool = False) -> Weights | st
         return "the experts' class has a __call__ of its own"
     known_activation = type(first.act_fn)
     matrices: list[Tensor] = []
-    factors: list[listed.Factors | None] = []
+    factors: list[listed_lora.Factors | None] = []
     wrapper_kind = None
     for expert in experts:
         state = expert.__dict__
@@ -64,12 +65,12 @@ def read(experts: nn.ModuleList, *, despite_hooks: bool = False) -> Weights | st
             if type(linear) is not linear_kind:
                 if type(linear) is not wrapper_kind:
                     wrapper_kind = type(linear)
-                    if not listed.is_wrapper(wrapper_kind):
+                    if not listed_lora.is_wrapper(wrapper_kind):
                         return _not_a_linear(linear)
-                    if reason := listed.class_obstacle(wrapper_kind):
+                    if reason := listed_lora.class_obstacle(wrapper_kind):
                         return reason
                 state = linear.__dict__
-                found = listed.read(linear, state, is_intercepted)
+                found = listed_lora.read(linear, state, is_intercepted)
                 if isinstance(found, str):
                     return found
                 linear, adapter = state["_modules"]["base_layer"], found
@@ -90,7 +91,7 @@ def _never(module: nn.Module, state: dict[str, Any]) -> bool:
 
 
 def has_adapters(experts: nn.ModuleList) -> bool:
-    return any(listed.is_wrapper(type(child)) for expert in experts for child in expert._modules.values())
+    return any(listed_lora.is_wrapper(type(child)) for expert in experts for child in expert._modules.values())
 
 
 def _not_a_linear(module: object) -> str:
@@ -105,9 +106,6 @@ def _forward_obstacle(forward: Callable[..., Any]) -> str | None:
 @functools.lru_cache(maxsize=64, typed=True)
 def _recognise(forward: Any) -> str | None:
     """The block was recognised when it was patched, but the class of its experts is known only now."""
-    from moepatch.hf.adapters import ADAPTERS
-    from moepatch.hf.replace import is_replacement
-
     if is_replacement(forward):
         forward = forward.__wrapped__
     try:
@@ -116,6 +114,6 @@ def _recognise(forward: Any) -> str | None:
     except (AttributeError, KeyError, OSError, SyntaxError, TypeError):
         digest = ""
     # A wrapt proxy shows the code of the function inside it.
-    if (digest == _MIXTRAL_EXPERT or ADAPTERS.get(digest) is mlp.gated) and not hasattr(forward, "__wrapped__"):
+    if digest in (_MIXTRAL_EXPERT, *mlp.FINGERPRINTS.split()) and not hasattr(forward, "__wrapped__"):
         return None
     return f"the experts' forward, from {owner_of(forward)}, is not one that moepatch knows"

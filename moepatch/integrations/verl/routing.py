@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from moepatch.errors import OptionError
-from moepatch.integrations.verl_around import patch_around
+from moepatch.integrations.verl.around import patch_around
 from moepatch.patching.options import switch, word_of
 from moepatch.patching.patch import PatchSet
 
@@ -30,7 +30,7 @@ def _forward_step(original: Callable[..., Any], engine: Any, micro_batch: Any, *
     mode, count = _mode(engine), switch("MOEPATCH_VERL_LOAD")
     if not mode and not count:
         return original(engine, micro_batch, *args, **kwargs)
-    from moepatch.integrations.verl_routing_engine import EngineRouting
+    from moepatch.integrations.verl.routing_engine import EngineRouting
 
     state = getattr(engine, _STATE, None)
     if state is None or state.module is not engine.module:

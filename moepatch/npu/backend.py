@@ -1,0 +1,21 @@
+"""What `ops.dispatch` calls: one function per op, and `declines`."""
+
+from moepatch.npu.experts import experts, listed_experts
+from moepatch.npu.head import cross_entropy, token_log_probs
+from moepatch.npu.limits import declines
+from moepatch.npu.rms_norm import rms_norm
+from moepatch.npu.rope import rope
+from moepatch.npu.router import route
+from moepatch.npu.swiglu import swiglu
+
+__all__ = [
+    "cross_entropy",
+    "declines",
+    "experts",
+    "listed_experts",
+    "rms_norm",
+    "rope",
+    "route",
+    "swiglu",
+    "token_log_probs",
+]
