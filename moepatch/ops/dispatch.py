@@ -35,9 +35,7 @@ def backend_for(site: Site, tensor: Tensor) -> str | None:
     """The backend that serves this tensor's device. `auto` has none for CPUs, which is no cause for a warning."""
     if site.backend != "auto":
         return site.backend
-    if tensor.is_cuda:  # far quicker to ask than the device's type
-        return "triton"
-    device = tensor.device.type
+    device = tensor.device.type  # not `is_cuda`, which torch_npu can make true of its own tensors
     if device not in _BACKEND_OF_DEVICE:
         _count_fallback(site.target, f"backend auto has no kernels for {device} tensors", True, False)
         return None
@@ -76,7 +74,7 @@ def run(op: Op, site: Site, floats: tuple[Tensor | None, ...], *args: Any) -> An
 
 def product_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which `F.linear` would multiply `x`."""
-    device = "cuda" if x.is_cuda else x.device.type
+    device = x.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return x.dtype

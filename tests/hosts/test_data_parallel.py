@@ -32,6 +32,7 @@ from tests.hosts.harness import (
 from tests.hosts.lora import adapted, assert_adapters_fused, assert_left_to_peft
 from tests.hosts.ranks import on_two_ranks, saved
 from tests.hosts.test_model_parallel import load
+from tests.models.zoo import only
 
 STEPS = {False: 5, True: 2}
 """Without and with LoRA. ZeRO-3 replays from the second."""
@@ -140,13 +141,25 @@ def test_fsdp1():
 
 
 @on_two_ranks
+@only(">=5.23", "PEFT refuses the parallelism of earlier releases")
 def test_lora_under_transformers_tensor_parallelism():
-    if not STACKED:
-        pytest.skip("PEFT refuses transformers 4's parallelism")
     stock = step(adapted(load("tensor", "norm_topk_prob"), target_modules=[]))
+    backend = apply(lora=True, kernels=False)
+    model = adapted(load("tensor", "norm_topk_prob"), target_modules=[])
+    assert_same(step(model), stock)
+    assert_adapters_fused(1, backend)
+
+
+@on_two_ranks
+@only(">=5.23", "PEFT refuses the parallelism of earlier releases")
+def test_lora_under_transformers_expert_parallelism_is_left_to_peft():
+    """PEFT cannot merge into a DTensor. Fusing would hide that, and apply every expert's adapter to a rank's few."""
+    model = adapted(load("all_reduce", "norm_topk_prob"), target_modules=[])
+    with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
+        step(model)
     apply(lora=True, kernels=False)
-    with pytest.warns(moepatch.MoepatchWarning, match="parallel"):
-        assert_same(step(adapted(load("tensor", "norm_topk_prob"), target_modules=[])), stock)
+    with pytest.warns(moepatch.MoepatchWarning), pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
+        step(adapted(load("all_reduce", "norm_topk_prob"), target_modules=[]))
     assert_left_to_peft("parallel")
 
 

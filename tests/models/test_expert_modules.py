@@ -26,8 +26,9 @@ def reasons(model, inside):
 
 
 @pytest.mark.parametrize("name", cases(MOE))
-def test_an_idle_expert_gets_a_zero_gradient(name):
+def test_an_idle_expert_gets_a_zero_gradient_in_a_distributed_job(name, monkeypatch):
     """One token leaves most experts idle. DDP would wait for ever for a gradient that stayed `None`."""
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     block = moe_block(SPECIMENS[name].build())
     moepatch.apply(backend="triton", strict=True)
     out = block(torch.randn(1, 1, HIDDEN, device=DEVICE))

@@ -170,7 +170,7 @@ def test_weights_that_are_freed_and_refilled_before_backward(layout):
         outs = [layer.op(new_site(), *leaves) for _ in range(2)]
     matrices = leaves[2:] if layout == "listed" else leaves[2:4]
     assert all(any(tensor is matrix for tensor in saved) for matrix in matrices)
-    assert sum(tensor.ndim == 3 for tensor in saved) == (0 if layout == "listed" else 2)
+    assert len({id(tensor) for tensor in saved if tensor.ndim == 3}) == (0 if layout == "listed" else 2)
     expected = torch.autograd.grad(outs[0].sum(), leaves)
     for leaf, values in zip(leaves[2:], layer.inputs[2:], strict=True):
         leaf.data.fill_(torch.nan)
@@ -181,7 +181,8 @@ def test_weights_that_are_freed_and_refilled_before_backward(layout):
 def test_frozen_weights_keep_no_input_of_a_product():
     layer = layer_of("plain")
     x, *rest = layer.inputs
-    widths = [t.shape[1] for t in saved_by(lambda: layer.op(new_site(), x.requires_grad_(), *rest)) if t.ndim == 2]
+    saved = saved_by(lambda: layer.op(new_site(), x.requires_grad_(), *rest))
+    widths = [t.shape[1] for t in saved if t.ndim == 2 and len(t) > len(x)]  # those with a row for each slot
     assert widths.count(96) == 1 and widths.count(64) <= 1 and 48 not in widths
 
 

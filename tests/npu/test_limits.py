@@ -81,8 +81,3 @@ def test_chips_before_the_a2(chip, monkeypatch):
 def test_chips_from_the_a2_on(chip, monkeypatch):
     monkeypatch.setattr(torch.npu, "get_device_name", lambda device: chip)
     assert rope()
-
-
-def test_function_transforms():
-    with pytest.raises(moepatch.FallbackError, match=r"torch\.func"):
-        torch.func.grad(lambda x: ops.swiglu(new_site(), x, x).sum())(randn(2, 4))

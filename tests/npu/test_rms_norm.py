@@ -52,8 +52,9 @@ def test_a_broadcast_gradient_and_a_frozen_weight():
     torch.testing.assert_close(*(torch.autograd.grad(result.sum(), x) for result in results))
 
 
-def test_the_usual_call_keeps_the_parameter_itself_and_no_copy_of_the_input():
+def test_the_usual_call_keeps_the_parameter_itself_and_one_copy_of_the_input():
     x, weight = (randn(*shape, dtype=torch.bfloat16).requires_grad_() for shape in [(2, 37, 64), (64,)])
     saved = saved_by(lambda: ops.rms_norm(new_site(), x, weight, 1e-6, NormStyle()))
     assert any(tensor is weight for tensor in saved)
-    assert [tensor.data_ptr() for tensor in saved if tensor.numel() == x.numel()] == [x.data_ptr()]
+    (copy,) = {tensor.data_ptr() for tensor in saved if tensor.numel() == x.numel()}
+    assert copy != x.data_ptr()

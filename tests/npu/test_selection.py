@@ -27,7 +27,7 @@ def test_neither_apply_nor_the_backend_imports_torch_npu():
 import sys, moepatch
 moepatch.apply(backend="npu", strict=True)
 assert not {"torch_npu", "moepatch.npu"} & set(sys.modules)
-import moepatch.npu
+import moepatch.npu.backend
 print(sorted({"torch_npu", "moepatch.cuda"} & set(sys.modules)))
 """
     assert succeed("-c", script, TORCH_DEVICE_BACKEND_AUTOLOAD=0).strip() == "[]"
