@@ -21,7 +21,7 @@ from moepatch.ops.backward import incoming, needs_definition, through_definition
 from moepatch.ops.dispatch import FLOATS, Op, decline, product_dtype, run
 from moepatch.ops.modes import mode_obstacle
 from moepatch.ops.saving import held, private
-from moepatch.ops.scalars import as_int
+from moepatch.ops.scalars import as_float, as_int
 from moepatch.patching.site import Site, site_of
 
 SLICE = 4096
@@ -46,11 +46,14 @@ def linear_log_probs(
     hidden: Tensor, weight: Tensor, labels: Tensor, temperature: Any, ignore_index: Any, entropy: bool, backend: str
 ) -> LogProbs:
     """The public function. There is no original code behind it, so the definition serves what the kernels do not."""
-    if isinstance(temperature, Tensor) and temperature.numel() == 1 and isinstance(hidden, Tensor):
-        # The head is linear. This keeps a trained temperature in the graph, and one on the device there.
-        hidden, temperature = (hidden / temperature.reshape(())).to(hidden.dtype), 1.0
-    if isinstance(ignore_index, Tensor) and as_int(index := ignore_index.cpu()) is not None:
-        ignore_index = as_int(index)
+    if isinstance(temperature, Tensor):
+        if (constant := as_float(temperature)) is not None:
+            temperature = constant
+        elif temperature.numel() == 1 and isinstance(hidden, Tensor):
+            # The head is linear. This keeps a trained temperature in the graph, and one on the device there.
+            hidden, temperature = (hidden / temperature.reshape(())).to(hidden.dtype), 1.0
+    if isinstance(ignore_index, Tensor) and (index := as_int(ignore_index.cpu())) is not None:
+        ignore_index = index
     if reason := head_breach(hidden, weight, labels, temperature, ignore_index):
         raise OptionError(f"linear_log_probs: {reason}")
     kernels = backend == "triton" or (backend == "auto" and hidden.is_cuda)

@@ -83,3 +83,10 @@ def test_the_temperature_and_ignore_index_of_linear_log_probs(form):
 
     moepatch.apply(backend="triton")
     assert_same(run(ours), run(lambda x, w, t: (x @ w.T / t).log_softmax(1)[range(4), labels] * (labels != 5)))
+
+
+@pytest.mark.parametrize("form", CONSTANTS)
+def test_a_constant_temperature_is_checked_in_any_form(form):
+    labels = torch.tensor([3, 5], device=DEVICE)
+    with pytest.raises(moepatch.OptionError, match="temperature must be a number above 0"):
+        moepatch.linear_log_probs(randn(2, 16), randn(9, 16), labels, temperature=CONSTANTS[form](0.0))
