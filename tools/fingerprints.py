@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 from moepatch.hf.families import FAMILIES, Family, Part
 from moepatch.hf.head.flow import LOSS_FUNCTION, LOSS_MODULE, follow
-from moepatch.hf.known import ADAPTERS
+from moepatch.hf.known import KNOWN
 from moepatch.patching.fingerprint import definitions, fingerprint
 from moepatch.patching.gates import satisfies
 
@@ -40,7 +40,7 @@ class Target(NamedTuple):
 
     @property
     def known(self) -> bool:
-        return self.understood or self.digest in ADAPTERS
+        return self.understood or self.digest in KNOWN
 
 
 class Release:

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as all_modules
 
-from moepatch.ops.modes import mode_obstacle
+from moepatch.ops.modes import why_mode_intercepts
 from moepatch.patching.changes import owner_of
 
 _SHARDERS = ("torch.distributed.fsdp.", "deepspeed.")
@@ -60,9 +60,9 @@ class BypassedCode:
         self._traceable: tuple[_Name, ...] = ()
         _by_key[key] = self
 
-    def obstacle(self) -> str | None:
+    def why_replaced(self) -> str | None:
         if is_dynamo_compiling():
-            return _obstacle_while_compiling(self._key) or self._replaced_in_trace()
+            return _why_replaced_while_compiling(self._key) or self._replaced_in_trace()
         if self._stock is not None:
             holders, names, values, inherited = self._stock
             if all(map(operator.is_, map(getattr, holders, names, repeat(None)), values)):
@@ -99,13 +99,13 @@ _by_key: dict[str, BypassedCode] = {}
 
 
 @torch.compiler.assume_constant_result
-def _obstacle_while_compiling(key: str) -> str | None:
+def _why_replaced_while_compiling(key: str) -> str | None:
     return _by_key[key]._scan()
 
 
-def obstacle(code: BypassedCode) -> str | None:
+def why_intercepted(code: BypassedCode) -> str | None:
     """Why `code` itself must run."""
-    return mode_obstacle() or code.obstacle()
+    return why_mode_intercepts() or code.why_replaced()
 
 
 def calling(kind: type) -> BypassedCode:
@@ -118,9 +118,9 @@ def calling(kind: type) -> BypassedCode:
 LINEAR = calling(nn.Linear)
 
 
-def skipping_obstacle(code: BypassedCode) -> str | None:
+def why_not_skippable(code: BypassedCode) -> str | None:
     """Why no module of a class may be skipped, given `calling` of the class."""
-    return "there is a hook on all modules" if all_modules_are_hooked() else code.obstacle()
+    return "there is a hook on all modules" if all_modules_are_hooked() else code.why_replaced()
 
 
 def all_modules_are_hooked() -> bool:

@@ -57,9 +57,9 @@ def _patch(module: str, part: Part, prefix: str) -> Patch:
 
 def _make(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
     from moepatch.hf.replace import replace
-    from moepatch.hf.takeover import over_host
+    from moepatch.hf.takeover import over_trainer
 
-    return over_host(module, attribute, lambda: replace(module, attribute, site))
+    return over_trainer(module, attribute, lambda: replace(module, attribute, site))
 
 
 def _make_head(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:

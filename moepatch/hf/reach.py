@@ -10,10 +10,10 @@ from torch import nn
 
 from moepatch.errors import OptionError
 from moepatch.hf import captures, lora
-from moepatch.hf.adapters.obstacles import mlp_obstacle, stacked_obstacle
 from moepatch.hf.families import FUSE_THE_HEAD
+from moepatch.hf.forwards.checks import why_experts_decline, why_not_silu
+from moepatch.hf.head.checks import why_head_must_run, why_loss_needs_logits
 from moepatch.hf.head.forward import HeadChange, is_served
-from moepatch.hf.head.obstacles import head_obstacle, loss_obstacle
 from moepatch.hf.lora import stacked
 from moepatch.hf.v4 import listed_lora, lists
 from moepatch.patching.changes import ForwardChange, MethodChange, owner_of
@@ -45,12 +45,12 @@ def unreached(model: nn.Module, manifest: Manifest) -> list[Unreached]:
         any_target = any_target or entry is not None
         if entry is None:
             why = _why_no_target(module, homes, manifest.options) or _who_runs_the_head(module, homes)
-        elif entry.patch.group == "loss" and (host := _host_of_head(module)):
+        elif entry.patch.group == "loss" and (trainer := _who_fuses_head(module)):
             served = is_served(getattr(module.forward, "__func__", None))
             why = (
                 _why_declined(module, entry)
                 if served
-                else (f"{host} has replaced its forward, and runs the head", True)
+                else (f"{trainer} has replaced its forward, and runs the head", True)
             )
         elif (status := entry.status(manifest.options)).state != "active" and not _still_patched(entry):
             why = f"its patch is {status.state}: {status.reason}", status.remedy is None
@@ -139,7 +139,7 @@ def _who_runs_the_head(module: nn.Module, homes: set[str]) -> tuple[str, bool] |
     return f"{owner} has replaced its forward, and runs the head", True
 
 
-def _host_of_head(module: nn.Module) -> str | None:
+def _who_fuses_head(module: nn.Module) -> str | None:
     """From the outside in: TRL's forward holds on to ours, and calls it only for generation."""
     owners = [owner_of(function) for function in (*captures.functions(module), module.forward, type(module).forward)]
     return next((owner for owner in owners if owner.partition(".")[0] in FUSE_THE_HEAD), None)
@@ -165,7 +165,7 @@ def _why_peft_merges(wrapper: nn.Module, entry: Entry, options: Options) -> str 
     """Never a problem in itself: the experts inside are listed too, if they do not run fused."""
     if (status := entry.status(options)).state != "active":
         return f"its patch is {status.state}: {status.reason}"
-    why = _why_bypassed(wrapper, entry) or stacked.obstacle(wrapper)
+    why = _why_bypassed(wrapper, entry) or stacked.why_peft_merges(wrapper)
     return why[0] if why else None
 
 
@@ -190,7 +190,7 @@ def _why_block_may_bypass(model: nn.Module, name: str) -> tuple[str, bool] | Non
 
 
 def _why_declined(module: nn.Module, entry: Entry) -> tuple[str, bool] | None:
-    """What the adapter will say on every call, as far as it can be told without one."""
+    """What the fused forward will say on every call, as far as it can be told without one."""
     group, experts = entry.patch.group, getattr(module, "experts", None)
     if group == "experts" and isinstance(experts, nn.ModuleList):
         dtypes = {p.dtype for p in experts.parameters()}
@@ -199,12 +199,14 @@ def _why_declined(module: nn.Module, entry: Entry) -> tuple[str, bool] | None:
         weights = lists.read(experts)
         return (weights, weights in listed_lora.EXPECTED) if isinstance(weights, str) else None
     if group == "experts":
-        return stacked_obstacle(module)
-    reason = _why_logits_stay(module, entry) if group == "loss" else mlp_obstacle(module) if group == "mlp" else None
+        return why_experts_decline(module)
+    reason = _why_logits_stay(module, entry) if group == "loss" else why_not_silu(module) if group == "mlp" else None
     return (reason, False) if reason else None
 
 
 def _why_logits_stay(model: Any, entry: Entry) -> str | None:
     change = entry.changes[0] if entry.changes else None
-    callees = change.callees if isinstance(change, HeadChange) and not _host_of_head(model) else ()
-    return head_obstacle(getattr(model, "lm_head", None)) or loss_obstacle(model, entry.patch.module, callees)
+    callees = change.callees if isinstance(change, HeadChange) and not _who_fuses_head(model) else ()
+    return why_head_must_run(getattr(model, "lm_head", None)) or why_loss_needs_logits(
+        model, entry.patch.module, callees
+    )

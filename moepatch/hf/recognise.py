@@ -28,7 +28,7 @@ class Recognised(NamedTuple):
     function: FunctionType
     """The function as written, without its decorators."""
     helpers: dict[str, Any]
-    """Methods whose work the adapter also takes over, so that a subclass overriding one must not be fused."""
+    """Methods whose work the fused forward also takes over, so that a subclass overriding one must not be fused."""
 
 
 def recognise(module: ModuleType, attribute: str, digests: Container[str]) -> Recognised | Refusal:

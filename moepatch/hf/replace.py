@@ -1,4 +1,4 @@
-"""Put an adapter in place of a recognised function."""
+"""Put a fused forward in place of a recognised function."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
 from moepatch.hf import interception, recompute
-from moepatch.hf.known import ADAPTERS
+from moepatch.hf.known import KNOWN
 from moepatch.hf.lora import stacked
 from moepatch.hf.recognise import Recognised, is_replacement, recognise
 from moepatch.patching.changes import BodyChange, ForwardChange, owner_of
@@ -30,7 +30,7 @@ def replace(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
     if method == "gate":
         block = _InsideBlock(module, name)
         return Refusal("on this release it runs inside the experts patch") if block.displacer() else block
-    found = recognise(module, attribute, ADAPTERS)
+    found = recognise(module, attribute, KNOWN)
     if isinstance(found, Refusal):
         return found
     thing = getattr(module, name)
@@ -72,12 +72,12 @@ def _replacement(
 ) -> Callable[..., Any]:
     """A plain function: `torch.compile` would see through one of wrapt's proxies and run the original.
 
-    The adapter gets all arguments by position, less the `skip` leading ones; its input tensor is at index `first`.
+    The fused forward gets all arguments by position, less the `skip` leading ones; its input is at index `first`.
     That of stacked experts gets one more when PEFT's wrappers hand LoRA factors down.
     """
     parameters = inspect.signature(found.function).parameters
     names, defaults = tuple(parameters), tuple(parameter.default for parameter in parameters.values())
-    adapter, helpers = ADAPTERS[found.digest], tuple(found.helpers.items())
+    fused, helpers = KNOWN[found.digest].forward, tuple(found.helpers.items())
     code = interception.BypassedCode(site.target, found.function, *_functions(found.helpers))
 
     def fuse(args: tuple[Any, ...], kwargs: dict[str, Any], *extra: Any) -> Any:
@@ -90,11 +90,11 @@ def _replacement(
                 return None
         if not isinstance(args[first], Tensor) or ops.backend_for(site, args[first]) is None:
             return None
-        reason = interception.obstacle(code) or (interception.overridden(args[0], helpers) if helpers else None)
+        reason = interception.why_intercepted(code) or (interception.overridden(args[0], helpers) if helpers else None)
         noted = isinstance(args[0], torch.nn.Module) and not is_dynamo_compiling()
         if noted:
             site.fallback = None
-        result = None if recompute.declines(site, reason) else adapter(site, *args, *extra)
+        result = None if recompute.declines(site, reason) else fused(site, *args, *extra)
         if noted:
             site.note_call(args[0])
         return result

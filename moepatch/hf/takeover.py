@@ -1,6 +1,6 @@
-"""Patch a target that a host has overwritten with kernels of its own, and give it back on revert.
+"""Patch a target that a trainer has overwritten with kernels of its own, and give it back on revert.
 
-moepatch leaves other libraries' patches alone. The exception is a host for which the user has turned it on: verl
+moepatch leaves other libraries' patches alone. The exception is a trainer for which the user has turned it on: verl
 overwrites transformers' functions on every NPU, unasked, and keeps none of the originals.
 """
 
@@ -22,8 +22,8 @@ OUTRANKED: set[str] = set()
 """The modules whose patches give way to ours."""
 
 
-def over_host(module: ModuleType, attribute: str, make: Callable[[], Change | Refusal]) -> Change | Refusal:
-    """`make()`, on stock code. If it refuses or fails, the host's patches stay as they were."""
+def over_trainer(module: ModuleType, attribute: str, make: Callable[[], Change | Refusal]) -> Change | Refusal:
+    """`make()`, on stock code. If it refuses or fails, the trainer's patches stay as they were."""
     lifted: list[Lifted] = []
     try:
         for path in _in_the_way(attribute) if OUTRANKED else ():

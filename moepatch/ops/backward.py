@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
 from moepatch.ops.dispatch import is_pending, waited_for
-from moepatch.ops.modes import dispatch_obstacle
+from moepatch.ops.modes import why_dispatch_intercepts
 from moepatch.patching.site import site_of
 
 
@@ -33,7 +33,7 @@ def needs_definition(target: str | None, *grads: Tensor | None) -> bool:
     """Ask first in a backward, of its `incoming` gradients. The site of `target` records a yes, with the reason."""
     if is_dynamo_compiling():
         return False
-    reason = dispatch_obstacle()
+    reason = why_dispatch_intercepts()
     for grad in grads:
         if type(grad) is Tensor:
             if not _has_storage(grad):

@@ -46,4 +46,4 @@ def labelled(hidden: Tensor, labels: Tensor, vocabulary: int, ignore_index: int)
     return x.index_select(0, kept), ids.index_select(0, kept)
 
 
-_OP = Op("cross_entropy", reference, log_probs.head_breach)
+_OP = Op("cross_entropy", reference, log_probs.why_head_invalid)

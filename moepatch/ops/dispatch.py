@@ -27,7 +27,7 @@ class Op(NamedTuple):
     name: str
     reference: Callable[..., Any]
     """The definition of the op, and the `reference` backend."""
-    breach: Callable[..., str | None]
+    why_invalid: Callable[..., str | None]
     """How the arguments fall outside the contract, if they do."""
 
 
@@ -57,10 +57,10 @@ def run(op: Op, site: Site, floats: tuple[Tensor | None, ...], *args: Any) -> An
     name = backend_for(site, tensors[0])
     if name is None:
         return None
-    reason = _unreadable(tensors) or op.breach(*args)
+    reason = _unreadable(tensors) or op.why_invalid(*args)
     if reason is not None and any(is_pending(arg) for arg in args):
         args, tensors = _wait_for_collectives(args, tensors)
-        reason = _unreadable(tensors) or op.breach(*args)
+        reason = _unreadable(tensors) or op.why_invalid(*args)
     if reason is None and name == "reference":
         return _counted(site, op.reference(*args))
     reason = reason or _why_unavailable(name)

@@ -138,26 +138,26 @@ def _activate(gate: Tensor, up: Tensor, clamp: Clamp | None) -> Tensor:
     return (up + 1) * (gate * torch.sigmoid(gate * clamp.alpha))
 
 
-def _breach(x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights, adapters: Adapters) -> str | None:
-    if reason := _call_breach(x, ids, scores, [weights.gate_up, weights.down]):
+def _why_invalid(x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights, adapters: Adapters) -> str | None:
+    if reason := _why_call_invalid(x, ids, scores, [weights.gate_up, weights.down]):
         return reason
     if not _fits(weights, x.shape[1]):
         return _MISSHAPEN
     width = weights.down.shape[1 if weights.transposed else 2]
-    return _adapters_breach(adapters, weights.down.shape[0], x.shape[1], width)
+    return _why_adapters_invalid(adapters, weights.down.shape[0], x.shape[1], width)
 
 
-def _listed_breach(x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor], adapters: Adapters) -> str | None:
-    if reason := _call_breach(x, ids, scores, matrices):
+def _why_list_invalid(x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor], adapters: Adapters) -> str | None:
+    if reason := _why_call_invalid(x, ids, scores, matrices):
         return reason
     width, hidden = matrices[0].shape[0], x.shape[1]
     shapes = [(width, hidden), (width, hidden), (hidden, width)] * (len(matrices) // 3)
     if not width or [matrix.shape for matrix in matrices] != shapes:
         return _MISSHAPEN
-    return _adapters_breach(adapters, len(matrices) // 3, hidden, width)
+    return _why_adapters_invalid(adapters, len(matrices) // 3, hidden, width)
 
 
-def _adapters_breach(adapters: Adapters, count: int, hidden: int, width: int) -> str | None:
+def _why_adapters_invalid(adapters: Adapters, count: int, hidden: int, width: int) -> str | None:
     for adapter, inputs, outputs in ((adapters.gate_up, hidden, 2 * width), (adapters.down, width, hidden)):
         if adapter is not None:
             rank = adapter.a.shape[1] if adapter.a.ndim == 3 else 0
@@ -166,7 +166,7 @@ def _adapters_breach(adapters: Adapters, count: int, hidden: int, width: int) ->
     return None
 
 
-def _call_breach(x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor]) -> str | None:
+def _why_call_invalid(x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor]) -> str | None:
     if type(ids) is not Tensor or ids.dtype not in (torch.int64, torch.int32) or ids.device != x.device:
         return "the expert ids are not a plain int32 or int64 tensor on the input's device"
     if x.ndim != 2 or ids.ndim != 2 or ids.shape != scores.shape or ids.shape[0] != x.shape[0] or not ids.shape[1]:
@@ -194,5 +194,5 @@ def _fits(weights: ExpertWeights, hidden: int) -> bool:
     )
 
 
-_OP = Op("experts", reference, _breach)
-_LISTED = Op("listed_experts", listed_reference, _listed_breach)
+_OP = Op("experts", reference, _why_invalid)
+_LISTED = Op("listed_experts", listed_reference, _why_list_invalid)

@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from moepatch.errors import OptionError
 from moepatch.ops.backward import incoming, needs_definition, through_definition
 from moepatch.ops.dispatch import FLOATS, Op, decline, product_dtype, run
-from moepatch.ops.modes import mode_obstacle
+from moepatch.ops.modes import why_mode_intercepts
 from moepatch.ops.saving import held, private
 from moepatch.ops.scalars import as_float, as_int
 from moepatch.patching.site import Site, site_of
@@ -54,10 +54,10 @@ def linear_log_probs(
             hidden, temperature = (hidden / temperature.reshape(())).to(hidden.dtype), 1.0
     if isinstance(ignore_index, Tensor) and (index := as_int(ignore_index.cpu())) is not None:
         ignore_index = index
-    if reason := head_breach(hidden, weight, labels, temperature, ignore_index):
+    if reason := why_head_invalid(hidden, weight, labels, temperature, ignore_index):
         raise OptionError(f"linear_log_probs: {reason}")
     kernels = backend == "triton" or (backend == "auto" and hidden.is_cuda)
-    if reason := mode_obstacle():
+    if reason := why_mode_intercepts():
         if kernels:
             decline(_KERNELS, reason)
         return LogProbs(*per_token(with_all_logits, hidden, weight, labels, temperature, ignore_index, entropy))
@@ -189,7 +189,7 @@ def _columns(ids: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:
     return (ids - start).clamp(0, width - 1)[:, None], (ids >= start) & (ids < start + width)
 
 
-def head_breach(
+def why_head_invalid(
     hidden: Tensor, weight: Tensor, labels: Tensor, temperature: object, ignore_index: object, *_: object
 ) -> str | None:
     for name, tensor in (("hidden", hidden), ("weight", weight), ("labels", labels)):
@@ -209,6 +209,6 @@ def head_breach(
     return None if isinstance(ignore_index, Integral) else f"ignore_index must be an integer, not {ignore_index!r}"
 
 
-_OP = Op("token_log_probs", reference, head_breach)
+_OP = Op("token_log_probs", reference, why_head_invalid)
 _KERNELS = site_of("moepatch.linear_log_probs")
 _KERNELS.backend, _KERNELS.stand_in = "triton", "plain PyTorch"

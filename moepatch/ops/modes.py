@@ -15,9 +15,9 @@ class LetsKernelsRun:
     """A base class for moepatch's own modes, which are there to watch the fused code."""
 
 
-def mode_obstacle() -> str | None:
+def why_mode_intercepts() -> str | None:
     """Why a forward must run PyTorch's own operators, if it must."""
-    reason = dispatch_obstacle()
+    reason = why_dispatch_intercepts()
     if reason is None and _len_torch_function_stack():
         for index in range(_len_torch_function_stack()):
             reason = reason or _why_not_under(type(torch._C._get_function_stack_at(index)))
@@ -26,8 +26,8 @@ def mode_obstacle() -> str | None:
     return reason
 
 
-def dispatch_obstacle() -> str | None:
-    """The part of `mode_obstacle` that works below Python, and so also sees the operators of a backward."""
+def why_dispatch_intercepts() -> str | None:
+    """The part of `why_mode_intercepts` that works below Python, and so also sees the operators of a backward."""
     if _are_functorch_transforms_active():
         return "the kernels do not support torch.func transforms"
     if forward_ad._current_level >= 0:

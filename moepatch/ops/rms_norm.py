@@ -55,7 +55,7 @@ def reference(x: Tensor, weight: Tensor, eps: float, style: NormStyle, gate: Ten
     return y.to(result_dtype(x, weight, style))
 
 
-def _breach(x: Tensor, weight: Tensor, eps: float | None, style: NormStyle, gate: Tensor | None) -> str | None:
+def _why_invalid(x: Tensor, weight: Tensor, eps: float | None, style: NormStyle, gate: Tensor | None) -> str | None:
     if eps is None:
         return not_a_number("epsilon")
     if not x.ndim or not x.shape[-1] or weight.shape != x.shape[-1:] or x.shape[-1] % (style.group_size or 1):
@@ -65,4 +65,4 @@ def _breach(x: Tensor, weight: Tensor, eps: float | None, style: NormStyle, gate
     return None
 
 
-_OP = Op("rms_norm", reference, _breach)
+_OP = Op("rms_norm", reference, _why_invalid)

@@ -61,7 +61,7 @@ def _halves(table: Tensor, style: RopeStyle) -> tuple[Tensor, ...]:
     return (table[:, None], table[:, None]) if style.half_tables else table[:, None].chunk(2, -1)
 
 
-def _breach(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, style: RopeStyle) -> str | None:
+def _why_invalid(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, style: RopeStyle) -> str | None:
     if q.ndim != 4 or cos.ndim != 3 or cos.shape != sin.shape or cos.dtype != sin.dtype:
         return "q is not [B, heads, S, D], or cos and sin are not alike and [B, S, R]"
     batch, _, length, width = q.shape
@@ -78,4 +78,4 @@ def _breach(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, style: RopeSt
     return None
 
 
-_OP = Op("rope", reference, _breach)
+_OP = Op("rope", reference, _why_invalid)

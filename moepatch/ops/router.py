@@ -29,10 +29,10 @@ def scores_of(logits: Tensor, ids: Tensor, renormalize: bool, dtype: torch.dtype
     return (logits.gather(1, ids).softmax(1) if renormalize else logits.softmax(1).gather(1, ids)).to(dtype)
 
 
-def _breach(logits: Tensor, k: int | None, renormalize: bool, dtype: torch.dtype) -> str | None:
+def _why_invalid(logits: Tensor, k: int | None, renormalize: bool, dtype: torch.dtype) -> str | None:
     if k is None:
         return not_a_number("top-k")
     return None if logits.ndim == 2 and 0 < k <= logits.shape[1] else "the logits are not [T, E] with 0 < K <= E"
 
 
-_OP = Op("route", reference, _breach)
+_OP = Op("route", reference, _why_invalid)

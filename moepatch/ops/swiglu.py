@@ -18,8 +18,8 @@ def reference(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
-def _breach(gate: Tensor, up: Tensor) -> str | None:
+def _why_invalid(gate: Tensor, up: Tensor) -> str | None:
     return None if gate.ndim and gate.shape[-1] and gate.shape == up.shape else "gate and up differ in shape"
 
 
-_OP = Op("swiglu", reference, _breach)
+_OP = Op("swiglu", reference, _why_invalid)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moepatch import ops
 from moepatch.ops.experts import _activate, _project
-from moepatch.parallel.exchange import Fan, Link, swap_counts
+from moepatch.parallel.exchange import Link, RowMap, swap_counts
 from moepatch.parallel.sharding import Layout
 from moepatch.parallel.share import Share
 
@@ -24,15 +24,15 @@ class Sorted(NamedTuple):
     counts: Tensor
     """[ranks, experts per rank]"""
 
-    def fan(self, rows: int) -> Fan:
+    def row_map(self, rows: int) -> RowMap:
         _, choices, slices = self.row_of_copy.shape
-        return Fan(self.copy_of_row[:rows] // (choices * slices), self.row_of_copy.flatten(1))
+        return RowMap(self.copy_of_row[:rows] // (choices * slices), self.row_of_copy.flatten(1))
 
     def combine(self, rows: Tensor, scores: Tensor) -> Tensor:
         """[rows, H] -> [T, H]: each token's rows, summed by score in fp32."""
-        of_slot = Fan(self.copy_of_row[: len(rows)] // self.row_of_copy.shape[2], self.row_of_copy.flatten(0, 1))
+        of_slot = RowMap(self.copy_of_row[: len(rows)] // self.row_of_copy.shape[2], self.row_of_copy.flatten(0, 1))
         factors = of_slot.spread(scores.reshape(-1, 1).to(torch.promote_types(rows.dtype, torch.float32)))
-        return self.fan(len(rows)).collect(rows * factors)
+        return self.row_map(len(rows)).collect(rows * factors)
 
 
 def sort_slots(ids: Tensor, layout: Layout) -> Sorted:
@@ -59,7 +59,7 @@ def run(
 ) -> Tensor:
     """`sent` and `received` count rows by rank and then by expert."""
     link = Link(share.group, [sum(counts) for counts in sent], [sum(counts) for counts in received])
-    rows = link.there(order.fan(sum(link.sent)).spread(x))
+    rows = link.there(order.row_map(sum(link.sent)).spread(x))
     share.site.count_call("reference")
     return order.combine(link.back(_run_experts(rows, received, share.weights)), scores)
 

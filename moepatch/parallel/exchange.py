@@ -67,7 +67,7 @@ class Link(NamedTuple):
         return all_to_all(rows, self.received, self.sent, self.group)
 
 
-class Fan(NamedTuple):
+class RowMap(NamedTuple):
     """Which token each row copies. With token 0 in rows 0 and 2, token 1 in none and token 2 in row 1:
 
     token_of_row   [0, 2, 0]

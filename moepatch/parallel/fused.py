@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from moepatch.parallel.exchange import Fan, Link, number, swap_counts
+from moepatch.parallel.exchange import Link, RowMap, number, swap_counts
 from moepatch.parallel.share import Share
 
 
@@ -27,14 +27,14 @@ def dispatch(x: Tensor, ids: Tensor, scores: Tensor, share: Share) -> Tensor:
 
     sent, received = counts.tolist()
     link = Link(share.group, [rows for rows, _ in sent], [rows for rows, _ in received])
-    fan = Fan(token_of_row[: sum(link.sent)], rows_of_token, triton)
-    x, labels = link.there(fan.spread(x)), link.there(fan.spread(labels))
+    row_map = RowMap(token_of_row[: sum(link.sent)], rows_of_token, triton)
+    x, labels = link.there(row_map.spread(x)), link.there(row_map.spread(labels))
     ids, scores = labels.detach()[:, :choices].long() - share.first, labels[:, choices:]
     if _few_ranks(share, triton):
         out = share.run(x, ids, scores)
     else:
         out = _run_own_slots(x, ids, scores, share, sum(own for _, own in received))
-    return fan.collect(link.back(out))
+    return row_map.collect(link.back(out))
 
 
 def _few_ranks(share: Share, triton: bool) -> bool:
@@ -51,5 +51,5 @@ def _run_own_slots(x: Tensor, ids: Tensor, scores: Tensor, share: Share, count: 
     The op sizes its buffers by the slots that it is given, and among many ranks most of those are for the others.
     """
     row, slot = number((ids >= 0) & (ids < share.layout.per_rank), count)
-    fan, single = Fan(slot // ids.shape[1], row, share.has_triton(x)), Fan(slot, row.view(-1, 1))
-    return fan.collect(share.run(fan.spread(x), ids.reshape(-1, 1)[slot], single.spread(scores.reshape(-1, 1))))
+    row_map, single = RowMap(slot // ids.shape[1], row, share.has_triton(x)), RowMap(slot, row.view(-1, 1))
+    return row_map.collect(share.run(row_map.spread(x), ids.reshape(-1, 1)[slot], single.spread(scores.reshape(-1, 1))))

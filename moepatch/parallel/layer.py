@@ -67,7 +67,7 @@ class ParallelForward:
             self._averager.visit(self._index)
         group = self._mesh.get_group()
         site = self._site(x)
-        intercepted = site.backend != "reference" and recompute.declines(site, interception.obstacle(_REFERENCE))
+        intercepted = site.backend != "reference" and recompute.declines(site, interception.why_intercepted(_REFERENCE))
         share = Share(
             group, self._layout, local_weights(self._module, self._form, self._layout, group), site, intercepted
         )

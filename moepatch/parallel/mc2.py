@@ -59,5 +59,5 @@ def dispatch(x: Tensor, ids: Tensor, scores: Tensor, share: Share) -> Tensor:
         )
     ends = order.counts.flatten().cumsum(0), everyone[:, rank].sum(0).cumsum(0)
     traffic = mc2.Traffic(share.group, sent.flatten().tolist(), received.flatten().tolist(), *ends)
-    rows = mc2.experts(order.fan(sum(traffic.sent)).spread(x), weights, traffic)
+    rows = mc2.experts(order.row_map(sum(traffic.sent)).spread(x), weights, traffic)
     return order.combine(rows, scores)[:tokens]

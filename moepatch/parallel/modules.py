@@ -15,9 +15,9 @@ from torch.nn.utils import parametrize
 from moepatch import ops
 from moepatch.errors import OptionError
 from moepatch.hf import captures
-from moepatch.hf.adapters import experts
-from moepatch.hf.adapters.obstacles import stacked_obstacle
-from moepatch.hf.known import ADAPTERS, Adapter
+from moepatch.hf.forwards import Forward, experts
+from moepatch.hf.forwards.checks import why_experts_decline
+from moepatch.hf.known import KNOWN
 from moepatch.hf.recognise import is_replacement, recognise
 from moepatch.hf.v4 import stacked
 from moepatch.patching.fingerprint import definitions, fingerprint
@@ -53,7 +53,7 @@ class Form(NamedTuple):
         return ops.ExpertWeights(gate_up, down, gate_up_bias, down_bias, transposed=True, interleaved=True, clamp=clamp)
 
 
-_FORMS: dict[Adapter, Form] = {
+_FORMS: dict[Forward, Form] = {
     experts.stacked: Form(),
     experts.gpt_oss: Form(transposed=True, gpt_oss=True),
     stacked.gpt_oss_experts: Form(transposed=True, gpt_oss=True, dense_scores=True),
@@ -86,7 +86,7 @@ def find(model: nn.Module, patterns: Sequence[str] | None) -> list[Found]:
             if is_adapter(module) or is_adapter(wrapper) or parametrize.is_parametrized(module):
                 raise OptionError(f"{name} has an adapter or a parametrization, and {NO_ADAPTERS}")
             form = known[type(module)] = known.get(type(module)) or _form_of_class(type(module))
-            reason = form if isinstance(form, str) else _obstacle(module, form)
+            reason = form if isinstance(form, str) else _why_not_splittable(module, form)
             if reason or isinstance(form, str):
                 raise OptionError(f"cannot split {name or 'the model'} ({type(module).__name__}): {reason}")
             found.append(Found(name, module, form))
@@ -126,20 +126,20 @@ def _form_of_class(kind: type) -> Form | str:
     owner: Any = next(base for base in kind.__mro__ if "forward" in vars(base))
     home, attribute = sys.modules[owner.__module__], f"{owner.__name__}.forward"
     if is_replacement(owner.forward):  # recognised when it was patched
-        adapter = ADAPTERS[fingerprint(definitions(inspect.getsource(home)), attribute).digest]
-    elif isinstance(recognised := recognise(home, attribute, ADAPTERS), Refusal):
+        adapter = KNOWN[fingerprint(definitions(inspect.getsource(home)), attribute).digest].forward
+    elif isinstance(recognised := recognise(home, attribute, KNOWN), Refusal):
         return f"moepatch cannot stand in for {owner.__module__}.{attribute}, because {recognised.reason}"
     else:
-        adapter = ADAPTERS[recognised.digest]
+        adapter = KNOWN[recognised.digest].forward
     if getattr(kind, "_apply_gate", None) is not getattr(owner, "_apply_gate", None):
         return "its _apply_gate has been overridden"
     return _FORMS.get(adapter, "it is not a module of stacked experts")
 
 
-def _obstacle(module: nn.Module, form: Form) -> str | None:
+def _why_not_splittable(module: nn.Module, form: Form) -> str | None:
     state = vars(module)
-    if obstacle := stacked_obstacle(module):
-        return obstacle[0]
+    if why := why_experts_decline(module):
+        return why[0]
     if "forward" in state and getattr(state["forward"], "__func__", None) is not type(module).forward:
         return f"{captures.owner(module)} has set a forward on the instance"
     if "_apply_gate" in state:

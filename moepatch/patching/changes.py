@@ -22,7 +22,7 @@ def owner_of(thing: object) -> str:
 
 
 class Lifted(NamedTuple):
-    """A host's patch that was taken off `holder` to make room for ours, and the stock code put in its place."""
+    """A trainer's patch that was taken off `holder` to make room for ours, and the stock code put in its place."""
 
     holder: Any
     name: str

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from moepatch import ops
 from moepatch.hf import interception, recompute
-from moepatch.hf.known import ADAPTERS
+from moepatch.hf.known import KNOWN
 from moepatch.hf.recognise import is_replacement
 from moepatch.hf.v4 import blocks
 from moepatch.patching.changes import owner_of
@@ -34,8 +34,8 @@ class InlineBlock:
         block = layer.block
         function = type(block).forward
         function = function.__wrapped__ if is_replacement(function) else function  # type: ignore[attr-defined]
-        self._adapter = _adapter_of(function)
-        if not isinstance(self._adapter, blocks.Block):
+        self._fused = _fused_forward_of(function)
+        if not isinstance(self._fused, blocks.Block):
             raise unsupported(block, f"its forward, from {owner_of(function)}, is not one that moepatch knows")
         own = vars(block).get("_old_forward", vars(block).get("forward"))
         if own is not None and not owner_of(own).startswith(("transformers.", "moepatch.", function.__module__)):
@@ -45,17 +45,17 @@ class InlineBlock:
 
     def forward(self, steer: Callable[[RunExperts], RunExperts], hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         block: Any = self._layer.block
-        adapter, site = self._adapter, site_of(f"{self._target}.forward")
-        x = adapter.rows(block, hidden_states)
+        known, site = self._fused, site_of(f"{self._target}.forward")
+        x = known.rows(block, hidden_states)
         fused = site.enabled and ops.backend_for(site, x) is not None
-        fused = fused and not recompute.declines(site, interception.obstacle(self._code))
+        fused = fused and not recompute.declines(site, interception.why_intercepted(self._code))
         logits = block.gate(x)
         weights, ids = self._choose(logits, x.dtype, fused)
         if fused:
-            run = functools.partial(adapter.experts, site, block)
+            run = functools.partial(known.experts, site, block)
         else:
-            run = functools.partial(blocks.call_each, block.experts, every=adapter.calls_idle)
-        return adapter.finish(block, x, steer(run)(x, ids, weights)).reshape(hidden_states.shape), logits
+            run = functools.partial(blocks.call_each, block.experts, every=known.calls_idle)
+        return known.finish(block, x, steer(run)(x, ids, weights)).reshape(hidden_states.shape), logits
 
     def _choose(self, logits: Tensor, dtype: torch.dtype, fused: bool) -> tuple[Tensor, Tensor]:
         site, choice = site_of(f"{self._target}.gate"), (logits, self._layer.top_k, self._layer.renormalize, dtype)
@@ -63,11 +63,11 @@ class InlineBlock:
 
 
 @functools.lru_cache(maxsize=64)
-def _adapter_of(function: Any) -> Any:
+def _fused_forward_of(function: Any) -> Any:
     if hasattr(function, "__wrapped__"):
         return None
     try:
         defined = definitions(inspect.getsource(sys.modules[function.__module__]))
-        return ADAPTERS.get(fingerprint(defined, function.__qualname__).digest)
+        return KNOWN[fingerprint(defined, function.__qualname__).digest].forward
     except (AttributeError, KeyError, OSError, SyntaxError, TypeError):
         return None

@@ -1,4 +1,4 @@
-"""Patching over a host's own kernels, on every release. `tests/verl` does it with verl, which pins one."""
+"""Patching over a trainer's own kernels, on every release. `tests/verl` does it with verl, which pins one."""
 
 import sys
 
@@ -12,15 +12,15 @@ from tests.models.zoo import SPECIMENS, only
 
 
 @pytest.fixture(autouse=True)
-def this_module_is_the_host(monkeypatch):
+def this_module_is_the_trainer(monkeypatch):
     monkeypatch.setattr(takeover, "OUTRANKED", {__name__})
 
 
-def hosts_forward(self, *args):
-    raise AssertionError("the host's kernel ran")
+def trainers_forward(self, *args):
+    raise AssertionError("the trainer's kernel ran")
 
 
-class HostsBlock(nn.Module):
+class TrainersBlock(nn.Module):
     pass
 
 
@@ -30,18 +30,18 @@ def test_a_norm_that_some_releases_import_from_another_family(monkeypatch):
     batch = specimen.batch(model)
     stock = train_step(model, batch)
     (norm,) = {type(module) for module in model.modules() if type(module).__name__.endswith("RMSNorm")}
-    monkeypatch.setattr(norm, "forward", hosts_forward)
+    monkeypatch.setattr(norm, "forward", trainers_forward)
     with moepatch.patched(backend="reference", strict=True):
         assert_same(train_step(model, batch), stock)
         assert_fused(moepatch.status(model).to_dict(), specimen.calls, "reference")
-    assert norm.forward is hosts_forward
+    assert norm.forward is trainers_forward
 
 
 @only(">=4.57", "the first release with Qwen3-VL-MoE")
 def test_a_swapped_block_gives_way_to_the_very_class_that_transformers_knows(monkeypatch):
     home, name = sys.modules[type(SPECIMENS["qwen3_vl_moe"].build()).__module__], "Qwen3VLMoeTextSparseMoeBlock"
     stock = getattr(home, name)
-    monkeypatch.setattr(home, name, HostsBlock)
+    monkeypatch.setattr(home, name, TrainersBlock)
     with moepatch.patched(backend="reference", strict=True):
         assert getattr(home, name) is stock
-    assert getattr(home, name) is HostsBlock
+    assert getattr(home, name) is TrainersBlock

@@ -6,10 +6,10 @@ import torch
 from moepatch import ops
 from moepatch.npu import products
 from moepatch.ops.experts import listed_reference, reference
-from tests.hosts import lora
-from tests.hosts.harness import assert_same, step
 from tests.kernels.harness import differentiate, randn
 from tests.npu.harness import DTYPES, LAYOUTS, assert_matches, layer_of, new_site
+from tests.trainers import lora
+from tests.trainers.harness import assert_same, step
 
 
 class Adapted:

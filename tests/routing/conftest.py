@@ -3,8 +3,8 @@ import warnings
 import pytest
 import torch
 
-from tests.hosts.conftest import offline, pytest_pyfunc_call  # noqa: F401
 from tests.models.conftest import exact_convolutions  # noqa: F401
+from tests.trainers.conftest import offline, pytest_pyfunc_call  # noqa: F401
 
 pytest.register_assert_rewrite("tests.routing.harness")
 

@@ -9,10 +9,10 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.overrides import TorchFunctionMode
 
 from moepatch.ops.modes import LetsKernelsRun
-from tests.hosts.harness import assert_same
 from tests.machine import DEVICE
 from tests.models.checks import take_gradients
 from tests.models.zoo import CHOICES, EXPERTS, SPECIMENS, cases, having, text_batch
+from tests.trainers.harness import assert_same
 
 __all__ = ["assert_same"]
 

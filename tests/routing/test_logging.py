@@ -8,10 +8,10 @@ import transformers
 
 import moepatch
 from moepatch.routing import LoadCallback, LoadMonitor
-from tests.hosts.harness import need, training_arguments
 from tests.machine import succeed
 from tests.models.zoo import text_batch
 from tests.routing.harness import build, traces, two_layers
+from tests.trainers.harness import need, training_arguments
 
 
 def train(folder, *callbacks, model=None, **settings):

@@ -10,10 +10,10 @@ from torch.distributed.fsdp import fully_shard
 
 from moepatch.parallel import Plan, expert_parallelize
 from moepatch.routing import LoadCallback, LoadMonitor, RoutingConfig, configure, replay
-from tests.hosts import harness
-from tests.hosts.ranks import on_two_ranks, saved
 from tests.models.zoo import EXPERTS, only, text_batch
 from tests.routing.harness import Stock, assert_same, gradients, random_ids, two_layers
+from tests.trainers import harness
+from tests.trainers.ranks import on_two_ranks, saved
 
 BATCHES = (5, 9)
 

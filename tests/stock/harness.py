@@ -6,8 +6,8 @@ from collections import Counter
 import torch
 
 import moepatch
-from tests.hosts import harness
 from tests.machine import DEVICE
+from tests.trainers import harness
 
 QWEN = "transformers.models.qwen3_moe.modeling_qwen3_moe"
 

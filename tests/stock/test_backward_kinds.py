@@ -8,11 +8,11 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import moepatch
-from tests.hosts.harness import GROUPS, gradients, tiny_model, tokens
 from tests.machine import DEVICE
 from tests.models.checks import assert_same
 from tests.models.zoo import SPECIMENS, cases
 from tests.stock.harness import assert_as_stock, first, model, randn
+from tests.trainers.harness import GROUPS, gradients, tiny_model, tokens
 
 BACKWARD = "in a backward pass"
 
@@ -60,7 +60,7 @@ def test_second_derivatives_of_the_other_forms(name):
 
 
 def test_second_derivatives_of_adapters():
-    from tests.hosts.lora import adapted
+    from tests.trainers.lora import adapted
 
     def program():
         built = adapted(model())

@@ -16,10 +16,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import activations
 
 import moepatch
-from tests.hosts.harness import GROUPS, STACKED, calls, patches, step, tiny_model, unreached
 from tests.machine import DEVICE
 from tests.models.zoo import SPECIMENS, cases
 from tests.stock.harness import QWEN, assert_as_stock, assert_same, block, differs, model, module_step, randn
+from tests.trainers.harness import GROUPS, STACKED, calls, patches, step, tiny_model, unreached
 
 qwen = importlib.import_module(QWEN)
 ALL = GROUPS - {"mlp"}

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import moepatch
-from tests.hosts.harness import STACKED, calls, gradients
 from tests.machine import DEVICE
 from tests.models.zoo import SPECIMENS, cases, moe_block
 from tests.stock.harness import assert_as_stock, assert_same, block, first, model, module_step, randn
+from tests.trainers.harness import STACKED, calls, gradients
 
 pytestmark = pytest.mark.elsewhere(STACKED, reason="transformers 5 has neither")
 MOE = {"experts", "router"}
@@ -47,7 +47,7 @@ def test_each_family_treats_idle_experts_as_its_release_does(name, hooked):
 
 
 def test_an_idle_experts_adapter():
-    from tests.hosts.lora import adapted
+    from tests.trainers.lora import adapted
 
     def program():
         moe = adapted(model(num_experts=12)).get_submodule("base_model.model.model.layers.0.mlp")

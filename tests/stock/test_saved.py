@@ -8,9 +8,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import moepatch
-from tests.hosts.harness import STACKED, gradients, step, tokens
 from tests.machine import DEVICE, HALF
 from tests.stock.harness import assert_as_stock, block, first, model, module_step, randn
+from tests.trainers.harness import STACKED, gradients, step, tokens
 
 MOE = {"experts", "router"}
 ROUNDING = 8 * torch.finfo(HALF).eps

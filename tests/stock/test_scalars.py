@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 import moepatch
-from tests.hosts.harness import STACKED
 from tests.machine import DEVICE
 from tests.models.checks import assert_same
 from tests.stock.harness import assert_as_stock, block, model, module_step, randn
+from tests.trainers.harness import STACKED
 
 CONSTANTS = {"numpy": numpy.float32, "tensor": torch.tensor}
 OTHERS = {
@@ -55,7 +55,7 @@ def test_top_k(form):
 
 
 def test_an_adapters_scale():
-    from tests.hosts.lora import adapted
+    from tests.trainers.lora import adapted
 
     def program():
         moe = adapted(model()).get_submodule("base_model.model.model.layers.0.mlp")

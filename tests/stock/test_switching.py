@@ -13,9 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import moepatch
 from moepatch.patching import bodies
-from tests.hosts.harness import GROUPS, calls, gradients, step, tokens
-from tests.hosts.lora import adapted
 from tests.stock.harness import QWEN, assert_same, first, model, randn
+from tests.trainers.harness import GROUPS, calls, gradients, step, tokens
+from tests.trainers.lora import adapted
 
 
 class Observer(TorchFunctionMode):

@@ -9,8 +9,8 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import moepatch
-from tests.hosts.harness import STACKED
 from tests.stock.harness import assert_as_stock, block, first, model, module_step, randn
+from tests.trainers.harness import STACKED
 
 TRACED = {"rms_norm", "router", "experts"} if STACKED else {"rms_norm"}
 

@@ -20,8 +20,8 @@ from verl.workers.utils.losses import sft_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
 import moepatch
-from tests.hosts.harness import assert_same
 from tests.routing.harness import Stock
+from tests.trainers.harness import assert_same
 from tests.verl import jobs
 from tests.verl.jobs import ANSWER, FOLDER, MODELS, RANK, batch, jagged, sequences
 from tests.verl.launch import HOOK

@@ -15,19 +15,19 @@ from torch import Tensor
 from moepatch import ops
 from moepatch.hf import recompute
 from moepatch.hf.families import FUSE_THE_HEAD, NEWEST_TESTED
+from moepatch.hf.head.checks import why_caller_needs_logits, why_head_must_run, why_loss_needs_logits
 from moepatch.hf.head.flow import Flow, follow
-from moepatch.hf.head.obstacles import caller_obstacle, head_obstacle, loss_obstacle
 from moepatch.hf.head.pending import HeadCall, PendingLogits
 from moepatch.hf.head.withheld import WithheldLogits
 from moepatch.hf.recognise import _as_written, _definitions
-from moepatch.ops.modes import mode_obstacle
+from moepatch.ops.modes import why_mode_intercepts
 from moepatch.patching.changes import BodyChange, ForwardChange, owner_of
 from moepatch.patching.gates import Refusal
 from moepatch.patching.patch import Change
 from moepatch.patching.site import Site
 
 READER = "moepatch_reader"
-"""A keyword for hosts that want something other than a loss: a function from the output, whose logits are pending,
+"""A keyword for trainers that want something other than a loss: a function from the output, whose logits are pending,
 to the output that the model is to return. It runs inside the model's call, where FSDP has gathered the weights."""
 
 _UNKNOWN = (
@@ -68,10 +68,10 @@ def wrap_head(module: ModuleType, attribute: str, site: Site) -> Change | Refusa
     return HeadChange(module, name, site, written, flow)
 
 
-def wrap_hosts_forward(module: ModuleType, name: str, site: Site) -> Change | Refusal:
-    """For a function that a host makes the forward of model classes, and that returns the logits."""
+def wrap_trainers_forward(module: ModuleType, name: str, site: Site) -> Change | Refusal:
+    """For a function that a trainer makes the forward of model classes, and that returns the logits."""
     if not hasattr(module, name):
-        return Refusal("this release of the host lacks it")
+        return Refusal("this release of the trainer lacks it")
     found = _read(module, name)
     if isinstance(found, Refusal):
         return found
@@ -119,7 +119,7 @@ def _wrap(original: Callable[..., Any], site: Site, written: FunctionType, flow:
 def _wants_loss(site: Site, model: Any, labels: object) -> bool:
     if not torch.is_grad_enabled() or (labels is None and not model.training):
         return False  # evaluation or generation, which is no fallback
-    reason = caller_obstacle(model) if model.training else "the model is in eval mode, which returns the logits"
+    reason = why_caller_needs_logits(model) if model.training else "the model is in eval mode, which returns the logits"
     if reason is None and labels is None:
         reason = "it was called without labels, so its caller gets the logits"
     if reason:
@@ -141,7 +141,11 @@ class _Head:
         head = self._model.lm_head
         if ops.backend_for(self._site, hidden) is None:
             return head(hidden)
-        reason = mode_obstacle() or head_obstacle(head) or loss_obstacle(self._model, self._home, self._callees)
+        reason = (
+            why_mode_intercepts()
+            or why_head_must_run(head)
+            or why_loss_needs_logits(self._model, self._home, self._callees)
+        )
         if recompute.declines(self._site, reason):
             return head(hidden)
         return PendingLogits(HeadCall(self._site, head, hidden))

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
 from moepatch.errors import PatchError
-from moepatch.hf.head.obstacles import accelerates_hook, is_sharded
+from moepatch.hf.head.checks import accelerates_hook, is_sharded
 from moepatch.hf.head.withheld import WithheldLogits
 from moepatch.ops.log_probs import weight_for_backward
 from moepatch.ops.saving import held, is_fsdp_managed

@@ -14,7 +14,7 @@ from moepatch.patching.site import Site
 
 
 def _watch_for_trl(module: ModuleType, attribute: str, site: Site) -> Change:
-    from moepatch.hf.head.obstacles import logits_needed
+    from moepatch.hf.head.checks import logits_needed
 
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)

@@ -10,7 +10,7 @@ from moepatch.ops.dispatch import FLOATS
 _UNDERFLOW = "an fp32 adapter is trained on fp16 experts without autocast, so its gradient would underflow"
 
 
-def factors_obstacle(a: Tensor, b: Tensor, x: Tensor) -> str | None:
+def why_factors_unusable(a: Tensor, b: Tensor, x: Tensor) -> str | None:
     """Ask only during a call, whose input is `x`: between steps FSDP2 and ZeRO-3 hold only shards."""
     for factor in (a, b):
         kind = type(factor)

@@ -22,7 +22,7 @@ from torch import Tensor
 from moepatch import ops
 from moepatch.hf import interception, lora, recompute
 from moepatch.hf.lora import counts
-from moepatch.hf.lora.factors import factors_obstacle
+from moepatch.hf.lora.factors import why_factors_unusable
 from moepatch.hf.recognise import is_replacement
 from moepatch.ops.scalars import as_float, not_a_number
 from moepatch.patching.changes import owner_of
@@ -51,12 +51,12 @@ class Handover:
     def chain(self) -> tuple[Handover, ...]:
         return (*self.outer, self)
 
-    def obstacle(self, x: Tensor) -> str | None:
+    def why_unusable(self, x: Tensor) -> str | None:
         if any(link.name == self.name for link in self.outer):
             return "several adapters are active"
         if self.scale is None:
             return not_a_number("an adapter's scale")
-        return factors_obstacle(self.a, self.b, x)
+        return why_factors_unusable(self.a, self.b, x)
 
     def low_rank(self, transposed: bool) -> ops.LowRank:
         """Views of the factors. A is [E x rank, n], expert-major, and B is [m, rank x E], rank-major."""
@@ -82,8 +82,8 @@ def hand_down(
     adapters = _in_effect(wrapper)
     if not adapters or not isinstance(x, Tensor) or ops.backend_for(site, x) is None:
         return None
-    reason, expected = obstacle(wrapper) or (
-        interception.obstacle(code) or interception.overridden(wrapper, helpers),
+    reason, expected = why_peft_merges(wrapper) or (
+        interception.why_intercepted(code) or interception.overridden(wrapper, helpers),
         False,
     )
     if "adapter_names" in kwargs:
@@ -91,7 +91,7 @@ def hand_down(
     if recompute.declines(site, reason, expected=expected):
         return None
     handover = Handover(site, wrapper, adapters[0], kwargs.get(KEYWORD))
-    if reason := handover.obstacle(x):
+    if reason := handover.why_unusable(x):
         return counts.left_to_peft(site, reason, expected=False)
     try:
         return wrapper._modules["base_layer"](x, *args, **{**kwargs, KEYWORD: handover})
@@ -101,7 +101,7 @@ def hand_down(
         return None  # another thread has just reverted the experts' patch
 
 
-def obstacle(wrapper: Any) -> Fallback | None:
+def why_peft_merges(wrapper: Any) -> Fallback | None:
     """Why PEFT must merge this wrapper's adapter itself, whatever the input. `status(model)` also asks here."""
     adapters = _in_effect(wrapper)
     if not adapters:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moepatch import ops
 from moepatch.hf import recompute
+from moepatch.hf.forwards import Forward
 from moepatch.hf.lora import counts
 from moepatch.hf.v4 import idle, listed_lora, lists
 from moepatch.ops.dispatch import product_dtype
@@ -65,7 +66,7 @@ def _fuse(site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor, every:
     """With `every`, an idle expert gets a zero gradient, and else none."""
     weights = lists.read(block.experts)
     if not isinstance(weights, str) and weights.factors is not None:
-        weights = listed_lora.stack_obstacle(weights.factors, x) or weights
+        weights = listed_lora.why_not_stackable(weights.factors, x) or weights
     reason = weights if isinstance(weights, str) else None
     declined = recompute.declines(site, reason, expected=reason in listed_lora.EXPECTED)
     if reason and not declined:  # a recomputation, whose forward ran before there were hooks
@@ -119,3 +120,14 @@ def call_each(experts: Any, x: Tensor, ids: Tensor, scores: Tensor, every: bool,
             token = tokens[start:end]
             out.index_add_(0, token, (expert(x[token]) * weights[start:end]).to(out.dtype))
     return out.to(x.dtype)
+
+
+KNOWN: dict[Forward, str] = {
+    Block(calls_idle=True): "ba4feded4a",
+    Block(): "d3583f14d0 0f6b7071c3",
+    Block(shared_expert=True, calls_idle=True): "217aac8024",
+    Block(shared_expert=True): "da5e17a2d9 d4db11b01c 8b552017e2",
+    Block(mixtral=True, calls_idle=True): "87a8759193",
+    Block(mixtral=True): "1d6d29fca4 c37f7f56e4 b227460f6d",
+    routed_elsewhere: "8e093b10eb",
+}

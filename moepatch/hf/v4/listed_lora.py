@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from moepatch import ops
 from moepatch.hf import lora
 from moepatch.hf.lora import known
-from moepatch.hf.lora.factors import factors_obstacle
+from moepatch.hf.lora.factors import why_factors_unusable
 from moepatch.ops.scalars import as_float, not_a_number
 from moepatch.patching.changes import owner_of
 from moepatch.patching.site import site_of
@@ -52,7 +52,7 @@ def is_wrapper(kind: type) -> bool:
     return kind.__module__ == lora.MODULE and kind.__name__ == "Linear"
 
 
-def class_obstacle(kind: Any) -> str | None:
+def why_class_must_run(kind: Any) -> str | None:
     return _unrecognised(kind.forward) or (None if SITE.enabled else _TURNED_OFF)
 
 
@@ -89,10 +89,10 @@ def read(wrapper: Any, state: dict[str, Any], is_intercepted: Callable[..., bool
     return not_a_number("an adapter's scale") if scale is None else (a, b, scale)
 
 
-def stack_obstacle(factors: list[Factors | None], x: Tensor) -> str | None:
+def why_not_stackable(factors: list[Factors | None], x: Tensor) -> str | None:
     """Not part of `read`, which `status(model)` also calls."""
     for entry in factors:
-        if entry is not None and (reason := factors_obstacle(entry[0], entry[1], x)):
+        if entry is not None and (reason := why_factors_unusable(entry[0], entry[1], x)):
             return reason
     return None
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from moepatch.hf import interception
-from moepatch.hf.adapters import mlp
-from moepatch.hf.adapters.obstacles import mlp_obstacle
+from moepatch.hf.forwards import mlp
+from moepatch.hf.forwards.checks import why_not_silu
 from moepatch.hf.recognise import is_replacement
 from moepatch.hf.v4 import listed_lora
 from moepatch.patching.changes import owner_of
@@ -40,9 +40,9 @@ def read(experts: nn.ModuleList, *, despite_hooks: bool = False) -> Weights | st
     first: Any = experts[0]
     kind, linear_kind = type(first), nn.Linear
     names = ("w1", "w3", "w2") if "w1" in first._modules else ("gate_proj", "up_proj", "down_proj")
-    if reason := _forward_obstacle(kind.forward):
+    if reason := _why_forward_unknown(kind.forward):
         return reason
-    if not despite_hooks and (reason := interception.skipping_obstacle(interception.LINEAR) or mlp_obstacle(first)):
+    if not despite_hooks and (reason := interception.why_not_skippable(interception.LINEAR) or why_not_silu(first)):
         return reason
     is_intercepted = _never if despite_hooks else interception.is_intercepted
     if kind.__call__ is not nn.Module.__call__:
@@ -58,7 +58,7 @@ def read(experts: nn.ModuleList, *, despite_hooks: bool = False) -> Weights | st
         children = state["_modules"]
         activation: Any = children.get("act_fn")
         if type(activation) is not known_activation or is_intercepted(activation, activation.__dict__):
-            if reason := mlp_obstacle(expert):
+            if reason := why_not_silu(expert):
                 return reason
         for name in names:
             linear, adapter = children.get(name), None
@@ -67,7 +67,7 @@ def read(experts: nn.ModuleList, *, despite_hooks: bool = False) -> Weights | st
                     wrapper_kind = type(linear)
                     if not listed_lora.is_wrapper(wrapper_kind):
                         return _not_a_linear(linear)
-                    if reason := listed_lora.class_obstacle(wrapper_kind):
+                    if reason := listed_lora.why_class_must_run(wrapper_kind):
                         return reason
                 state = linear.__dict__
                 found = listed_lora.read(linear, state, is_intercepted)
@@ -99,7 +99,7 @@ def _not_a_linear(module: object) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _forward_obstacle(forward: Callable[..., Any]) -> str | None:
+def _why_forward_unknown(forward: Callable[..., Any]) -> str | None:
     return _recognise(forward)
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from moepatch import ops
 from moepatch.hf import recompute
-from moepatch.hf.adapters import experts, routers
-from moepatch.hf.adapters.obstacles import mlp_obstacle
+from moepatch.hf.forwards import Forward, experts, routers
+from moepatch.hf.forwards.checks import why_not_silu
 from moepatch.hf.lora.stacked import Handover
 from moepatch.hf.v4 import dense_scores
 from moepatch.hf.v4.blocks import route_plainly
@@ -25,7 +25,7 @@ def gpt_oss_experts(
 def qwen3_vl_experts(
     site: Site, module: Any, x: Tensor, dense: Tensor, ids: Tensor, lora: Handover | None = None
 ) -> Tensor | None:
-    if recompute.declines(site, mlp_obstacle(module)):
+    if recompute.declines(site, why_not_silu(module)):
         return None
     weights = ops.ExpertWeights(module.gate_up_proj, module.down_proj, transposed=True)
     return _run_dense(site, module, x, ids, dense, weights, lora)
@@ -60,3 +60,10 @@ def qwen3_vl_block(site: Site, block: Any, hidden: Tensor) -> tuple[Tensor, Tens
     scores, ids = ops.route(site, *choice) or route_plainly(*choice)
     dense = dense_scores.spread(logits, ids, scores)
     return block.experts(hidden.reshape(hidden.shape[0], -1, block.hidden_size), dense, ids), logits
+
+
+KNOWN_EXPERTS: dict[Forward, str] = {
+    gpt_oss_experts: "cfbf2da83c 4fa14a2e02 e86e50077f",
+    qwen3_vl_experts: "cd56cde9f7",
+}
+KNOWN_ROUTERS: dict[Forward, str] = {gpt_oss_router: "01456bf7f2", qwen3_vl_block: "8116775713"}

@@ -18,9 +18,9 @@ def _patch_engine(module: ModuleType, attribute: str, site: Site) -> Change | Re
 
 
 def _patch_forward(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
-    from moepatch.hf.head.forward import wrap_hosts_forward
+    from moepatch.hf.head.forward import wrap_trainers_forward
 
-    return wrap_hosts_forward(module, attribute, site)
+    return wrap_trainers_forward(module, attribute, site)
 
 
 PATCHES = PatchSet(

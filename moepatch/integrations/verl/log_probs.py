@@ -67,7 +67,7 @@ def _ask_for_scores(original: Callable[..., Any], site: Site) -> Callable[..., A
         if site.enabled:
             if owner_of(type(self).prepare_model_outputs) != __name__:
                 ops.decline(site, f"{type(self).__name__} reads the model's output in its own way", expected=True)
-            elif obstacle := _obstacle(self.module, micro_batch):
+            elif obstacle := _why_not_splittable(self.module, micro_batch):
                 ops.decline(site, obstacle[0], expected=obstacle[1])
             else:
                 inputs[READER] = _reader(micro_batch, inputs, arguments)
@@ -93,7 +93,7 @@ def _setting(micro_batch: Any, name: str, default: bool = False) -> Any:
     return tensordict_utils.get_non_tensor_data(data=micro_batch, key=name, default=default)
 
 
-def _obstacle(wrapped: Any, micro_batch: Any) -> tuple[str, bool] | None:
+def _why_not_splittable(wrapped: Any, micro_batch: Any) -> tuple[str, bool] | None:
     """The reason, and whether it is the user's own choice."""
     if _setting(micro_batch, "use_fused_kernels"):
         return "verl runs the head itself (use_fused_kernels)", True

@@ -21,7 +21,7 @@ from moepatch.patching.patch import PatchSet
 _log = logging.getLogger("moepatch.verl")
 _awaiting: weakref.WeakSet[Any] = weakref.WeakSet()
 """Models on their way from the engine to `apply_fsdp2`, which others call too."""
-_host_meshes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_verl_meshes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """For each expert-parallel model, the mesh on which verl would have sharded its experts."""
 
 
@@ -79,29 +79,29 @@ def _apply_fsdp2(original: Callable[..., Any], model: Any, fsdp_kwargs: dict[str
             summary = split(model, expert_parallel_degree(), fsdp_kwargs)
         except OptionError as error:
             raise _refusal(str(error)) from error
-        _host_meshes[model] = fsdp_kwargs["mesh"]
+        _verl_meshes[model] = fsdp_kwargs["mesh"]
         _log.info("moepatch: rank %s is expert-parallel: %s", os.environ.get("RANK", 0), summary)
     return original(model, fsdp_kwargs, **rest)
 
 
 def _clip(original: Callable[..., Any], parameters: Any, foreach: Any = None, **settings: Any) -> Any:
-    if not _host_meshes:
+    if not _verl_meshes:
         return original(parameters, foreach=foreach, **settings)
     from moepatch.parallel import clip_grad_norm_
 
     return clip_grad_norm_(parameters, **settings)
 
 
-def _in_host_layout(model_attribute: str) -> Callable[..., Any]:
+def _in_verl_layout(model_attribute: str) -> Callable[..., Any]:
     """For a method that hands out, or takes in, each rank's own shards."""
 
     def run(original: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
         model = getattr(owner, model_attribute)
-        if model is None or model not in _host_meshes:
+        if model is None or model not in _verl_meshes:
             return original(owner, *args, **kwargs)
-        from moepatch.integrations.verl.parallel_engine import host_layout
+        from moepatch.integrations.verl.parallel_engine import verl_layout
 
-        with host_layout(model, owner.optimizer, _host_meshes[model]):
+        with verl_layout(model, owner.optimizer, _verl_meshes[model]):
             return original(owner, *args, **kwargs)
 
     return run
@@ -109,7 +109,7 @@ def _in_host_layout(model_attribute: str) -> Callable[..., Any]:
 
 def _restore(original: Callable[..., Any], model: Any, cpu_sharded_state: dict[str, Any], target_spec: Any) -> Any:
     """The asynchronous trainers put back each rank's own shards, once they see that all have the same placements."""
-    if model in _host_meshes:
+    if model in _verl_meshes:
         own = {name: getattr(parameter, "placements", None) for name, parameter in model.named_parameters()}
         cpu_sharded_state = {
             name: (shard, target_spec if spec is not None and spec.placements == own.get(name) else spec)
@@ -140,9 +140,9 @@ _TARGETS = (
     ("verl.utils.fsdp_utils", "apply_fsdp2", _apply_fsdp2),
     ("verl.utils.fsdp_utils", "fsdp2_clip_grad_norm_", _clip),
     ("verl.utils.fsdp_utils", "fsdp2_sharded_load_from_cpu", _restore),
-    (_CHECKPOINTS, "FSDPCheckpointManager.save_checkpoint", _in_host_layout("model")),
-    (_CHECKPOINTS, "FSDPCheckpointManager.load_checkpoint", _in_host_layout("model")),
-    (_ENGINE, "FSDPEngine.get_per_tensor_param_shard", _in_host_layout("module")),
+    (_CHECKPOINTS, "FSDPCheckpointManager.save_checkpoint", _in_verl_layout("model")),
+    (_CHECKPOINTS, "FSDPCheckpointManager.load_checkpoint", _in_verl_layout("model")),
+    (_ENGINE, "FSDPEngine.get_per_tensor_param_shard", _in_verl_layout("module")),
 )
 PATCHES = PatchSet((), tuple(patch_around(*target, remedy=_remedy) for target in _TARGETS))
 

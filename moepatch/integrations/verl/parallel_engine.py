@@ -20,12 +20,12 @@ from moepatch.patching import state
 
 def split(model: nn.Module, degree: int, fsdp_kwargs: dict[str, Any]) -> str:
     """Adjacent ranks, which share a node, share the experts. FSDP2 shards those over the rest of verl's mesh."""
-    host = fsdp_kwargs["mesh"]
-    *replicas, shards = host.shape
+    verl_mesh = fsdp_kwargs["mesh"]
+    *replicas, shards = verl_mesh.shape
     if shards % degree:
         raise OptionError(f"it must divide the {shards} ranks over which FSDP shards the model")
     names = (*["ddp"] * len(replicas), "expert_fsdp")
-    mesh = init_device_mesh(host.device_type, (*replicas, shards // degree, degree), mesh_dim_names=(*names, "ep"))
+    mesh = init_device_mesh(verl_mesh.device_type, (*replicas, shards // degree, degree), mesh_dim_names=(*names, "ep"))
     expert_parallelize(model, mesh["ep"])
     options = {
         **fsdp_kwargs,
@@ -51,7 +51,7 @@ def _parallel_modules(model: nn.Module) -> list[nn.Module]:
 
 
 @contextlib.contextmanager
-def host_layout(model: nn.Module, optimizer: torch.optim.Optimizer | None, mesh: DeviceMesh) -> Iterator[None]:
+def verl_layout(model: nn.Module, optimizer: torch.optim.Optimizer | None, mesh: DeviceMesh) -> Iterator[None]:
     """Inside, state dicts hold the experts as verl would have sharded them over `mesh`, going out and coming in.
 
     verl saves each rank's shards as they are, and its merger joins them in the order of the ranks. In that layout a

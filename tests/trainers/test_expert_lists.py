@@ -8,7 +8,8 @@ import wrapt
 from torch import nn
 
 import moepatch
-from tests.hosts.harness import (
+from tests.machine import DEVICE
+from tests.trainers.harness import (
     BLOCK,
     GROUPS,
     STACKED,
@@ -18,7 +19,6 @@ from tests.hosts.harness import (
     tiny_model,
     unreached,
 )
-from tests.machine import DEVICE
 
 pytestmark = pytest.mark.elsewhere(STACKED, reason="transformers 5 has no lists of experts")
 

@@ -10,7 +10,8 @@ import transformers
 from transformers.models.qwen3_moe import modeling_qwen3_moe as modeling
 
 import moepatch
-from tests.hosts.harness import (
+from tests.machine import GPU
+from tests.trainers.harness import (
     BLOCK,
     EXPERTS,
     GROUPS,
@@ -26,7 +27,6 @@ from tests.hosts.harness import (
     training_arguments,
     unreached,
 )
-from tests.machine import GPU
 
 pytestmark = pytest.mark.elsewhere(not STACKED, reason="Liger and separate experts modules need transformers 5")
 

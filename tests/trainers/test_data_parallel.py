@@ -12,7 +12,8 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import moepatch
-from tests.hosts.harness import (
+from tests.models.zoo import only
+from tests.trainers.harness import (
     BLOCK,
     GROUPS,
     HALF,
@@ -29,10 +30,9 @@ from tests.hosts.harness import (
     warns_if,
     whole,
 )
-from tests.hosts.lora import adapted, assert_adapters_fused, assert_left_to_peft
-from tests.hosts.ranks import on_two_ranks, saved
-from tests.hosts.test_model_parallel import load
-from tests.models.zoo import only
+from tests.trainers.lora import adapted, assert_adapters_fused, assert_left_to_peft
+from tests.trainers.ranks import on_two_ranks, saved
+from tests.trainers.test_model_parallel import load
 
 STEPS = {False: 5, True: 2}
 """Without and with LoRA. ZeRO-3 replays from the second."""
@@ -48,7 +48,7 @@ def build(lora=False):
 
 
 def apply(lora, kernels=True):
-    """Adapters take the interpreter long, so only their block is patched, and the kernels run once per host."""
+    """Adapters take the interpreter long, so only their block is patched, and the kernels run once per library."""
     backend = "triton" if kernels or not lora else "reference"
     moepatch.apply(backend=backend, disable=GROUPS - {"experts", "router"} if lora else ())
     return backend

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import moepatch
-from tests.hosts.harness import GROUPS, need, patches, tiny_model, tokens, whole
 from tests.machine import GPU
+from tests.trainers.harness import GROUPS, need, patches, tiny_model, tokens, whole
 
 peft = need("peft")
 

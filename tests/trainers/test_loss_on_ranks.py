@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolic
 from torch.nn.parallel import DistributedDataParallel
 
 import moepatch
-from tests.hosts.harness import (
+from tests.trainers.harness import (
     STACKED,
     assert_fused,
     assert_same,
@@ -23,7 +23,7 @@ from tests.hosts.harness import (
     unreached,
     whole,
 )
-from tests.hosts.ranks import on_two_ranks
+from tests.trainers.ranks import on_two_ranks
 
 pytestmark = pytest.mark.elsewhere(not STACKED, reason="the head is sharded alike on every release, so once is enough")
 STEPS, RATE = 2, 0.05

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import moepatch
-from tests.hosts.harness import (
+from tests.trainers.harness import (
     EXPERTS,
     GROUPS,
     STACKED,

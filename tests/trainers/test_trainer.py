@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import moepatch
-from tests.hosts.harness import (
+from tests.trainers.harness import (
     Recorder,
     assert_fused,
     assert_same,

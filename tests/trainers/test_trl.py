@@ -6,7 +6,8 @@ import torch
 import transformers
 
 import moepatch
-from tests.hosts.harness import (
+from tests.models.zoo import SPECIMENS
+from tests.trainers.harness import (
     BLOCK,
     VOCABULARY,
     Recorder,
@@ -19,7 +20,6 @@ from tests.hosts.harness import (
     training_arguments,
     unreached,
 )
-from tests.models.zoo import SPECIMENS
 
 pytestmark = pytest.mark.slow
 WORDS = ["<pad>", "<eos>", *(f"w{n}" for n in range(2, VOCABULARY))]

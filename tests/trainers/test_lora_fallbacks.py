@@ -11,8 +11,9 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 import moepatch
 from moepatch.hf import recognise
 from moepatch.hf.v4 import listed_lora
-from tests.hosts.harness import STACKED, assert_same, patches, step, unreached
-from tests.hosts.lora import (
+from tests.machine import DEVICE, GPU
+from tests.trainers.harness import STACKED, assert_same, patches, step, unreached
+from tests.trainers.lora import (
     BACKEND,
     BOTH,
     adapted,
@@ -28,7 +29,6 @@ from tests.hosts.lora import (
     peft,
     randomise,
 )
-from tests.machine import DEVICE, GPU
 
 layer = peft.tuners.lora.layer
 lists_only = pytest.mark.elsewhere(STACKED, reason="transformers 5 has no lists of experts")
@@ -342,7 +342,7 @@ def test_a_factor_that_is_a_tensor_subclass():
 
 
 @lists_only
-def test_dropout_is_no_obstacle_in_evaluation():
+def test_dropout_is_fused_in_evaluation():
     model = adapted(lora_dropout=0.5).eval()
     stock = logits(model)
     apply(strict=True)

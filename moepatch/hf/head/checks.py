@@ -24,28 +24,28 @@ _STOCK_LOSS = interception.BypassedCode(LOSS_FUNCTION, (loss_utils, LOSS_FUNCTIO
 _CROSS_ENTROPY = interception.calling(nn.CrossEntropyLoss)
 
 
-class _Host(threading.local):
+class _Trainer(threading.local):
     reason: str | None = None
 
 
-_host = _Host()
+_trainer = _Trainer()
 
 
 @contextmanager
 def logits_needed(reason: str) -> Iterator[None]:
-    """For a host that passes labels and reads the logits all the same."""
-    before, _host.reason = _host.reason, reason
+    """For a trainer that passes labels and reads the logits all the same."""
+    before, _trainer.reason = _trainer.reason, reason
     try:
         yield
     finally:
-        _host.reason = before
+        _trainer.reason = before
 
 
-def caller_obstacle(model: Any) -> str | None:
-    return "nn.DataParallel gathers the logits" if model.__dict__.get("_is_replica") else _host.reason
+def why_caller_needs_logits(model: Any) -> str | None:
+    return "nn.DataParallel gathers the logits" if model.__dict__.get("_is_replica") else _trainer.reason
 
 
-def head_obstacle(head: Any) -> str | None:
+def why_head_must_run(head: Any) -> str | None:
     """The op stands in for a bare product, so the head must be one, and nobody may be listening to it."""
     if head is None:
         return "it has no lm_head"
@@ -66,19 +66,19 @@ def head_obstacle(head: Any) -> str | None:
     own = head.__dict__.get("forward" if mover is None else "_old_forward")
     if own is not None and (getattr(own, "__func__", None) is not nn.Linear.forward or own.__self__ is not head):
         return "lm_head has a forward set on the instance"
-    return interception.LINEAR.obstacle()
+    return interception.LINEAR.why_replaced()
 
 
-def loss_obstacle(model: Any, home: str, callees: tuple[str, ...]) -> str | None:
+def why_loss_needs_logits(model: Any, home: str, callees: tuple[str, ...]) -> str | None:
     """`callees` take the logits in the model's forward, which is written in the module `home`."""
     if any(name.endswith("CrossEntropyLoss") for name in callees):
-        if reason := _CROSS_ENTROPY.obstacle():
+        if reason := _CROSS_ENTROPY.why_replaced():
             return reason
     if MODELS_LOSS not in callees:
         return _who_replaced(home, callees)
     if model.loss_function is not getattr(loss_utils, LOSS_FUNCTION):
         return "the model has its own loss_function, which gets the logits"
-    return _who_replaced(home, callees) or _STOCK_LOSS.obstacle() or _why_stock_loss_needs_logits()
+    return _who_replaced(home, callees) or _STOCK_LOSS.why_replaced() or _why_stock_loss_needs_logits()
 
 
 def is_sharded(head: nn.Module) -> bool:

@@ -5,9 +5,19 @@ import torch
 import transformers
 
 import moepatch
-from tests.hosts.harness import EXPERTS, GROUPS, STACKED, assert_fused, assert_same, need, step, tiny_model, unreached
-from tests.hosts.lora import adapted, logits, one_layer
 from tests.machine import DEVICE
+from tests.trainers.harness import (
+    EXPERTS,
+    GROUPS,
+    STACKED,
+    assert_fused,
+    assert_same,
+    need,
+    step,
+    tiny_model,
+    unreached,
+)
+from tests.trainers.lora import adapted, logits, one_layer
 
 
 def assert_frozen_weights_have_no_gradient(model):

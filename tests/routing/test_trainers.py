@@ -9,9 +9,9 @@ import transformers
 
 import moepatch
 from moepatch.routing import LoadMonitor, RoutingConfig, configure, record, replay
-from tests.hosts.harness import STACKED, Recorder, need, training_arguments
 from tests.models.zoo import only, text_batch
 from tests.routing.harness import Stock, assert_same, gradients, random_ids, step, two_layers
+from tests.trainers.harness import STACKED, Recorder, need, training_arguments
 
 LOSSES = RoutingConfig(balance_loss=0.3, z_loss=0.05)
 
@@ -41,8 +41,8 @@ def test_the_losses_under_trainers_accumulation(tmp_path, counts_labels):
     assert_same(recorder.steps[0], {name: grad.cpu() for name, grad in gradients(plain, loss).items()})
 
 
-@pytest.mark.parametrize("host", ["label smoothing", pytest.param("trl", marks=pytest.mark.slow)])
-def test_a_trainer_that_computes_its_own_loss(tmp_path, host):
+@pytest.mark.parametrize("kind", ["label smoothing", pytest.param("trl", marks=pytest.mark.slow)])
+def test_a_trainer_that_computes_its_own_loss(tmp_path, kind):
     plain, batch = two_layers()
     rows = [batch["input_ids"][0], batch["input_ids"][1, :5], batch["input_ids"][0, 2:]]
     data = [{"input_ids": row.tolist(), "labels": row.tolist()} for row in rows]
@@ -51,7 +51,7 @@ def test_a_trainer_that_computes_its_own_loss(tmp_path, host):
 
     def first_step(config):
         model, recorder = two_layers()[0], Recorder()
-        if host == "trl":
+        if kind == "trl":
             trl = pytest.importorskip("trl")
             core = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(64)}, "w0"))
             tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="w0", eos_token="w2")

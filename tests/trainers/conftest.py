@@ -5,7 +5,7 @@ from pathlib import Path
 import huggingface_hub.constants
 import pytest
 
-from tests.hosts import ranks
+from tests.trainers import ranks
 
 _results = {}
 

@@ -13,8 +13,11 @@ from torch.utils._pytree import tree_leaves
 import moepatch
 from moepatch.measure.models import use_experts_backend
 from moepatch.ops.modes import LetsKernelsRun
-from tests.hosts.harness import STACKED, assert_same, step, tokens, whole
-from tests.hosts.lora import (
+from tests.machine import DEVICE, GPU, HALF, ROOT, succeed
+from tests.models import zoo
+from tests.models.checks import train_step
+from tests.trainers.harness import STACKED, assert_same, step, tokens, whole
+from tests.trainers.lora import (
     BACKEND,
     adapted,
     apply,
@@ -27,9 +30,6 @@ from tests.hosts.lora import (
     one_layer,
     peft,
 )
-from tests.machine import DEVICE, GPU, HALF, ROOT, succeed
-from tests.models import zoo
-from tests.models.checks import train_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(did not match|no module was matched):RuntimeWarning")
 lists_only = pytest.mark.elsewhere(STACKED, reason="transformers 5 has no lists of experts")

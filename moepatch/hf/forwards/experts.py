@@ -14,7 +14,8 @@ from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
 from moepatch.hf import recompute
-from moepatch.hf.adapters.obstacles import backend_name, backend_obstacle, chosen_backend, mlp_obstacle
+from moepatch.hf.forwards import Forward
+from moepatch.hf.forwards.checks import backend_name, chosen_backend, why_backend_intercepts, why_not_silu
 from moepatch.hf.lora.stacked import Handover, adapters_of, note_merged
 from moepatch.ops.dispatch import product_dtype
 from moepatch.ops.saving import held, is_fsdp_managed
@@ -24,7 +25,7 @@ from moepatch.patching.site import Site
 def stacked(
     site: Site, module: Any, x: Tensor, ids: Tensor, scores: Tensor, lora: Handover | None = None
 ) -> Tensor | None:
-    if _declines(site, module, mlp_obstacle(module)):
+    if _declines(site, module, why_not_silu(module)):
         return None
     return _run(site, module, x, ids, scores, ops.ExpertWeights(module.gate_up_proj, module.down_proj), lora)
 
@@ -43,7 +44,7 @@ def gpt_oss_weights(module: Any) -> ops.ExpertWeights:
 def _declines(site: Site, module: Any, reason: str | None = None) -> bool:
     if chosen := chosen_backend(module):
         return recompute.declines(site, chosen, expected=True)
-    return recompute.declines(site, reason or backend_obstacle(module))
+    return recompute.declines(site, reason or why_backend_intercepts(module))
 
 
 def _run(
@@ -87,3 +88,9 @@ def _for_backward(module: Any, weight: Tensor, x: Tensor, stock_reads_it: bool) 
         stock_casts = backend_name(module) not in ("grouped_mm", "auto")
         return held(weight, product_dtype(x) if weight.requires_grad or stock_casts else None)
     return held(weight, weight.dtype if weight.requires_grad and not stock_reads_it else None)
+
+
+KNOWN: dict[Forward, str] = {
+    stacked: "22bd16e65a 60b5cc2ef6",
+    gpt_oss: "7acdec0f80",
+}

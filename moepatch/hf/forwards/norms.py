@@ -8,7 +8,8 @@ from torch import Tensor
 
 from moepatch import ops
 from moepatch.hf import recompute
-from moepatch.hf.adapters.obstacles import named_activation_obstacle
+from moepatch.hf.forwards import Forward
+from moepatch.hf.forwards.checks import why_not_stock_activation
 from moepatch.ops import NormStyle
 from moepatch.patching.site import Site
 
@@ -35,7 +36,7 @@ def silu_gated(site: Site, module: Any, x: Tensor, gate: Tensor | None) -> Tenso
 
 
 def gated(site: Site, module: Any, x: Tensor, gate: Tensor | None) -> Tensor | None:
-    if recompute.declines(site, named_activation_obstacle(module.activation)):
+    if recompute.declines(site, why_not_stock_activation(module.activation)):
         return None
     return _gated(site, module, x, gate, "silu" if module.activation == "swish" else module.activation)
 
@@ -44,3 +45,13 @@ def _gated(site: Site, module: Any, x: Tensor, gate: Tensor | None, activation: 
     if gate is None:
         return None  # the original raises
     return ops.rms_norm(site, x, module.weight, module.variance_epsilon, NormStyle(gate=activation), gate)
+
+
+KNOWN: dict[Forward, str] = {
+    round_first: "1e5c5a8d60",
+    round_last: "0293b43800",
+    zero_centered: "3e6bac6023",
+    zero_centered_groups: "69d9528302",
+    silu_gated: "e0f37ba4fa",
+    gated: "0525559377 cf316c0f10",
+}

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, distribute_module
 
 import moepatch
-from tests.hosts.harness import (
+from tests.trainers.harness import (
     BLOCK,
     EXPERTS,
     GROUPS,
@@ -27,7 +27,7 @@ from tests.hosts.harness import (
     unreached,
     warns_if,
 )
-from tests.hosts.ranks import on_two_ranks, saved
+from tests.trainers.ranks import on_two_ranks, saved
 
 MODELS = {
     "norm_topk_prob": tiny_model,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from moepatch import ops
+from moepatch.hf.forwards import Forward
 from moepatch.ops import RopeStyle
 from moepatch.ops.backward import incoming, needs_definition, through_definition
 from moepatch.patching.site import Site
@@ -116,3 +117,14 @@ class _TableGradients(torch.autograd.Function):
             return None, *through_definition(definition, (x, cos, sin), ctx.needs_input_grad[1:4], [grad]), None, None
         d_cos, d_sin = ((grad[..., :width] * term).sum(axis).sum_to_size(cos.shape) for term in terms(x.float()))
         return grad, None, d_cos, d_sin, None, None
+
+
+KNOWN: dict[Forward, str] = {
+    vision: "b48592d684",
+    whole: "5f5cfee307 201465894f",
+    partial: "c5107f356a 0d8d52a9df 354ce36cec",
+    half_tables: "69620a9380 0e398875a2",
+    adjacent: "6c4e6804b0",
+    adjacent_first_half: "c9289a9ea0",
+    multimodal: "2270cfa1cc",
+}

@@ -18,9 +18,11 @@ from torch.distributed._composable import checkpoint
 from transformers.loss import loss_utils
 
 import moepatch
-from moepatch.hf.head.obstacles import loss_obstacle
+from moepatch.hf.head.checks import why_loss_needs_logits
 from moepatch.measure.parity import STOCK_FACTOR, compare_step
-from tests.hosts.harness import (
+from tests.machine import DEVICE, GPU
+from tests.models.checks import take_gradients
+from tests.trainers.harness import (
     GROUPS,
     STACKED,
     Recorder,
@@ -36,9 +38,7 @@ from tests.hosts.harness import (
     training_arguments,
     unreached,
 )
-from tests.hosts.test_trainer import pad
-from tests.machine import DEVICE, GPU
-from tests.models.checks import take_gradients
+from tests.trainers.test_trainer import pad
 
 
 def loss_only(**options):
@@ -214,7 +214,7 @@ def hooked_everywhere(kind, hook):
     return change
 
 
-OBSTACLES = {
+CAUSES = {
     "lora": (adapted(target_modules=["lm_head", "q_proj"]), "peft.tuners.lora"),
     "modules_to_save": (adapted(target_modules=["q_proj"], modules_to_save=["lm_head"]), "ModulesToSaveWrapper"),
     "tied_tokens": (with_tied_trainable_tokens, "TrainableTokensWrapper"),
@@ -239,9 +239,9 @@ OBSTACLES = {
 
 
 @pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding|backward hook)")
-@pytest.mark.parametrize("obstacle", OBSTACLES)
-def test_nothing_on_the_head_is_bypassed(obstacle, monkeypatch):
-    (change, words), model = OBSTACLES[obstacle], tiny_model()
+@pytest.mark.parametrize("cause", CAUSES)
+def test_nothing_on_the_head_is_bypassed(cause, monkeypatch):
+    (change, words), model = CAUSES[cause], tiny_model()
     loss_only()
     change(model, monkeypatch)
     with pytest.warns(moepatch.MoepatchWarning, match=words):
@@ -258,9 +258,9 @@ def test_nothing_on_the_head_is_bypassed(obstacle, monkeypatch):
 
 def test_a_rebound_cross_entropy_is_found_behind_the_loss_class_that_forks_call(monkeypatch):
     fork = None, __name__, ("torch.nn.CrossEntropyLoss",)
-    assert loss_obstacle(*fork) is None
+    assert why_loss_needs_logits(*fork) is None
     rebinding(F, "cross_entropy")(None, monkeypatch)
-    assert "has replaced torch.nn.functional.cross_entropy" in loss_obstacle(*fork)
+    assert "has replaced torch.nn.functional.cross_entropy" in why_loss_needs_logits(*fork)
 
 
 @pytest.mark.slow

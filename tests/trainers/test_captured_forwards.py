@@ -5,7 +5,8 @@ import torch
 import transformers
 
 import moepatch
-from tests.hosts.harness import (
+from tests.machine import DEVICE, GPU
+from tests.trainers.harness import (
     BLOCK,
     GROUPS,
     RELEASE,
@@ -18,7 +19,6 @@ from tests.hosts.harness import (
     tiny_model,
     unreached,
 )
-from tests.machine import DEVICE, GPU
 
 hooks = need("accelerate.hooks")
 

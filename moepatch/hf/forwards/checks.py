@@ -1,4 +1,4 @@
-"""What stops a module from being fused, whatever its input. The adapters and `status(model)` both ask here."""
+"""What stops a module from being fused, whatever its input. The forwards and `status(model)` both ask here."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _REPLACED_BACKENDS = (None, "eager", "grouped_mm", "batched_mm", "auto")
 _backend_code: dict[str, interception.BypassedCode] = {}
 
 
-def mlp_obstacle(module: Any) -> str | None:
+def why_not_silu(module: Any) -> str | None:
     """The fused op stands in for the `act_fn` module, so that must be a SiLU which nobody listens to."""
     activation = module.act_fn
     if type(activation) not in SILU:
@@ -34,14 +34,14 @@ def mlp_obstacle(module: Any) -> str | None:
         return "the activation module has a hook, which fusing would skip"
     if interception.has_own_forward(activation, activation.__dict__):
         return "the activation module has a forward set on the instance"
-    return interception.skipping_obstacle(SILU[type(activation)])
+    return interception.why_not_skippable(SILU[type(activation)])
 
 
-def named_activation_obstacle(name: str) -> str | None:
+def why_not_stock_activation(name: str) -> str | None:
     """For code that makes its activation module on every call, as `ACT2FN[name]`."""
     if name not in _NAMED or not _still_makes(name):
         return f"the activation {name} is not the stock SiLU or sigmoid"
-    return interception.skipping_obstacle(_NAMED[name][1])
+    return interception.why_not_skippable(_NAMED[name][1])
 
 
 @torch.compiler.assume_constant_result
@@ -59,13 +59,13 @@ def chosen_backend(module: Any) -> str | None:
     return None if name in _REPLACED_BACKENDS else f"the model's config asks for experts_implementation={name}"
 
 
-def backend_obstacle(module: Any) -> str | None:
+def why_backend_intercepts(module: Any) -> str | None:
     """transformers 5 runs the function that is registered under the backend's name, in place of the module's code."""
     name = backend_name(module)
     if name is None or "has_gate" not in module.__dict__:
         return None
     reason = _why_backend_is_not_stock(name)
-    return reason or (_backend_code[name].obstacle() if name in _backend_code else None)
+    return reason or (_backend_code[name].why_replaced() if name in _backend_code else None)
 
 
 @torch.compiler.assume_constant_result
@@ -80,13 +80,13 @@ def _why_backend_is_not_stock(name: str) -> str | None:
     return None
 
 
-def stacked_obstacle(module: Any) -> tuple[str, bool] | None:
+def why_experts_decline(module: Any) -> tuple[str, bool] | None:
     """The reason, and whether it is the user's own choice."""
     if reason := chosen_backend(module):
         return reason, True
     if hasattr(module, "act_fn"):
-        reason = mlp_obstacle(module)
-    reason = reason or backend_obstacle(module)
+        reason = why_not_silu(module)
+    reason = reason or why_backend_intercepts(module)
     weight = getattr(module, "gate_up_proj", None)
     if isinstance(weight, Tensor):
         plain = type(weight) in (Tensor, nn.Parameter) or type(weight).__name__ == "DTensor"

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import moepatch
-from tests.hosts import harness
-from tests.hosts.harness import assert_fused, assert_same
 from tests.machine import DEVICE, GPU
 from tests.tiny import GROUPS, groups_run_on, patches, tiny_model
+from tests.trainers import harness
+from tests.trainers.harness import assert_fused, assert_same
 
 COMPILER = "inductor" if GPU else "aot_eager"
 
