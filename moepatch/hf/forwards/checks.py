@@ -7,46 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import activations
 
 from moepatch.hf import interception
+from moepatch.hf.forwards import activations
 from moepatch.ops.dispatch import FLOATS
 from moepatch.patching.changes import owner_of
 
-_SILU_BY_NAME = getattr(activations, "SiLUActivation", nn.SiLU)
-SILU = {kind: interception.calling(kind) for kind in (nn.SiLU, _SILU_BY_NAME)}
-"""The activation modules that the ops stand in for, and the code of each."""
-_NAMED = {
-    name: (kind, SILU.get(kind) or interception.calling(kind))
-    for name, kind in (("silu", _SILU_BY_NAME), ("swish", nn.SiLU), ("sigmoid", nn.Sigmoid))
-}
 _BACKENDS = "transformers.integrations.moe"
 _REPLACED_BACKENDS = (None, "eager", "grouped_mm", "batched_mm", "auto")
 _backend_code: dict[str, interception.BypassedCode] = {}
 
 
 def why_not_silu(module: Any) -> str | None:
-    """The fused op stands in for the `act_fn` module, so that must be a SiLU which nobody listens to."""
-    activation = module.act_fn
-    if type(activation) not in SILU:
-        return f"the activation is {type(activation).__name__}, not SiLU"
-    if interception.is_hooked(activation):  # ZeRO-3's hooks gather parameters, and it has none
-        return "the activation module has a hook, which fusing would skip"
-    if interception.has_own_forward(activation, activation.__dict__):
-        return "the activation module has a forward set on the instance"
-    return interception.why_not_skippable(SILU[type(activation)])
-
-
-def why_not_stock_activation(name: str) -> str | None:
-    """For code that makes its activation module on every call, as `ACT2FN[name]`."""
-    if name not in _NAMED or not _still_makes(name):
-        return f"the activation {name} is not the stock SiLU or sigmoid"
-    return interception.why_not_skippable(_NAMED[name][1])
-
-
-@torch.compiler.assume_constant_result
-def _still_makes(name: str) -> bool:
-    return activations.ACT2FN.get(name) is _NAMED[name][0]
+    if activations.function_of(module.act_fn) != "silu":
+        return f"the activation is {type(module.act_fn).__name__}, not SiLU"
+    return activations.why_must_run(module.act_fn)
 
 
 def backend_name(module: Any) -> str | None:

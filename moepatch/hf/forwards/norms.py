@@ -9,7 +9,7 @@ from torch import Tensor
 from moepatch import ops
 from moepatch.hf import recompute
 from moepatch.hf.forwards import Forward
-from moepatch.hf.forwards.checks import why_not_stock_activation
+from moepatch.hf.forwards.activations import why_named_must_run
 from moepatch.ops import NormStyle
 from moepatch.patching.site import Site
 
@@ -36,7 +36,7 @@ def silu_gated(site: Site, module: Any, x: Tensor, gate: Tensor | None) -> Tenso
 
 
 def gated(site: Site, module: Any, x: Tensor, gate: Tensor | None) -> Tensor | None:
-    if recompute.declines(site, why_not_stock_activation(module.activation)):
+    if recompute.declines(site, why_named_must_run(module.activation)):
         return None
     return _gated(site, module, x, gate, "silu" if module.activation == "swish" else module.activation)
 

@@ -1,0 +1,61 @@
+"""`ops.activation` inside a kernel: the value and its derivatives, in fp32."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from moepatch.ops.activation import Activation
+
+
+def constants(activation: Activation) -> tuple[str, float | None, bool, float, float]:
+    """A kernel's FUNCTION, LIMIT, CAP_LAST, ALPHA and UP_OFFSET, which it hands on to `activate`."""
+    return activation.function, activation.limit, activation.cap_last, activation.alpha, activation.up_offset
+
+
+@triton.jit
+def apply_function(x, FUNCTION: tl.constexpr, ALPHA: tl.constexpr):
+    """The function's value and its derivative."""
+    if FUNCTION == "silu":
+        scaled = x if ALPHA == 1 else x * ALPHA
+        sigmoid = tl.sigmoid(scaled)
+        value, slope = x * sigmoid, sigmoid * (1 + scaled * (1 - sigmoid))
+    elif FUNCTION == "gelu":
+        cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        value, slope = x * cdf, cdf + x * tl.exp(-0.5 * x * x) * 0.3989422804014327
+    elif FUNCTION == "gelu_tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), and u is sqrt(2 / pi) * (x + 0.044715 x^3).
+        TWICE_ROOT: tl.constexpr = 1.5957691216057308
+        sigmoid = tl.sigmoid(TWICE_ROOT * x * (1 + 0.044715 * x * x))
+        value = x * sigmoid
+        slope = sigmoid + value * (1 - sigmoid) * TWICE_ROOT * (1 + 3 * 0.044715 * x * x)
+    else:
+        tl.static_assert(FUNCTION == "relu2")
+        positive = tl.where(x < 0, 0.0, x)  # unlike a maximum, this keeps NaN
+        value, slope = positive * positive, 2 * positive
+    return value, slope
+
+
+@triton.jit
+def activate(
+    gate, up, FUNCTION: tl.constexpr, LIMIT: tl.constexpr, CAP_LAST: tl.constexpr, ALPHA: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+):  # fmt: skip
+    """The gated activation, and its derivatives by gate and by up. As in torch, a value at the limit has a gradient."""
+    if LIMIT is None:
+        value, slope = apply_function(gate, FUNCTION, ALPHA)
+        by_up = value
+    else:
+        if CAP_LAST:
+            value, slope = apply_function(gate, FUNCTION, ALPHA)
+            capped = value > LIMIT
+            value = tl.where(capped, LIMIT, value)
+        else:
+            capped = gate > LIMIT
+            value, slope = apply_function(tl.where(capped, LIMIT, gate), FUNCTION, ALPHA)
+        clamped = tl.abs(up) > LIMIT
+        up = tl.where(clamped, tl.where(up > 0, LIMIT, -LIMIT), up)
+        slope, by_up = tl.where(capped, 0.0, slope), tl.where(clamped, 0.0, value)
+    if UP_OFFSET != 0:
+        up += UP_OFFSET
+    return value * up, slope * up, by_up
