@@ -156,9 +156,12 @@ def project_up(
     return a
 
 
-def multiply_rows(source: Tensor, w: Tensor, order: Order, depth_last: bool, update: Update | None) -> Tensor:
+def multiply_rows(
+    source: Tensor, w: Tensor, order: Order, depth_last: bool, update: Update | None, k: int | None = None
+) -> Tensor:
+    """`source` is [rows, depth]; or, given the number of choices `k`, it is [T, depth] and is gathered on the way."""
     out = source.new_empty((order.slot_of_row.numel(), w.shape[1 if depth_last else 2]))
-    _launch(source, w, order, update, (Matrix(out), None, None, None, None), None, depth_last, False)
+    _launch(source, w, order, update, (Matrix(out), None, None, None, None), k, depth_last, False)
     return out
 
 
