@@ -56,7 +56,13 @@ def main() -> None:
     cos, sin = new(1, 4096, 128).detach(), new(1, 4096, 128).detach()
     heads = [new(tokens // 4096, 4096, count, 128).transpose(1, 2) for count in (32, 4)]
     report("RoPE (32 + 4, 128)", lambda q, k: ops.rope(site, q, k, cos, sin, ops.RopeStyle()), heads, (2, 2), copy)
-    report("SwiGLU (6144,)", lambda *t: ops.swiglu(site, *t), [new(tokens, 6144), new(tokens, 6144)], (3, 5), copy)
+    report(
+        "SwiGLU (6144,)",
+        lambda *t: ops.gated_activation(site, *t),
+        [new(tokens, 6144), new(tokens, 6144)],
+        (3, 5),
+        copy,
+    )
 
 
 if __name__ == "__main__":

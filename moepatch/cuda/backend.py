@@ -1,21 +1,21 @@
 """What `ops.dispatch` calls: one function per op, and `declines`."""
 
 from moepatch.cuda.experts import experts, listed_experts
+from moepatch.cuda.gated_activation import gated_activation
 from moepatch.cuda.head import cross_entropy, token_log_probs
 from moepatch.cuda.limits import declines
 from moepatch.cuda.rms_norm import rms_norm
 from moepatch.cuda.rope import rope
 from moepatch.cuda.router import route
-from moepatch.cuda.swiglu import swiglu
 
 __all__ = [
     "cross_entropy",
     "declines",
     "experts",
+    "gated_activation",
     "listed_experts",
     "rms_norm",
     "rope",
     "route",
-    "swiglu",
     "token_log_probs",
 ]

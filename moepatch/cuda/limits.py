@@ -18,7 +18,7 @@ MIN_TRITON = "3.6"
 MAX_EXPERTS = 2048
 """The router and the sort hold one value per expert in registers."""
 MAX_NORM_WIDTH = 16384
-"""RMSNorm holds one row in registers."""
+"""RMSNorm holds one row in registers, unless it has no weight, gate or groups."""
 
 
 def declines(op: str, tensors: list[Tensor], args: tuple[Any, ...]) -> str | None:
@@ -31,7 +31,8 @@ def declines(op: str, tensors: list[Tensor], args: tuple[Any, ...]) -> str | Non
     if _expert_count(op, args) > MAX_EXPERTS:
         return f"there are more than {MAX_EXPERTS} experts"
     if op == "rms_norm" and (args[3].group_size or x.shape[-1]) > MAX_NORM_WIDTH:
-        return f"the rows are wider than {MAX_NORM_WIDTH}"
+        if len(tensors) > 1 or args[3].group_size:
+            return f"the rows are wider than {MAX_NORM_WIDTH}"
     if op == "rope" and torch.is_grad_enabled() and (tensors[-2].requires_grad or tensors[-1].requires_grad):
         return "cos or sin needs a gradient"
     return None

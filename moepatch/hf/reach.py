@@ -11,7 +11,8 @@ from torch import nn
 from moepatch.errors import OptionError
 from moepatch.hf import captures, lora
 from moepatch.hf.families import FUSE_THE_HEAD
-from moepatch.hf.forwards.checks import why_experts_decline, why_not_silu
+from moepatch.hf.forwards.checks import why_experts_decline
+from moepatch.hf.forwards.mlp import why_mlp_declines
 from moepatch.hf.head.checks import why_head_must_run, why_loss_needs_logits
 from moepatch.hf.head.forward import HeadChange, is_served
 from moepatch.hf.lora import stacked
@@ -200,7 +201,9 @@ def _why_declined(module: nn.Module, entry: Entry) -> tuple[str, bool] | None:
         return (weights, weights in listed_lora.EXPECTED) if isinstance(weights, str) else None
     if group == "experts":
         return why_experts_decline(module)
-    reason = _why_logits_stay(module, entry) if group == "loss" else why_not_silu(module) if group == "mlp" else None
+    if group == "mlp":
+        return why_mlp_declines(module)
+    reason = _why_logits_stay(module, entry) if group == "loss" else None
     return (reason, False) if reason else None
 
 

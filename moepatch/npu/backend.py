@@ -6,16 +6,16 @@ from moepatch.npu.limits import declines
 from moepatch.npu.rms_norm import rms_norm
 from moepatch.npu.rope import rope
 from moepatch.npu.router import route
-from moepatch.npu.swiglu import swiglu
+from moepatch.npu.swiglu import gated_activation
 
 __all__ = [
     "cross_entropy",
     "declines",
     "experts",
+    "gated_activation",
     "listed_experts",
     "rms_norm",
     "rope",
     "route",
-    "swiglu",
     "token_log_probs",
 ]

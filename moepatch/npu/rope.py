@@ -10,7 +10,7 @@ from torch import Tensor
 from moepatch.npu.calls import count
 from moepatch.ops import RopeStyle
 from moepatch.ops.backward import incoming, needs_definition
-from moepatch.ops.rope import result_dtype
+from moepatch.ops.rope import join_channels, result_dtype, split_channels
 
 
 def rope(
@@ -19,6 +19,8 @@ def rope(
     count(target)
     if style.half_tables:
         cos, sin = cos.repeat(1, 1, 2), sin.repeat(1, 1, 2)
+    elif style.stay_adjacent:
+        cos, sin = _pairs_to_halves(cos), _pairs_to_halves(sin)
     cos, sin = cos[:, :, None], sin[:, :, None]
     return _rotate_heads(target, q, cos, sin, style), None if k is None else _rotate_heads(target, k, cos, sin, style)
 
@@ -28,13 +30,20 @@ def _rotate_heads(target: str, x: Tensor, cos: Tensor, sin: Tensor, style: RopeS
     # Attention's q and k are transposed views, so this layout usually costs no copy.
     x, rest = x.transpose(1, 2), None
     if width < x.shape[3]:
-        x, rest = x[..., :width], x[..., width:]
+        x, rest = split_channels(x, width, style)
     if style.adjacent:
-        x = x.unflatten(3, (width // 2, 2)).mT.flatten(3)
+        x = _pairs_to_halves(x)
     # The operator would round wider tables to the dtype of x.
     exact = torch.promote_types(x.dtype, cos.dtype)
     y = _Rotation.apply(x.to(exact), cos.to(exact), sin.to(exact), target).to(dtype)
-    return (y if rest is None else torch.cat([y, rest.to(dtype)], 3)).transpose(1, 2)
+    if style.stay_adjacent:
+        y = y.unflatten(3, (2, width // 2)).mT.flatten(3)
+    return (y if rest is None else join_channels(y, rest.to(dtype), style)).transpose(1, 2)
+
+
+def _pairs_to_halves(x: Tensor) -> Tensor:
+    """Channels 2j and 2j + 1 become j and j + R/2."""
+    return x.unflatten(-1, (x.shape[-1] // 2, 2)).mT.flatten(-2)
 
 
 class _Rotation(torch.autograd.Function):

@@ -6,10 +6,15 @@ import torch
 from torch import Tensor
 
 from moepatch.npu.calls import count, guarded, with_definition
-from moepatch.ops.swiglu import reference
+from moepatch.ops.activation import SWIGLU, Activation
+from moepatch.ops.dispatch import decline
+from moepatch.ops.gated_activation import reference
+from moepatch.patching.site import site_of
 
 
-def swiglu(target: str, gate: Tensor, up: Tensor) -> Tensor:
+def gated_activation(target: str, gate: Tensor, up: Tensor, activation: Activation) -> Tensor | None:
+    if activation != SWIGLU:  # the model's design, and so no cause for a warning
+        return decline(site_of(target), "the npu backend fuses only SwiGLU without a clamp", expected=True)
     count(target)
     if not gate.numel():  # the operator takes no empty tensor
         return reference(gate, up)

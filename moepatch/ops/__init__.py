@@ -10,11 +10,11 @@ the reason on the site; the caller then runs the original code.
 from moepatch.ops.cross_entropy import cross_entropy
 from moepatch.ops.dispatch import backend_for, decline
 from moepatch.ops.experts import Adapters, Clamp, ExpertWeights, LowRank, experts, listed_experts
+from moepatch.ops.gated_activation import gated_activation
 from moepatch.ops.log_probs import token_log_probs
 from moepatch.ops.rms_norm import NormStyle, rms_norm
 from moepatch.ops.rope import RopeStyle, rope
 from moepatch.ops.router import route
-from moepatch.ops.swiglu import swiglu
 
 __all__ = [
     "Adapters",
@@ -27,10 +27,10 @@ __all__ = [
     "cross_entropy",
     "decline",
     "experts",
+    "gated_activation",
     "listed_experts",
     "rms_norm",
     "rope",
     "route",
-    "swiglu",
     "token_log_probs",
 ]

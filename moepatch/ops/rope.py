@@ -12,7 +12,7 @@ from moepatch.patching.site import Site
 
 
 class RopeStyle(NamedTuple):
-    """The ways in which models differ. Channel j of the rotated part always leaves paired with channel j + R/2."""
+    """The ways in which models differ. By default the first R channels are rotated, j paired with j + R/2."""
 
     half_tables: bool = False
     """cos and sin are R/2 wide and serve both halves."""
@@ -20,12 +20,16 @@ class RopeStyle(NamedTuple):
     """The pairs arrive as channels 2j and 2j + 1."""
     keep_dtype: bool = False
     """Return the input's dtype, rather than its promotion with the tables'."""
+    stay_adjacent: bool = False
+    """With `adjacent`: the pairs also leave as channels 2j and 2j + 1, and tables that are R wide have that order."""
+    trailing: bool = False
+    """The last R channels are rotated."""
 
 
 def rope(
     site: Site, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, style: RopeStyle
 ) -> tuple[Tensor, Tensor | None] | None:
-    """q, k [B, heads, S, D] with any strides; cos, sin [B or 1, S, R]. Channels past R pass through."""
+    """q, k [B, heads, S, D] with any strides; cos, sin [B or 1, S, R]. The other D - R channels pass through."""
     return run(_OP, site, (q, k, cos, sin), q, k, cos, sin, style)
 
 
@@ -41,24 +45,47 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, style: RopeStyle) -> Tensor:
     dtype = result_dtype(x, cos, style)
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     (cos1, cos2), (sin1, sin2) = _halves(cos, style), _halves(sin, style)
-    rotated, rest = x[..., : 2 * cos1.shape[-1]], x[..., 2 * cos1.shape[-1] :]
-    x1, x2 = (rotated[..., 0::2], rotated[..., 1::2]) if style.adjacent else rotated.chunk(2, -1)
-    return torch.cat([x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2, rest], -1).to(dtype)
+    rotated, rest = split_channels(x, 2 * cos1.shape[-1], style)
+    x1, x2 = _members(rotated, style.adjacent)
+    rotated = _paired(x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2, style.stay_adjacent)
+    return join_channels(rotated, rest, style).to(dtype)
 
 
 def rotate_back(grad: Tensor, cos: Tensor, sin: Tensor, style: RopeStyle) -> Tensor:
     """The gradient of q or k, given that of its rotation, which is linear and so needs neither."""
     (cos1, cos2), (sin1, sin2) = _halves(cos, style), _halves(sin, style)
-    half, grad = cos1.shape[-1], grad.to(torch.promote_types(grad.dtype, torch.float32))
-    first, second, rest = grad.split([half, half, grad.shape[-1] - 2 * half], -1)
-    pairs = [first * cos1 + second * sin2, second * cos2 - first * sin1]
-    if style.adjacent:
-        pairs = [torch.stack(pairs, -1).reshape(*grad.shape[:-1], 2 * half)]
-    return torch.cat([*pairs, rest], -1)
+    grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    rotated, rest = split_channels(grad, 2 * cos1.shape[-1], style)
+    first, second = _members(rotated, style.stay_adjacent)
+    rotated = _paired(first * cos1 + second * sin2, second * cos2 - first * sin1, style.adjacent)
+    return join_channels(rotated, rest, style)
+
+
+def split_channels(x: Tensor, width: int, style: RopeStyle) -> tuple[Tensor, Tensor]:
+    """The `width` channels that are rotated, and the rest."""
+    others = x.shape[-1] - width
+    if style.trailing:
+        return x.narrow(-1, others, width), x.narrow(-1, 0, others)
+    return x.narrow(-1, 0, width), x.narrow(-1, width, others)
+
+
+def join_channels(rotated: Tensor, rest: Tensor, style: RopeStyle) -> Tensor:
+    return torch.cat([rest, rotated] if style.trailing else [rotated, rest], -1)
+
+
+def _members(x: Tensor, adjacent: bool) -> tuple[Tensor, ...]:
+    """The first and the second channel of every pair."""
+    return (x[..., 0::2], x[..., 1::2]) if adjacent else x.chunk(2, -1)
+
+
+def _paired(first: Tensor, second: Tensor, adjacent: bool) -> Tensor:
+    if adjacent:
+        return torch.stack([first, second], -1).reshape(*first.shape[:-1], 2 * first.shape[-1])
+    return torch.cat([first, second], -1)
 
 
 def _halves(table: Tensor, style: RopeStyle) -> tuple[Tensor, ...]:
-    return (table[:, None], table[:, None]) if style.half_tables else table[:, None].chunk(2, -1)
+    return (table[:, None], table[:, None]) if style.half_tables else _members(table[:, None], style.stay_adjacent)
 
 
 def _why_invalid(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, style: RopeStyle) -> str | None:

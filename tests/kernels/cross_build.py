@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction
 from moepatch import ops
 from moepatch.cuda import backend as cuda
 from moepatch.cuda import device
+from moepatch.ops.activation import SWIGLU, Activation
 
 BF16 = torch.bfloat16
 
@@ -43,7 +44,7 @@ def small_ops():
     q, k, table = empty(2, 9, 32, 128).transpose(1, 2), empty(2, 9, 4, 128).transpose(1, 2), empty(1, 9, 128).detach()
     results = [
         cuda.route("build", empty(9, 128), 8, True, BF16)[0],
-        cuda.swiglu("build", empty(9, 6144), empty(9, 6144)),
+        cuda.gated_activation("build", empty(9, 6144), empty(9, 6144), SWIGLU),
         *cuda.rope("build", q, k, table, table, ops.RopeStyle()),
         *(cuda.rms_norm("build", empty(9, d), empty(d), 1e-6, ops.NormStyle(), None) for d in (128, 2048)),
     ]
@@ -51,6 +52,15 @@ def small_ops():
     for d in (2048, 4096):
         x, weight = empty(9, d, dtype=torch.float32), empty(d, dtype=torch.float32)
         results.append(cuda.rms_norm("build", x, weight, 1e-6, ops.NormStyle(gate="silu"), x.clone()))
+    # The styles that take other paths through the kernels.
+    mamba = ops.NormStyle(group_size=512, gate="silu", gate_first=True)
+    last_pairs = ops.RopeStyle(adjacent=True, stay_adjacent=True, trailing=True)
+    results += [
+        cuda.rms_norm("build", empty(9, 4096), empty(4096), 1e-6, mamba, empty(9, 4096)),
+        *(cuda.rms_norm("build", empty(9, d), None, 1e-6, ops.NormStyle(), None) for d in (512, 28672)),
+        cuda.rope("build", q, None, table[..., :64], table[..., :64], last_pairs)[0],
+        cuda.gated_activation("build", empty(9, 2112), empty(9, 2112), Activation("gelu_tanh", 7.0)),
+    ]
     labels = torch.zeros(9, dtype=torch.int64)
     results += cuda.token_log_probs("build", empty(9, 8), empty(49155, 8), labels, 1.0, -100, True)
     results.append(cuda.cross_entropy("build", empty(9, 8), empty(151936, 8), labels, 1.0, -100))

@@ -18,7 +18,7 @@ from tests.kernels import cross_build
 cross_build.pretend(90, cross_build.describe)
 
 def build():
-    cuda.swiglu("build", cross_build.empty(9, 64), cross_build.empty(9, 64))
+    cuda.gated_activation("build", cross_build.empty(9, 64), cross_build.empty(9, 64), cross_build.SWIGLU)
 
 def lose_files(times):
     put = FileCacheManager.put
@@ -47,8 +47,10 @@ def kernels(output):
 
 def test_one_missing_file_is_ridden_out(tmp_path):
     code = PRELUDE + "lost = lose_files(1); build(); assert len(lost) == 1"
-    assert kernels(succeed("-c", code, TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path)) == ["_swiglu_kernel"]
-    assert list(tmp_path.rglob("_swiglu_kernel.cubin"))
+    assert kernels(succeed("-c", code, TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path)) == [
+        "_gated_activation_kernel"
+    ]
+    assert list(tmp_path.rglob("_gated_activation_kernel.cubin"))
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ for worker in workers:
 assert [worker.exitcode for worker in workers] == [0] * 8
 """
     output = succeed("-c", PRELUDE + code, TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path)
-    assert output.count('"_swiglu_kernel"') == 8
+    assert output.count('"_gated_activation_kernel"') == 8
 
 
 def test_a_fault_while_the_driver_starts_gives_the_remedy(tmp_path):

@@ -5,9 +5,9 @@ import torch
 
 from moepatch import ops
 from moepatch.ops import NormStyle, RopeStyle
+from moepatch.ops.gated_activation import reference as swiglu_reference
 from moepatch.ops.rms_norm import reference as norm_reference
 from moepatch.ops.rope import reference as rope_reference
-from moepatch.ops.swiglu import reference as swiglu_reference
 from tests.kernels.harness import Layer, differentiate, new_site, relative_error
 
 pytestmark = pytest.mark.gpu
@@ -109,7 +109,7 @@ def test_norm_past_2_to_the_31_elements(shape):
 @pytest.mark.large
 def test_swiglu_past_2_to_the_31_elements():
     inputs = [big(350000, 6144), big(350000, 6144)]
-    assert_ends_match(lambda *t: ops.swiglu(new_site(), *t), lambda _, *t: swiglu_reference(*t), inputs)
+    assert_ends_match(lambda *t: ops.gated_activation(new_site(), *t), lambda _, *t: swiglu_reference(*t), inputs)
 
 
 @pytest.mark.large

@@ -24,7 +24,11 @@ DRAW_A_TILE = "atom.relaxed.gpu.global.inc.u32"
 def test_kernels_build_and_fit(capability):
     cases = FEWER_CASES.get(capability, [])
     names = build_and_check(capability, *cases)
-    assert names >= {*PRODUCTS, "_place_kernel", *(() if cases == ["plain"] else ("_rope_kernel", "_swiglu_kernel"))}
+    assert names >= {
+        *PRODUCTS,
+        "_place_kernel",
+        *(() if cases == ["plain"] else ("_rope_kernel", "_gated_activation_kernel")),
+    }
     assert names & GLUON == (GLUON if capability == 90 and device.has_known_gluon() else set())
 
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import moepatch
 from moepatch import ops
 from moepatch.ops import NormStyle
 from moepatch.ops.rms_norm import reference
@@ -13,6 +14,9 @@ STYLES = {
     "groups": NormStyle(round_first=False, zero_centered=True, group_size=24),
     "silu_gate": NormStyle(gate="silu"),
     "sigmoid_gate": NormStyle(gate="sigmoid"),
+    "gate_in_fp32": NormStyle(round_first=False, gate="sigmoid"),
+    "gate_first": NormStyle(gate="silu", gate_first=True),
+    "gate_first_in_groups": NormStyle(group_size=24, gate="silu", gate_first=True),
 }
 
 
@@ -43,10 +47,25 @@ def test_styles(style, dtype):
     check(randn(2, 300, 96, dtype=dtype), STYLES[style])
 
 
-@pytest.mark.parametrize("style", [NormStyle(), STYLES["round_last"], STYLES["silu_gate"]], ids=str)
+@pytest.mark.parametrize("style", [NormStyle(), *map(STYLES.get, ["round_last", "silu_gate", "gate_first"])], ids=str)
 @pytest.mark.parametrize(("dtype", "weight_dtype"), [(HALF, torch.float32), (torch.float32, HALF)], ids=str)
 def test_mixed_dtypes_promote_as_stock_does(dtype, weight_dtype, style):
     check(randn(37, 512, dtype=dtype), style, weight_dtype)
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(37, 75), (3, 16384), (3, 28672), (2, 16391), (0, 28672)], ids=str)
+def test_without_a_weight_rows_have_any_width(shape, dtype):
+    assert_matches(
+        lambda site, x: ops.rms_norm(site, x, None, 1e-3, STYLES["round_last"]),
+        lambda x: reference(x, None, 1e-3, STYLES["round_last"]),
+        [randn(shape[0], shape[1] + 16, dtype=dtype)[:, 16:]],
+    )
+
+
+def test_wider_rows_with_a_weight_are_declined():
+    with pytest.raises(moepatch.FallbackError, match="wider than 16384"):
+        ops.rms_norm(new_site(), randn(2, 16385), randn(16385), 1e-6, NormStyle())
 
 
 def test_strided_inputs():

@@ -47,8 +47,12 @@ def test_sizes_that_nothing_divides(length):
         (RopeStyle(half_tables=True), 32),
         (RopeStyle(adjacent=True), 64),
         (RopeStyle(half_tables=True, adjacent=True), 32),
+        (RopeStyle(adjacent=True, stay_adjacent=True), 64),
+        (RopeStyle(half_tables=True, adjacent=True, stay_adjacent=True), 12),
+        (RopeStyle(trailing=True), 24),
+        (RopeStyle(adjacent=True, stay_adjacent=True, trailing=True), 24),
     ],
-    ids=["partial", "half_tables", "adjacent", "adjacent_half_tables"],
+    ids=["partial", "half_tables", "adjacent", "adjacent_half_tables", "pairs", "half_pairs", "last", "last_pairs"],
 )
 def test_styles(style, table_width):
     check(heads(2, 100, 5, 64), heads(2, 1, 5, 64), (1, 5, table_width), style)

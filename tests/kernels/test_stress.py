@@ -37,7 +37,7 @@ class Block:
         heads = ops.rms_norm(site, normed.view(1, -1, 16, 128), narrow, 1e-6, NormStyle()).transpose(1, 2)
         table = x.detach()[None, :, :128].contiguous()
         q, k = (t.transpose(1, 2).reshape(x.shape) for t in ops.rope(site, heads, heads, table, table, RopeStyle()))
-        h = normed + ops.swiglu(site, q, k)
+        h = normed + ops.gated_activation(site, q, k)
         logits = h @ router.T
         scores, ids = ops.route(site, logits, 8, True, BF16)
         out = ops.experts(site, h, ids, scores, ops.ExpertWeights(gate_up, down))

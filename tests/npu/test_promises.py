@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from moepatch import ops
 from moepatch.npu import backend as npu
+from moepatch.ops.activation import Activation
 from moepatch.ops.modes import LetsKernelsRun
 from tests.kernels.harness import randn
 from tests.npu.harness import LAYOUTS, assert_same_bits, layer_of
@@ -21,13 +22,13 @@ CASES = {
     **{f"experts-{layout}": MOE if layout == "gpt_oss" else MOE | SWIGLU for layout in LAYOUTS},
     **{f"rms_norm-{style}": {"npu_rms_norm", "npu_rms_norm_backward"} for style in NORM_STYLES},
     **{f"rope-{style}": {"npu_rotary_mul"} for style in ROPE_STYLES},
-    "swiglu": SWIGLU,
+    "gated_activation": SWIGLU,
     "route": set(),
 }
 DEFINITIONS = {
     "experts": import_module("moepatch.ops.experts").reference,
     "listed_experts": import_module("moepatch.ops.experts").listed_reference,
-    **{op: import_module(f"moepatch.ops.{op}").reference for op in ("rms_norm", "rope", "swiglu")},
+    **{op: import_module(f"moepatch.ops.{op}").reference for op in ("rms_norm", "rope", "gated_activation")},
 }
 
 
@@ -53,8 +54,8 @@ def prepare(case, device="cpu", dtype=torch.bfloat16, backend=npu):
     elif op == "rope":
         style, width = ROPE_STYLES[variant]
         args = leaf(randn(2, 4, 5, 64)), None, *randn(2, 1, 5, width).to(device), style
-    elif op == "swiglu":
-        args = leaf(randn(5, 48)), leaf(randn(5, 48))
+    elif op == "gated_activation":
+        args = leaf(randn(5, 48)), leaf(randn(5, 48)), Activation()
     else:
         args = leaf(randn(5, 8)), 2, True, torch.bfloat16
 

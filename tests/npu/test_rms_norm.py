@@ -14,6 +14,9 @@ STYLES = {
     "groups": NormStyle(round_first=False, zero_centered=True, group_size=24),
     "silu_gate": NormStyle(gate="silu"),
     "sigmoid_gate": NormStyle(gate="sigmoid"),
+    "gate_in_fp32": NormStyle(round_first=False, gate="sigmoid"),
+    "gate_first": NormStyle(gate="silu", gate_first=True),
+    "gate_first_in_groups": NormStyle(group_size=24, gate="silu", gate_first=True),
 }
 
 
@@ -38,6 +41,15 @@ def test_styles_and_dtypes(style, dtype, weight_dtype):
 @pytest.mark.parametrize("style", STYLES)
 def test_shapes_that_the_operator_does_not_take(style, shape):
     check(randn(*shape), style)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_without_a_weight(dtype):
+    assert_matches(
+        lambda site, x: ops.rms_norm(site, x, None, 1e-3, STYLES["round_last"]),
+        lambda x: reference(x, None, 1e-3, STYLES["round_last"]),
+        [randn(2, 40, 480, dtype=dtype)],
+    )
 
 
 def test_strided_inputs():

@@ -14,6 +14,9 @@ STYLES = {
     "adjacent": (RopeStyle(adjacent=True), 64),
     "adjacent_partial": (RopeStyle(adjacent=True), 24),
     "adjacent_half_tables": (RopeStyle(half_tables=True, adjacent=True), 32),
+    "pairs": (RopeStyle(adjacent=True, stay_adjacent=True), 64),
+    "pairs_half_tables": (RopeStyle(half_tables=True, adjacent=True, stay_adjacent=True), 32),
+    "trailing_pairs": (RopeStyle(adjacent=True, stay_adjacent=True, trailing=True), 24),
     "keep_dtype": (RopeStyle(keep_dtype=True), 64),
 }
 

@@ -261,14 +261,17 @@ print(json.dumps([states(), [str(w.message) for w in caught if w.category is moe
 
 
 def test_a_declined_call_warns_once_runs_the_original_and_raises_when_strict():
-    model = tiny_model(hidden_act="gelu")
+    model = tiny_model()
+    for name, module in model.named_modules():
+        if name.endswith("act_fn"):
+            module.register_forward_hook(lambda module, args, output: 2 * output)
     stock = gradients(model)
     moepatch.apply(backend="reference")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(3):
             assert_close(gradients(model), stock)
-    assert len([w for w in caught if "not SiLU" in str(w.message)]) == 2
+    assert len([w for w in caught if "has a hook" in str(w.message)]) == 2
     mlps = 1 if STACKED else 1 + model.config.num_experts  # on transformers 4 each expert is an MLP too
     for group, count in {"experts": 3, "mlp": 3 * mlps}.items():
         assert (patches()[group]["calls"], list(patches()[group]["fallbacks"].values())) == ({}, [count])

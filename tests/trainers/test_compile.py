@@ -117,20 +117,26 @@ def test_compiled_code_follows_apply_and_revert():
     assert groups_run_on("triton") == {"rms_norm", "rope"}
 
 
+def watched_mlp():
+    mlp = Layers().layers[0].mlp
+    mlp.act_fn.register_forward_hook(lambda module, args, output: 2 * output)
+    return mlp
+
+
 def test_a_fallback_compiles_and_warns():
-    mlp, x = Layers(hidden_act="gelu").layers[0].mlp, batch(17)
+    mlp, x = watched_mlp(), batch(17)
     stock = mlp(x)
     moepatch.apply(backend="triton")
-    with pytest.warns(moepatch.MoepatchWarning, match="not SiLU"):
+    with pytest.warns(moepatch.MoepatchWarning, match="has a hook"):
         assert_same({"out": torch.compile(mlp, fullgraph=True, backend="aot_eager")(x)}, {"out": stock})
     assert patches()["mlp"]["fallbacks"]
 
 
 def test_compiled_code_follows_strict():
-    compiled, x = torch.compile(Layers(hidden_act="gelu").layers[0].mlp, backend="aot_eager"), batch(17)
+    compiled, x = torch.compile(watched_mlp(), backend="aot_eager"), batch(17)
     moepatch.apply(backend="triton")
-    with pytest.warns(moepatch.MoepatchWarning, match="not SiLU"):
+    with pytest.warns(moepatch.MoepatchWarning, match="has a hook"):
         compiled(x)
     moepatch.apply(strict=True)
-    with pytest.raises(Exception, match=r"FallbackError.*not SiLU"):
+    with pytest.raises(Exception, match=r"FallbackError.*has a hook"):
         compiled(x)

@@ -1,4 +1,4 @@
-"""RMSNorm modules."""
+"""RMSNorm modules. They keep epsilon under one of two names, which is the `eps` of the functions here."""
 
 from __future__ import annotations
 
@@ -13,17 +13,38 @@ from moepatch.hf.forwards.activations import why_named_must_run
 from moepatch.ops import NormStyle
 from moepatch.patching.site import Site
 
-
-def round_first(site: Site, module: Any, x: Tensor) -> Tensor | None:
-    return ops.rms_norm(site, x, module.weight, module.variance_epsilon, NormStyle())
+_ROUND_LAST = NormStyle(round_first=False)
 
 
-def round_last(site: Site, module: Any, x: Tensor) -> Tensor | None:
-    return ops.rms_norm(site, x, module.weight, module.variance_epsilon, NormStyle(round_first=False))
+def weighted(eps: str, style: NormStyle) -> Forward:
+    def forward(site: Site, module: Any, x: Tensor) -> Tensor | None:
+        return ops.rms_norm(site, x, module.weight, getattr(module, eps), style)
+
+    return forward
 
 
-def zero_centered(site: Site, module: Any, x: Tensor) -> Tensor | None:
-    return ops.rms_norm(site, x, module.weight, module.eps, NormStyle(round_first=False, zero_centered=True))
+def weighted_in_fp32(eps: str) -> Forward:
+    """The weight is cast here as in stock, whose backward reads that copy and so survives an optimizer step."""
+
+    def forward(site: Site, module: Any, x: Tensor) -> Tensor | None:
+        return ops.rms_norm(site, x, module.weight.float(), getattr(module, eps), _ROUND_LAST)
+
+    return forward
+
+
+def weightless(eps: str) -> Forward:
+    def forward(site: Site, module: Any, x: Tensor) -> Tensor | None:
+        return ops.rms_norm(site, x, None, getattr(module, eps), _ROUND_LAST)
+
+    return forward
+
+
+def optional_weight(eps: str) -> Forward:
+    def forward(site: Site, module: Any, x: Tensor) -> Tensor | None:
+        weight = module.weight.float() if module.with_scale else None
+        return ops.rms_norm(site, x, weight, getattr(module, eps), _ROUND_LAST)
+
+    return forward
 
 
 def zero_centered_groups(site: Site, module: Any, x: Tensor) -> Tensor | None:
@@ -32,26 +53,53 @@ def zero_centered_groups(site: Site, module: Any, x: Tensor) -> Tensor | None:
 
 
 def silu_gated(site: Site, module: Any, x: Tensor, gate: Tensor | None) -> Tensor | None:
-    return _gated(site, module, x, gate, "silu")
+    return _gated(site, module, x, module.weight, gate, NormStyle(gate="silu"))
 
 
-def gated(site: Site, module: Any, x: Tensor, gate: Tensor | None) -> Tensor | None:
-    if recompute.declines(site, why_named_must_run(module.activation)):
-        return None
-    return _gated(site, module, x, gate, "silu" if module.activation == "swish" else module.activation)
+def gated(in_fp32: bool) -> Forward:
+    """For a module that names its gate's activation."""
+
+    def forward(site: Site, module: Any, x: Tensor, gate: Tensor | None) -> Tensor | None:
+        if recompute.declines(site, why_named_must_run(module.activation)):
+            return None
+        function = "silu" if module.activation == "swish" else module.activation
+        weight = module.weight.float() if in_fp32 else module.weight
+        return _gated(site, module, x, weight, gate, NormStyle(round_first=not in_fp32, gate=function))
+
+    return forward
 
 
-def _gated(site: Site, module: Any, x: Tensor, gate: Tensor | None, activation: str) -> Tensor | None:
+def gate_first(grouped: bool) -> Forward:
+    """Mamba's norm, whose gate may be left out."""
+
+    def forward(site: Site, module: Any, x: Tensor, gate: Tensor | None) -> Tensor | None:
+        style = NormStyle(group_size=module.group_size if grouped else None, gate="silu", gate_first=True)
+        return ops.rms_norm(site, x, module.weight, module.variance_epsilon, style, gate)
+
+    return forward
+
+
+def _gated(site: Site, module: Any, x: Tensor, weight: Tensor, gate: Tensor | None, style: NormStyle) -> Tensor | None:
     if gate is None:
         return None  # the original raises
-    return ops.rms_norm(site, x, module.weight, module.variance_epsilon, NormStyle(gate=activation), gate)
+    return ops.rms_norm(site, x, weight, module.variance_epsilon, style, gate)
 
 
 KNOWN: dict[Forward, str] = {
-    round_first: "1e5c5a8d60",
-    round_last: "0293b43800",
-    zero_centered: "3e6bac6023",
+    weighted("variance_epsilon", NormStyle()): "1e5c5a8d60 e5ba32eafc",
+    weighted("eps", NormStyle()): "d3cbbc2498",
+    weighted("variance_epsilon", _ROUND_LAST): "0293b43800",
+    weighted("eps", NormStyle(round_first=False, zero_centered=True)): "3e6bac6023",
+    weighted_in_fp32("variance_epsilon"): "3b9986ab99",
+    weighted_in_fp32("eps"): "d58fc253ca",
+    weightless("variance_epsilon"): "47c2ab5e33 ba496cb8fe 1b58f870f9",
+    weightless("eps"): "530f71b962 70fdf6e24c a74eba785b",
+    optional_weight("variance_epsilon"): "968e74599c",
+    optional_weight("eps"): "d8975ddbca",
     zero_centered_groups: "69d9528302",
     silu_gated: "e0f37ba4fa",
-    gated: "0525559377 cf316c0f10",
+    gated(in_fp32=False): "0525559377 cf316c0f10",
+    gated(in_fp32=True): "8eabfef8bd",
+    gate_first(grouped=False): "67f7a41bc4",
+    gate_first(grouped=True): "ef7f04a5b2",
 }

@@ -16,9 +16,25 @@ from moepatch.ops import RopeStyle
 from moepatch.ops.backward import incoming, needs_definition, through_definition
 from moepatch.patching.site import Site
 
+_PAIRS = RopeStyle(adjacent=True, stay_adjacent=True, keep_dtype=True)
+_PAIRS_HALF_TABLES = _PAIRS._replace(half_tables=True)
 
-def whole(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
-    return _rotate_all(site, q, k, cos, sin, rest[-1], RopeStyle())
+
+def whole(style: RopeStyle) -> Forward:
+    """For code that rotates every channel of q and k."""
+
+    def forward(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
+        return _rotate_both(site, q, k, cos, sin, rest[-1], style)
+
+    return forward
+
+
+def whole_by_position(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, ids: Tensor, heads_axis: int) -> Any:
+    return _rotate_both(site, q, k, cos[ids], sin[ids], heads_axis, RopeStyle())
+
+
+def one_tensor(site: Site, x: Tensor, cos: Tensor, sin: Tensor, heads_axis: int) -> Any:
+    return _rotate_all(site, x, None, cos, sin, heads_axis, RopeStyle())
 
 
 def partial(site: Site, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
@@ -28,42 +44,105 @@ def partial(site: Site, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *
     return _rotate(site, q, k, cos, sin, rest[-1], RopeStyle())
 
 
-def half_tables(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
-    return _rotate_all(site, q, k, cos, sin, rest[-1], RopeStyle(half_tables=True))
+def trailing(style: RopeStyle) -> Forward:
+    """For code that rotates the last channels of one tensor."""
+    style = style._replace(trailing=True)
+
+    def forward(site: Site, x: Tensor, cos: Tensor, sin: Tensor, heads_axis: int) -> Any:
+        return _rotate(site, x, None, cos, sin, heads_axis, style)
+
+    return forward
 
 
-def adjacent(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
-    return _rotate_all(site, q, k, cos, sin, rest[-1], RopeStyle(adjacent=True))
-
-
-def adjacent_first_half(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
-    half = cos.shape[-1] // 2
+def adjacent_first_half(site: Site, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
     style = RopeStyle(half_tables=True, adjacent=True)
-    return _rotate_all(site, q, k, cos[..., :half], sin[..., :half], rest[-1], style)
+    rotated = _rotate_all(site, q, k, _first_half(cos), _first_half(sin), rest[-1], style)
+    return (rotated, None) if k is None and rotated is not None else rotated
+
+
+def pairs(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
+    return _in_dtype_of_q(site, q, k, cos, sin, rest[-1], _PAIRS)
+
+
+def pairs_first_half(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
+    return _in_dtype_of_q(site, q, k, _first_half(cos), _first_half(sin), rest[-1], _PAIRS_HALF_TABLES)
+
+
+def complex_pairs(heads_axis: int) -> Forward:
+    """For code that takes each pair as a complex number, and multiplies it by `turns` [B, S, D/2]."""
+
+    def forward(site: Site, q: Tensor, k: Tensor, turns: Tensor) -> Any:
+        if not turns.is_complex():
+            return ops.decline(site, "the table is not complex")
+        cos, sin = turns.real.contiguous(), turns.imag.contiguous()
+        return _rotate_both(site, q, k, cos, sin, heads_axis, _PAIRS_HALF_TABLES)
+
+    return forward
 
 
 def multimodal(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sections: list[int], heads_axis: int) -> Any:
-    """The tables have a leading axis for time, height and width, which take turns along the channels."""
-    cos, sin = (
-        torch.cat([piece[i % 3] for i, piece in enumerate(table.split(sections * 2, -1))], -1) for table in (cos, sin)
-    )
-    return _rotate_all(site, q, k, cos, sin, heads_axis, RopeStyle())
+    return _rotate_both(site, q, k, _in_turns(cos, sections), _in_turns(sin, sections), heads_axis, RopeStyle())
 
 
-def vision(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+def multimodal_partial(
+    site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sections: list[int], heads_axis: int
+) -> Any:
+    return _rotate(site, q, k, _in_turns(cos, sections), _in_turns(sin, sections), heads_axis, RopeStyle())
+
+
+def vision(style: RopeStyle) -> Forward:
+    """For towers that rotate every channel in fp32."""
+
+    def forward(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+        # As in stock, whose backward then reads these copies.
+        return _in_tower(_rotate_both, site, q, k, cos.float(), sin.float(), style)
+
+    return forward
+
+
+def vision_partial(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    if cos.ndim != 2:
+        return ops.decline(site, "cos and sin are not [S, R]")
+    return _in_tower(_rotate, site, q, k, cos, sin, RopeStyle())
+
+
+def _first_half(table: Tensor) -> Tensor:
+    return table[..., : table.shape[-1] // 2]
+
+
+def _in_turns(table: Tensor, sections: list[int]) -> Tensor:
+    """The table has a leading axis for time, height and width, which take turns along the channels."""
+    return torch.cat([piece[i % 3] for i, piece in enumerate(table.split(sections * 2, -1))], -1)
+
+
+def _in_tower(rotate: Forward, site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, style: RopeStyle) -> Any:
     """q and k are [S, heads, D] slices of one tensor; some towers add a batch axis."""
-    cos, sin = cos.float(), sin.float()  # as in stock, whose backward then reads these copies
     if cos.ndim == 2:
         cos, sin = cos[None], sin[None]
     if q.ndim != 3:
-        return _rotate_all(site, q, k, cos, sin, 2, RopeStyle(keep_dtype=True))
-    rotated = _rotate_all(site, q[None], k[None], cos, sin, 2, RopeStyle(keep_dtype=True))
+        return rotate(site, q, k, cos, sin, 2, style)
+    rotated = rotate(site, q[None], k[None], cos, sin, 2, style)
     return None if rotated is None else (rotated[0].squeeze(0), rotated[1].squeeze(0))
 
 
-def _rotate_all(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_axis: int, style: RopeStyle) -> Any:
+def _in_dtype_of_q(
+    site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_axis: int, style: RopeStyle
+) -> Any:
+    if k is None or k.dtype == q.dtype:
+        return _rotate_both(site, q, k, cos, sin, heads_axis, style)
+    rotated = _rotate_both(site, q, k.float(), cos, sin, heads_axis, style)
+    return None if rotated is None else (rotated[0], rotated[1].to(q.dtype))
+
+
+def _rotate_both(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_axis: int, style: RopeStyle) -> Any:
+    return None if k is None else _rotate_all(site, q, k, cos, sin, heads_axis, style)  # the original raises
+
+
+def _rotate_all(
+    site: Site, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, heads_axis: int, style: RopeStyle
+) -> Any:
     """Where the original rotates every channel, narrower tables are an error of its own or a broadcast."""
-    if k is None or cos.shape[-1] * (2 if style.half_tables else 1) != q.shape[-1]:
+    if cos.shape[-1] * (2 if style.half_tables else 1) != q.shape[-1]:
         return ops.decline(site, "cos and sin do not cover the head size")
     return _rotate(site, q, k, cos, sin, heads_axis, style)
 
@@ -120,11 +199,24 @@ class _TableGradients(torch.autograd.Function):
 
 
 KNOWN: dict[Forward, str] = {
-    vision: "b48592d684",
-    whole: "5f5cfee307 201465894f",
-    partial: "c5107f356a 0d8d52a9df 354ce36cec",
-    half_tables: "69620a9380 0e398875a2",
-    adjacent: "6c4e6804b0",
-    adjacent_first_half: "c9289a9ea0",
+    whole(RopeStyle()): "5f5cfee307 201465894f",
+    whole(RopeStyle(keep_dtype=True)): "5d45b1f928 0143442c17",
+    whole(RopeStyle(half_tables=True)): "69620a9380 0e398875a2",
+    whole(RopeStyle(adjacent=True)): "6c4e6804b0",
+    whole(RopeStyle(half_tables=True, adjacent=True, stay_adjacent=True)): "9751e685e2 2237bda2d8",
+    whole_by_position: "1eb13c34eb",
+    one_tensor: "4aa4d131b0 455b946cb2",
+    partial: "c5107f356a 0d8d52a9df 354ce36cec 2f9e06eb3f",
+    trailing(_PAIRS): "615e501c5e",
+    trailing(_PAIRS_HALF_TABLES): "74c5b342a8",
+    adjacent_first_half: "c9289a9ea0 ba885164cf",
+    pairs: "c826fd47dd a0c9dd3a78",
+    pairs_first_half: "f494f03ae4 935c4fae68",
+    complex_pairs(heads_axis=1): "ca3b927e47",
+    complex_pairs(heads_axis=2): "6beceba06f",
     multimodal: "2270cfa1cc",
+    multimodal_partial: "5b2972796b",
+    vision(RopeStyle(keep_dtype=True)): "b48592d684",
+    vision(_PAIRS): "b83780c0f5",
+    vision_partial: "abc567c998 7df69a8eb7",
 }
