@@ -161,8 +161,9 @@ def _empty_results(
 
 @opaque("rms_norm_forward", _empty_results)
 def _forward(
-    x: Tensor, weight: Tensor | None, gate: Tensor | None, dtype: torch.dtype, copy: bool, eps: float, round_first: bool,
-    zero_centered: bool, group_size: int | None, gate_kind: str | None, gate_first: bool, target: str,
+    x: Tensor, weight: Tensor | None, gate: Tensor | None, dtype: torch.dtype, copy: bool, eps: float,
+    round_first: bool, zero_centered: bool, group_size: int | None, gate_kind: str | None, gate_first: bool,
+    target: str,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The result and, with `copy`, copies of x and the gate, which cost a write each and no read."""
     count(target)

@@ -12,19 +12,22 @@ from moepatch.patching.site import Site
 
 
 def cross_entropy(
-    site: Site, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int
-) -> Tensor | None:
+    site: Site, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int,
+    cap: float | None = None,
+) -> Tensor | None:  # fmt: skip
     """hidden [..., H], weight [V, H], labels [...] -> the fp32 sum of the losses under logits / `temperature`.
 
     Tokens whose label is `ignore_index` cost no work, for which the host waits for the device once. Any other label
-    outside [0, V) raises `OptionError`, or gives NaN where the host cannot wait.
+    outside [0, V) raises `OptionError`, or gives NaN where the host cannot wait. `cap` is as in `token_log_probs`.
     """
-    return run(_OP, site, (hidden, weight), hidden, weight, labels, temperature, ignore_index)
+    return run(_OP, site, (hidden, weight), hidden, weight, labels, temperature, ignore_index, cap)
 
 
-def reference(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int) -> Tensor:
+def reference(
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, cap: float | None = None
+) -> Tensor:
     x, ids = labelled(hidden, labels, len(weight), ignore_index)
-    return -log_probs.reference(x, weight, ids, temperature, ignore_index, False)[0].sum()
+    return -log_probs.reference(x, weight, ids, temperature, ignore_index, False, cap)[0].sum()
 
 
 def keeps_ignored(ids: Tensor) -> bool:

@@ -33,13 +33,15 @@ class LogProbs(NamedTuple):
 
 
 def token_log_probs(
-    site: Site, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, entropy: bool
-) -> tuple[Tensor, Tensor | None] | None:
+    site: Site, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, entropy: bool,
+    cap: float | None = None,
+) -> tuple[Tensor, Tensor | None] | None:  # fmt: skip
     """hidden [..., H], weight [V, H], labels [...] -> fp32 log-probs and, if asked for, entropies, shaped like labels.
 
     Where a label is `ignore_index` both are 0 and have no gradient. Any other label outside [0, V) gives NaN.
+    With a soft `cap`, the logits become `cap * tanh(logits / cap)` before they are divided by the temperature.
     """
-    return run(_OP, site, (hidden, weight), hidden, weight, labels, temperature, ignore_index, entropy)
+    return run(_OP, site, (hidden, weight), hidden, weight, labels, temperature, ignore_index, entropy, cap)
 
 
 def linear_log_probs(
@@ -90,21 +92,23 @@ def unknown_labels(ids: Tensor, vocabulary: int, ignore_index: int) -> Tensor:
 
 
 def reference(
-    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, entropy: bool
-) -> tuple[Tensor, Tensor | None]:
-    return per_token(_LogProbs.apply, hidden, weight, labels, temperature, ignore_index, entropy)
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, entropy: bool,
+    cap: float | None = None,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    return per_token(_LogProbs.apply, hidden, weight, labels, temperature, ignore_index, entropy, cap)
 
 
 def per_token(
-    compute: Callable[[Tensor, Tensor, Tensor, float, bool], tuple[Tensor, Tensor]],
+    compute: Callable[[Tensor, Tensor, Tensor, float, bool, float | None], tuple[Tensor, Tensor]],
     hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, entropy: bool,
+    cap: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """The contract's shapes and masks, around a `compute` that takes x [T, H] in the products' dtype and any ids."""
     ids = private(labels.reshape(-1), torch.int64)
     ignored = ids == ignore_index
     x = head_input(hidden, ignored)
     with torch.autocast(x.device.type, enabled=False):
-        log_probs, entropies = compute(x, weight, ids, float(temperature), bool(entropy))
+        log_probs, entropies = compute(x, weight, ids, float(temperature), bool(entropy), cap)
     log_probs = log_probs.masked_fill(unknown_labels(ids, len(weight), ignore_index), math.nan).masked_fill(ignored, 0)
     return log_probs.view(labels.shape), entropies.masked_fill(ignored, 0).view(labels.shape) if entropy else None
 
@@ -115,10 +119,10 @@ def head_input(hidden: Tensor, ignored: Tensor) -> Tensor:
 
 
 def with_all_logits(
-    x: Tensor, weight: Tensor, ids: Tensor, temperature: float, want_entropy: bool
+    x: Tensor, weight: Tensor, ids: Tensor, temperature: float, want_entropy: bool, cap: float | None
 ) -> tuple[Tensor, Tensor]:
     """A `compute` that any tracer can follow and autograd can differentiate in any way, at the memory of the logits."""
-    log_p = (F.linear(x, weight.to(x.dtype)).float() / temperature).log_softmax(1)
+    log_p = (_capped(F.linear(x, weight.to(x.dtype)).float(), cap) / temperature).log_softmax(1)
     picked = log_p.gather(1, ids.clamp(0, len(weight) - 1)[:, None])[:, 0]
     return picked, -(log_p.exp() * log_p).sum(1) if want_entropy else picked
 
@@ -126,19 +130,20 @@ def with_all_logits(
 def backward_with_all_logits(
     ctx: Any, x: Tensor, weight: Tensor, ids: Tensor, d_log_probs: Tensor, d_entropy: Tensor | None
 ) -> list[Tensor | None]:
-    """The gradients of x and the weight, for a `compute` that keeps its temperature on `ctx`."""
-    inputs, wanted = (x, weight, ids, ctx.temperature, d_entropy is not None), (*ctx.needs_input_grad[:2], *[False] * 3)
+    """The gradients of x and the weight, for a `compute` that keeps its temperature and its cap on `ctx`."""
+    inputs = x, weight, ids, ctx.temperature, d_entropy is not None, ctx.cap
+    wanted = *ctx.needs_input_grad[:2], *[False] * 4
     return through_definition(with_all_logits, inputs, wanted, (d_log_probs, d_entropy))[:2]
 
 
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, ids: Tensor, temperature: float, want_entropy: bool
+        ctx: Any, x: Tensor, weight: Tensor, ids: Tensor, temperature: float, want_entropy: bool, cap: float | None
     ) -> tuple[Tensor, Tensor]:
         # Over the slices so far: the top logit, and with z the logits less that, the sums of e^z and of z e^z.
         top, total, moment, picked = x.new_zeros((4, len(x)), dtype=torch.float32).unbind()
-        for start, _, z in _slices(x, weight, temperature):
+        for start, _, z in _slices(x, weight, temperature, cap):
             column, here = _columns(ids, start, z.shape[1])
             picked = torch.where(here, z.gather(1, column)[:, 0], picked)
             higher = torch.maximum(top, z.amax(1)) if start else z.amax(1)
@@ -151,7 +156,7 @@ class _LogProbs(torch.autograd.Function):
         log_total = total.log()
         entropy = log_total - moment / total
         ctx.save_for_backward(x, weight, ids, top, log_total, entropy)
-        ctx.temperature, ctx.want_entropy = temperature, want_entropy
+        ctx.temperature, ctx.want_entropy, ctx.cap = temperature, want_entropy, cap
         return picked - top - log_total, entropy
 
     @staticmethod
@@ -160,28 +165,34 @@ class _LogProbs(torch.autograd.Function):
         x, weight, ids, top, log_total, entropy = ctx.saved_tensors
         if needs_definition(None, d_log_probs, d_entropy):
             grads = backward_with_all_logits(ctx, x, weight, ids, d_log_probs, d_entropy if ctx.want_entropy else None)
-            return *grads, None, None, None
+            return *grads, None, None, None, None
         dx = torch.zeros_like(x, dtype=torch.float32) if ctx.needs_input_grad[0] else None
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         by_label, by_entropy = d_log_probs[:, None] / ctx.temperature, d_entropy[:, None] / ctx.temperature
         with torch.autocast(x.device.type, enabled=False):
-            for start, rows, z in _slices(x, weight, ctx.temperature):
+            for start, rows, z in _slices(x, weight, ctx.temperature, ctx.cap):
+                slope = None if ctx.cap is None else 1 - (z * (ctx.temperature / ctx.cap)).square()
                 dz = z.sub_(top[:, None]).sub_(log_total[:, None]).exp()
                 dz *= -z.add_(entropy[:, None]).mul_(by_entropy).add_(by_label) if ctx.want_entropy else -by_label
                 column, here = _columns(ids, start, z.shape[1])
-                dz = dz.scatter_(1, column, dz.gather(1, column) + by_label * here[:, None]).to(x.dtype)
+                dz = dz.scatter_(1, column, dz.gather(1, column) + by_label * here[:, None])
+                dz = (dz if slope is None else dz.mul_(slope)).to(x.dtype)
                 if dx is not None:
                     dx += dz @ rows
                 if d_weight is not None:
                     d_weight[start : start + SLICE] = dz.T @ x
-        return None if dx is None else dx.to(x.dtype), d_weight, None, None, None
+        return None if dx is None else dx.to(x.dtype), d_weight, None, None, None, None
 
 
-def _slices(x: Tensor, weight: Tensor, temperature: float) -> Iterator[tuple[int, Tensor, Tensor]]:
+def _slices(x: Tensor, weight: Tensor, temperature: float, cap: float | None) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Each slice's first id, its rows of the head, and its logits in fp32, which the caller may overwrite."""
     for start in range(0, len(weight), SLICE):
         rows = weight[start : start + SLICE].to(x.dtype)
-        yield start, rows, F.linear(x, rows).float().div_(temperature)
+        yield start, rows, _capped(F.linear(x, rows).float(), cap).div_(temperature)
+
+
+def _capped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
 def _columns(ids: Tensor, start: int, width: int) -> tuple[Tensor, Tensor]:

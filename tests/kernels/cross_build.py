@@ -64,6 +64,7 @@ def small_ops():
     labels = torch.zeros(9, dtype=torch.int64)
     results += cuda.token_log_probs("build", empty(9, 8), empty(49155, 8), labels, 1.0, -100, True)
     results.append(cuda.cross_entropy("build", empty(9, 8), empty(151936, 8), labels, 1.0, -100))
+    results.append(cuda.cross_entropy("build", empty(9, 8), empty(262144, 8), labels, 1.0, -100, 30.0))
     return sum(result.sum() for result in results)
 
 

@@ -21,17 +21,18 @@ def inputs(tokens, hidden, vocabulary, dtype=torch.float32):
     return randn(tokens, hidden, dtype=dtype), randn(vocabulary, hidden, dtype=dtype, scale=2 * hidden**-0.5), labels
 
 
-def plain(labels, temperature=1.0):
+def plain(labels, temperature=1.0, cap=None):
     def run(hidden, weight):
         logits = F.linear(hidden, weight)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
-        return F.cross_entropy(logits, labels, reduction="sum")
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        logits = logits if cap is None else torch.tanh(logits / cap) * cap
+        return F.cross_entropy(logits / temperature, labels, reduction="sum")
 
     return run
 
 
-def fused(labels, temperature=1.0):
-    return lambda site, *tensors: ops.cross_entropy(site, *tensors, labels, temperature, -100)
+def fused(labels, temperature=1.0, cap=None):
+    return lambda site, *tensors: ops.cross_entropy(site, *tensors, labels, temperature, -100, cap)
 
 
 def on(backend, labels, temperature=1.0):
@@ -49,6 +50,32 @@ def test_loss_and_gradients(shape, dtype):
 def test_fp32_weights_under_autocast():
     *tensors, labels = inputs(37, 32, 1003)
     assert_matches(fused(labels), plain(labels), tensors, autocast=HALF)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("cap", [1.5, 30.0, 1e5])
+def test_a_soft_cap(cap, dtype):
+    *tensors, labels = inputs(11, 40, 20003 if GPU else 1003, dtype)
+    assert_matches(fused(labels, 0.7, cap), plain(labels, 0.7, cap), tensors)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.filterwarnings("ignore:.*in a backward pass:moepatch.MoepatchWarning")
+def test_a_soft_cap_with_entropy(backend, create_graph):
+    *tensors, labels = inputs(7, 32, 5000)
+    hidden, weight = (tensor.requires_grad_() for tensor in tensors)
+    site, kept = new_site(backend), labels != -100
+    site.strict = not create_graph
+    every = (torch.tanh(F.linear(hidden, weight).double() / 1.5) * 1.5 / 0.7).log_softmax(1)
+    truth = every.gather(1, labels.clamp(min=0)[:, None])[:, 0] * kept, -(every.exp() * every).sum(1) * kept
+    ours = ops.token_log_probs(site, hidden, weight, labels, 0.7, -100, True, 1.5)
+    results = [
+        (*pair, *torch.autograd.grad((pair[0] + 3 * pair[1]).sum(), tensors, create_graph=create_graph))
+        for pair in (ours, truth)
+    ]
+    assert site.calls == {backend: 1}
+    assert max(map(relative_error, *results)) < 1e-4
 
 
 def test_the_definition():

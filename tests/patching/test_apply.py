@@ -277,7 +277,7 @@ def test_a_declined_call_warns_once_runs_the_original_and_raises_when_strict():
         assert (patches()[group]["calls"], list(patches()[group]["fallbacks"].values())) == ({}, [count])
     assert len(moepatch.status(model).to_dict()["unreached"]) == 1 + mlps
     moepatch.apply(strict=True)
-    with pytest.raises(moepatch.FallbackError, match="GELU"):
+    with pytest.raises(moepatch.FallbackError, match="has a hook"):
         gradients(model)
 
 

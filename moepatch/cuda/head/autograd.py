@@ -21,11 +21,14 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, ids: Tensor, temperature: float, want_entropy: bool, target: str
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any, x: Tensor, weight: Tensor, ids: Tensor, temperature: float, want_entropy: bool, cap: float | None,
+        target: str,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         ctx.save_for_backward(x, weight, ids)
-        ctx.temperature, ctx.want_entropy, ctx.target = temperature, want_entropy, target
-        log_probs, entropies, _, _ = sweep(x, weight, ids, None, None, temperature, want_entropy, False, False, target)
+        ctx.temperature, ctx.want_entropy, ctx.cap, ctx.target = temperature, want_entropy, cap, target
+        log_probs, entropies, _, _ = sweep(
+            x, weight, ids, None, None, temperature, cap, want_entropy, False, False, target
+        )
         return log_probs, entropies
 
     @staticmethod
@@ -33,13 +36,13 @@ class _LogProbs(torch.autograd.Function):
         upstream = incoming(d_log_probs), incoming(d_entropies) if ctx.want_entropy else None
         x, weight, ids = ctx.saved_tensors
         if needs_definition(ctx.target, *upstream):
-            return *backward_with_all_logits(ctx, x, weight, ids, *upstream), None, None, None, None
+            return *backward_with_all_logits(ctx, x, weight, ids, *upstream), None, None, None, None, None
         want_x, want_weight = ctx.needs_input_grad[:2]
         _, _, dx, d_weight = sweep(
-            x, weight, ids, *upstream, ctx.temperature, ctx.want_entropy, want_x, want_weight, ""
+            x, weight, ids, *upstream, ctx.temperature, ctx.cap, ctx.want_entropy, want_x, want_weight, ""
         )
         grads = dx.to(x.dtype) if want_x else None, d_weight.to(weight.dtype) if want_weight else None
-        return *grads, None, None, None, None
+        return *grads, None, None, None, None, None
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -47,13 +50,16 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, ids: Tensor, ignored: Tensor, temperature: float, target: str
-    ) -> Tensor:
+        ctx: Any, x: Tensor, weight: Tensor, ids: Tensor, ignored: Tensor, temperature: float, cap: float | None,
+        target: str,
+    ) -> Tensor:  # fmt: skip
         want_x, want_weight = ctx.needs_input_grad[:2]
         upstream = ignored.float() - 1
-        log_probs, _, *grads = sweep(x, weight, ids, upstream, None, temperature, False, want_x, want_weight, target)
+        log_probs, _, *grads = sweep(
+            x, weight, ids, upstream, None, temperature, cap, False, want_x, want_weight, target
+        )
         ctx.save_for_backward(*grads, x, weight, ids, upstream)  # the last four only for the definition
-        ctx.temperature, ctx.target = temperature, target
+        ctx.temperature, ctx.cap, ctx.target = temperature, cap, target
         return -log_probs.masked_fill(ignored, 0).sum()
 
     @staticmethod
@@ -61,28 +67,30 @@ class _SummedLoss(torch.autograd.Function):
         d_loss = incoming(d_loss)
         dx, d_weight, x, weight, ids, upstream = ctx.saved_tensors
         if needs_definition(ctx.target, d_loss):
-            return *backward_with_all_logits(ctx, x, weight, ids, upstream * d_loss, None), None, None, None, None
+            return *backward_with_all_logits(ctx, x, weight, ids, upstream * d_loss, None), *[None] * 5
         parts = zip((dx, d_weight), (x.dtype, weight.dtype), ctx.needs_input_grad[:2], strict=True)
         grads = [scaled(grad, d_loss, dtype) if want else None for grad, dtype, want in parts]
-        return *grads, None, None, None, None
+        return *grads, None, None, None, None, None
 
 
 def token_log_probs(
-    target: str, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, entropy: bool
-) -> tuple[Tensor, Tensor | None]:
+    target: str, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int, entropy: bool,
+    cap: float | None = None,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     def compute(*args: Any) -> tuple[Tensor, Tensor]:
         return _LogProbs.apply(*args, target)
 
-    return per_token(compute, hidden, weight, labels, temperature, ignore_index, entropy)
+    return per_token(compute, hidden, weight, labels, temperature, ignore_index, entropy, cap)
 
 
 def cross_entropy(
-    target: str, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int
-) -> Tensor:
+    target: str, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, ignore_index: int,
+    cap: float | None = None,
+) -> Tensor:  # fmt: skip
     x, ids = labelled(hidden, labels, len(weight), ignore_index)
     # In fp16 the logits' gradient would underflow if it were made before the loss scale is known.
     if product_dtype(x) == torch.float16 or not needs_backward(x, weight):
-        return -token_log_probs(target, x, weight, ids, temperature, ignore_index, False)[0].sum()
+        return -token_log_probs(target, x, weight, ids, temperature, ignore_index, False, cap)[0].sum()
     ignored = ids == ignore_index
     x = head_input(x, ignored) if keeps_ignored(ids) else x.to(product_dtype(x))
-    return _SummedLoss.apply(x, weight, ids, ignored, float(temperature), target)
+    return _SummedLoss.apply(x, weight, ids, ignored, float(temperature), cap, target)

@@ -14,14 +14,27 @@ from moepatch.cuda.tiles import head_chunk, vocabulary_tile
 
 
 @triton.jit
-def _load_logits(row, cols, V: tl.constexpr, STRIDE: tl.constexpr):
+def _capped(logits, cap):
+    """In fp32, and under the soft cap if there is one."""
+    logits = logits.to(tl.float32)
+    if cap is not None:
+        x = logits * (1 / cap)
+        squared = x * x
+        # tanh(x) is 2 sigmoid(2x) - 1. Near zero that difference cancels, and the Taylor series is exact in fp32.
+        series = x * (1 + squared * (-1 / 3 + squared * (2 / 15 - squared * (17 / 315))))
+        logits = cap * tl.where(squared < 1 / 64, series, 2 * tl.sigmoid(2 * x) - 1)
+    return logits
+
+
+@triton.jit
+def _load_logits(row, cols, cap, V: tl.constexpr, STRIDE: tl.constexpr):
     """Masking by the padded width keeps the loads wide whatever V is."""
-    return tl.where(cols < V, tl.load(row + cols, mask=cols < STRIDE).to(tl.float32), -float("inf"))
+    return tl.where(cols < V, _capped(tl.load(row + cols, mask=cols < STRIDE), cap), -float("inf"))
 
 
 @triton.jit(do_not_specialize=["first"])
 def _softmax_kernel(
-    logits, ids, log_probs, entropies, d_log_probs, d_entropies, first, scale,
+    logits, ids, log_probs, entropies, d_log_probs, d_entropies, first, scale, cap,
     V: tl.constexpr, STRIDE: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     row, token = logits + tl.program_id(0).to(tl.int64) * STRIDE, first + tl.program_id(0)
@@ -30,10 +43,10 @@ def _softmax_kernel(
     label = tl.where(known, label, -1).to(tl.int32)
 
     # So far: the top logit, and with z the scaled logits less that, the sums of e^z and of z e^z.
-    top, total, moment = tl.load(row).to(tl.float32), 0.0, 0.0
+    top, total, moment = _capped(tl.load(row), cap), 0.0, 0.0
     for col in range(0, V, COLS):
         cols = col + tl.arange(0, COLS)
-        z = _load_logits(row, cols, V, STRIDE)
+        z = _load_logits(row, cols, cap, V, STRIDE)
         higher = tl.maximum(top, tl.max(z))
         z, drop = (z - higher) * scale, (top - higher) * scale
         powers, rescale = tl.exp(z), tl.exp(drop)
@@ -42,7 +55,7 @@ def _softmax_kernel(
         top, total = higher, total * rescale + tl.sum(powers)
     # The top logit and the log of the sum stay apart: added up, a large logit would round the other away.
     log_total = tl.log(total)
-    picked = tl.load(row + label, mask=known, other=float("nan")).to(tl.float32)
+    picked = _capped(tl.load(row + label, mask=known, other=float("nan")), cap)
     tl.store(log_probs + token, (picked - top) * scale - log_total)
     entropy = log_total - moment / total
     if entropies is not None:
@@ -54,17 +67,21 @@ def _softmax_kernel(
         for step in range(tl.cdiv(V, COLS)):
             # Backwards, since the end of the row is the likeliest to be in the cache still.
             cols = (tl.cdiv(V, COLS) - 1 - step) * COLS + tl.arange(0, COLS)
-            log_p = (_load_logits(row, cols, V, STRIDE) - top) * scale - log_total
+            values = _load_logits(row, cols, cap, V, STRIDE)
+            log_p = (values - top) * scale - log_total
             p = tl.exp(log_p)
             grad = by_label * (tl.where(cols == label, 1.0, 0.0) - p)
             if d_entropies is not None:
                 grad -= tl.load(d_entropies + token) * scale * p * (log_p + entropy)
+            if cap is not None:
+                tanh = tl.where(cols < V, values, 0.0) * (1 / cap)
+                grad *= 1 - tanh * tanh
             tl.store(row + cols, grad, mask=cols < STRIDE)
 
 
 def _empty_results(
     x: Tensor, weight: Tensor, ids: Tensor, d_log_probs: Tensor | None, d_entropies: Tensor | None,
-    temperature: float, want_entropy: bool, want_input: bool, want_weight: bool, target: str,
+    temperature: float, cap: float | None, want_entropy: bool, want_input: bool, want_weight: bool, target: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     def empty(shape: torch.Size, wanted: bool) -> Tensor:
         return x.new_empty(shape if wanted else 0, dtype=torch.float32)
@@ -81,7 +98,7 @@ def _empty_results(
 @opaque("head_sweep", _empty_results)
 def sweep(
     x: Tensor, weight: Tensor, ids: Tensor, d_log_probs: Tensor | None, d_entropies: Tensor | None,
-    temperature: float, want_entropy: bool, want_input: bool, want_weight: bool, target: str,
+    temperature: float, cap: float | None, want_entropy: bool, want_input: bool, want_weight: bool, target: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """Log-probs and entropies; and, under the given upstream gradients, those of x [T, H] and of the weight [V, H].
 
@@ -89,7 +106,9 @@ def sweep(
     """
     if target:
         count(target)
-    results = _empty_results(x, weight, ids, None, None, temperature, want_entropy, want_input, want_weight, target)
+    results = _empty_results(
+        x, weight, ids, None, None, temperature, cap, want_entropy, want_input, want_weight, target
+    )
     log_probs, entropies, dx, d_weight = results
     (tokens, vocabulary), weight = (len(x), len(weight)), weight.to(x.dtype)
     stride, tile = ceil_div(vocabulary, 64) * 64, vocabulary_tile(gpu_of(x), vocabulary)
@@ -104,7 +123,7 @@ def sweep(
         logits = torch.mm(rows, weight.T, out=buffer[: len(rows), :vocabulary])
         launch(
             _softmax_kernel, (len(rows),), buffer, ids, log_probs, entropies if want_entropy else None, *upstream,
-            first, 1 / temperature, vocabulary, stride, tile.cols, num_warps=tile.warps,
+            first, 1 / temperature, cap, vocabulary, stride, tile.cols, num_warps=tile.warps,
         )  # fmt: skip
         if want_input:
             _multiply_into(dx[first : first + chunk], logits, weight, add=False)

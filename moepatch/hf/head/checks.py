@@ -22,6 +22,7 @@ from moepatch.patching.fingerprint import definitions
 _TORCH_LOSS = "torch.nn.modules.loss"
 _STOCK_LOSS = interception.BypassedCode(LOSS_FUNCTION, (loss_utils, LOSS_FUNCTION))
 _CROSS_ENTROPY = interception.calling(nn.CrossEntropyLoss)
+_TANH = interception.BypassedCode("torch.tanh", (torch, "tanh"))
 
 
 class _Trainer(threading.local):
@@ -67,6 +68,25 @@ def why_head_must_run(head: Any) -> str | None:
     if own is not None and (getattr(own, "__func__", None) is not nn.Linear.forward or own.__self__ is not head):
         return "lm_head has a forward set on the instance"
     return interception.LINEAR.why_replaced()
+
+
+class Passage:
+    """The code that the logits pass through between the head and the loss. It must be the code that `flow` has read."""
+
+    def __init__(self, home: dict[str, Any], flow: Flow) -> None:
+        """`home` holds the globals of the model's forward."""
+        kinds = [(name, home[kind]) for name, kind in flow.children]
+        self._children = tuple((name, kind, interception.calling(kind)) for name, kind in kinds)
+        self._calls_tanh = flow.calls_tanh
+
+    def why_needs_logits(self, model: Any) -> str | None:
+        for name, kind, code in self._children:
+            child: Any = getattr(model, name, None)
+            if type(child) is not kind or interception.is_intercepted(child, child.__dict__):
+                return f"{name} has been replaced or has a hook, which gets the logits"
+            if reason := interception.why_not_skippable(code):
+                return reason
+        return _TANH.why_replaced() if self._calls_tanh else None
 
 
 def why_loss_needs_logits(model: Any, home: str, callees: tuple[str, ...]) -> str | None:

@@ -14,6 +14,7 @@ from moepatch.patching.fingerprint import fingerprint
 LOSS_MODULE, LOSS_FUNCTION = "transformers.loss.loss_utils", "ForCausalLMLoss"
 MODELS_LOSS = "self.loss_function"
 _HEAD = "self.lm_head"
+_TANH = "torch.tanh"
 _METHODS = ("float", "contiguous", "view", "reshape")
 
 
@@ -22,17 +23,22 @@ class Flow(NamedTuple):
     """The dotted names of what takes the logits and makes a loss of them. Others may rebind those at any time."""
     unknown: str | None
     """The first piece of code that needs real logits."""
+    calls_tanh: bool = False
+    """The function itself hands the logits to `torch.tanh`, as a soft cap does."""
+    children: tuple[tuple[str, str], ...] = ()
+    """The model's modules that the logits pass through: each one's attribute, and the name of its class."""
 
 
 def follow(defined: dict[str, ast.FunctionDef], name: str, parameter: str | None = None) -> Flow:
     """From `parameter` of the function `name`; without one, from its calls of `self.lm_head`."""
-    return _Reader(defined, defined[name], parameter).read()
+    return _Reader(defined, name, parameter).read()
 
 
 class _Reader:
     """A name that holds the logits anywhere counts as holding them everywhere, which errs towards refusing."""
 
-    def __init__(self, defined: dict[str, ast.FunctionDef], function: ast.FunctionDef, parameter: str | None) -> None:
+    def __init__(self, defined: dict[str, ast.FunctionDef], name: str, parameter: str | None) -> None:
+        function, self._owner = defined[name], name.rpartition(".")[0]
         self._in_model = parameter is None
         self._others = {name: other for name, other in defined.items() if other is not function}
         self._nodes = [node for statement in function.body for node in ast.walk(statement)]
@@ -40,6 +46,8 @@ class _Reader:
         self._names: list[tuple[str, bool]] = [(parameter, False)] if parameter else []
         """Each with whether it is an output or tuple that has the logits in it."""
         self._callees: list[str] = []
+        self._calls_tanh = False
+        self._children: dict[str, str] = {}
 
     def read(self) -> Flow:
         unknown = [self._escape(node) for node in self._nodes] if self._in_model else []
@@ -50,7 +58,7 @@ class _Reader:
             unknown += [n for n in self._nodes if isinstance(n, ast.AugAssign) and ast.unparse(n.target) == name]
         first = next((node for node in unknown if node is not None), None)
         code = None if first is None else ast.unparse(first).partition("\n")[0][:60]
-        return Flow(tuple(dict.fromkeys(self._callees)), code)
+        return Flow(tuple(dict.fromkeys(self._callees)), code, self._calls_tanh, tuple(self._children.items()))
 
     def _escape(self, node: ast.AST) -> ast.AST | None:
         """The forward gets a view of the model as `self`, which code that we have not read must not see."""
@@ -90,7 +98,7 @@ class _Reader:
                 if (name, packed) not in self._names:
                     self._names.append((name, packed))
                 return None
-            case ast.Return() if self._in_model:
+            case ast.Return() if self._in_model or self._owner:  # the model, or one of its modules
                 return None
             case ast.IfExp() if parent.test is not node:
                 return self._use(parent, packed)
@@ -121,9 +129,16 @@ class _Reader:
         callee, first = ast.unparse(call.func), bool(call.args) and call.args[0] is node
         if keyword == "logits" and "Output" in callee:
             return self._use(call, True)
+        if first and len(call.args) == 1 and not call.keywords:
+            if callee == _TANH:
+                self._calls_tanh = True
+                return self._use(call, False)
+            if self._in_model and self._passes_through(callee):
+                return self._use(call, False)
         if callee in self._others and first:
             inner = follow(self._others, callee, self._others[callee].args.args[0].arg)
             self._callees += [callee, *inner.callees]
+            self._calls_tanh = self._calls_tanh or inner.calls_tanh
             return call if inner.unknown else None
         if callee == MODELS_LOSS and self._in_model and (first or keyword == "logits"):
             self._callees.append(callee)
@@ -134,6 +149,21 @@ class _Reader:
             self._callees.append(loss)
             return None
         return call
+
+    def _passes_through(self, callee: str) -> bool:
+        """Whether the model builds this module from a class of the same file, whose forward can be followed."""
+        constructor = self._others.get(f"{self._owner}.__init__")
+        if constructor is None or not callee.startswith("self.") or callee.count(".") != 1:
+            return False
+        kinds = [_calls(n.value) for n in ast.walk(constructor) if isinstance(n, ast.Assign) and _binds(n, callee)]
+        forward = self._others.get(f"{kinds[0]}.forward") if len(kinds) == 1 else None
+        if forward is None or len(forward.args.args) != 2:
+            return False
+        inner = follow(self._others, f"{kinds[0]}.forward", forward.args.args[1].arg)
+        if inner.unknown or inner.callees:
+            return False
+        self._children[callee.removeprefix("self.")] = str(kinds[0])
+        return True
 
 
 def _calls(node: ast.AST | None) -> str | None:

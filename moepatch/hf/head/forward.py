@@ -15,7 +15,7 @@ from torch import Tensor
 from moepatch import ops
 from moepatch.hf import recompute
 from moepatch.hf.families import FUSE_THE_HEAD, NEWEST_TESTED
-from moepatch.hf.head.checks import why_caller_needs_logits, why_head_must_run, why_loss_needs_logits
+from moepatch.hf.head.checks import Passage, why_caller_needs_logits, why_head_must_run, why_loss_needs_logits
 from moepatch.hf.head.flow import Flow, follow
 from moepatch.hf.head.pending import HeadCall, PendingLogits
 from moepatch.hf.head.withheld import WithheldLogits
@@ -103,6 +103,7 @@ def _flow(source: str, attribute: str) -> Flow:
 def _wrap(original: Callable[..., Any], site: Site, written: FunctionType, flow: Flow) -> Callable[..., Any]:
     position = list(inspect.signature(written).parameters).index("labels") - 1
     home, callees = written.__globals__["__name__"], flow.callees
+    passage = Passage(written.__globals__, flow)
 
     @functools.wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +111,8 @@ def _wrap(original: Callable[..., Any], site: Site, written: FunctionType, flow:
         labels = args[position] if len(args) > position else kwargs.get("labels")
         if not site.enabled or not (reader or _wants_loss(site, self, labels)):
             return original(self, *args, **kwargs)
-        output = original(_View(self, _Head(site, self, home, callees if labels is not None else ())), *args, **kwargs)
+        head = _Head(site, self, passage, home, callees if labels is not None else ())
+        output = original(_View(self, head), *args, **kwargs)
         return _settled(reader(output) if reader else output)
 
     return forward
@@ -130,8 +132,8 @@ def _wants_loss(site: Site, model: Any, labels: object) -> bool:
 class _Head:
     """Stands in for `lm_head`."""
 
-    def __init__(self, site: Site, model: Any, home: str, callees: tuple[str, ...]) -> None:
-        self._site, self._model, self._home, self._callees = site, model, home, callees
+    def __init__(self, site: Site, model: Any, passage: Passage, home: str, callees: tuple[str, ...]) -> None:
+        self._site, self._model, self._passage, self._home, self._callees = site, model, passage, home, callees
 
     @property
     def weight(self) -> Any:
@@ -144,6 +146,7 @@ class _Head:
         reason = (
             why_mode_intercepts()
             or why_head_must_run(head)
+            or self._passage.why_needs_logits(self._model)
             or why_loss_needs_logits(self._model, self._home, self._callees)
         )
         if recompute.declines(self._site, reason):

@@ -88,11 +88,13 @@ class PendingLogits(WithheldLogits):
     def __init__(self, call: HeadCall, steps: tuple[Step, ...] = ()) -> None:
         self.call, self.steps = call, steps
         self.device = call.hidden.device
+        kept = [value for kind, value in steps if kind == "keep"]
+        self.vocabulary: int = min([call.head.out_features, *kept])  # type: ignore[type-var, assignment]
 
     @property
     def shape(self) -> torch.Size:
         rows = _arranged(self.call.hidden[..., :0], self.steps).shape[:-1]
-        return torch.Size((*rows, self.call.head.out_features))  # type: ignore[arg-type]
+        return torch.Size((*rows, self.vocabulary))
 
     def size(self, dim: int | None = None) -> torch.Size | int:
         return self.shape if dim is None else self.shape[dim]
@@ -104,7 +106,7 @@ class PendingLogits(WithheldLogits):
         return self._then("contiguous")
 
     def view(self, *shape: Any) -> PendingLogits | Tensor:
-        if len(shape) == 2 and shape[0] == -1 and shape[1] == self.call.head.out_features:
+        if len(shape) == 2 and shape[0] == -1 and shape[1] == self.vocabulary:
             return self._then("flatten")
         return self._give_way("reshapes the logits").reshape(*shape)
 
@@ -116,6 +118,8 @@ class PendingLogits(WithheldLogits):
             short = len(parts) < len(self.shape) and not any(part is ... for part in parts)
             if short or parts[-1] == slice(None):
                 return self._then("index", index)
+            if len(parts) == 2 and parts[0] is ... and _is_prefix(parts[1]):  # a padded vocabulary
+                return self._then("keep", parts[1].stop)
         return self._give_way("picks among the logits")[index]
 
     def __truediv__(self, scale: Any) -> PendingLogits | Tensor:
@@ -126,6 +130,8 @@ class PendingLogits(WithheldLogits):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.tanh and len(args) == 1 and not kwargs:
+            return args[0]._tanh()
         if function is not F.cross_entropy:
             return WithheldLogits.__torch_function__(function, types)
         logits, labels = args
@@ -141,6 +147,10 @@ class PendingLogits(WithheldLogits):
                 logits = logits / value
             elif kind == "multiply":
                 logits = logits * value
+            elif kind == "tanh":
+                logits = torch.tanh(logits)
+            elif kind == "keep":
+                logits = logits[..., :value]
             else:
                 logits = logits.contiguous() if kind == "contiguous" else _arranged(logits, ((kind, value),))
         return logits
@@ -150,14 +160,17 @@ class PendingLogits(WithheldLogits):
 
         That is a number, or a tensor that broadcasts against `labels`.
         """
+        own, cap = self._temperature_and_cap()
+        if cap is not None and isinstance(temperature, Tensor):
+            return ops.decline(self.call.site, "the logits are soft-capped, and the temperature is a tensor")
 
         def compute(hidden: Tensor, weight: Tensor) -> Results | None:
-            x, scale = _arranged(hidden, self.steps), self._temperature()
+            x, scale, weight = _arranged(hidden, self.steps), own, self._kept(weight)
             if isinstance(temperature, Tensor):
                 x = (x / temperature[..., None]).to(x.dtype)  # the head is linear
             else:
                 scale *= temperature
-            results = ops.token_log_probs(self.call.site, x, weight, labels.to(x.device), scale, -100, entropy)
+            results = ops.token_log_probs(self.call.site, x, weight, labels.to(x.device), scale, -100, entropy, cap)
             # They are views, which FSDP2 warns of.
             return results and tuple(result.clone() for result in results if result is not None)
 
@@ -173,8 +186,8 @@ class PendingLogits(WithheldLogits):
             return ops.decline(site, "the labels are not one for each row of the logits", expected=True)
 
         def compute(hidden: Tensor, weight: Tensor) -> Results | None:
-            x = _arranged(hidden, self.steps)
-            total = ops.cross_entropy(site, x, weight, labels.to(x.device), self._temperature(), ignore_index)
+            x, (temperature, cap) = _arranged(hidden, self.steps), self._temperature_and_cap()
+            total = ops.cross_entropy(site, x, self._kept(weight), labels.to(x.device), temperature, ignore_index, cap)
             return None if total is None else (total,)
 
         results = self.call.fuse(compute)
@@ -187,12 +200,25 @@ class PendingLogits(WithheldLogits):
         upcast = any(kind == "float" for kind, _ in self.steps) or torch.is_autocast_enabled(hidden.device.type)
         return loss if upcast else loss.to(hidden.dtype)
 
-    def _temperature(self) -> Any:
-        temperature = 1.0
+    def _tanh(self) -> PendingLogits | Tensor:
+        if any(kind == "tanh" for kind, _ in self.steps):
+            return torch.tanh(self._give_way("caps the logits twice"))
+        return self._then("tanh")
+
+    def _kept(self, weight: Tensor) -> Tensor:
+        """The head's rows for the logits that are left. A sharded weight stays whole, for the op to decline."""
+        whole = self.vocabulary == self.call.head.out_features
+        return weight if whole or type(weight) not in (Tensor, nn.Parameter) else weight[: self.vocabulary]
+
+    def _temperature_and_cap(self) -> tuple[Any, Any]:
+        """The steps, as `cap * tanh(logits / cap) / temperature`. `tanh(logits / t)` is that with both equal to t."""
+        temperature, cap = 1.0, None
         for kind, value in self.steps:
             if kind in ("divide", "multiply"):
                 temperature = temperature * float(value) if kind == "divide" else temperature / float(value)
-        return temperature
+            elif kind == "tanh":
+                cap = temperature
+        return temperature, cap
 
     def _then(self, kind: str, value: Any = None) -> PendingLogits:
         return PendingLogits(self.call, (*self.steps, (kind, value)))
@@ -224,6 +250,10 @@ def _version(tensor: Tensor) -> int:
 
 def _is_scale(value: object) -> bool:
     return isinstance(value, int | float | Real) and 0 < float(value) < math.inf
+
+
+def _is_prefix(part: Any) -> bool:
+    return part is not ... and part.start is None and part.step is None and type(part.stop) is int and part.stop > 0
 
 
 def _arranged(rows: Tensor, steps: tuple[Step, ...]) -> Tensor:
