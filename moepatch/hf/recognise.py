@@ -108,8 +108,10 @@ def _as_written(home: ModuleType, attribute: str) -> FunctionType | Refusal:
             return Refusal(f"{owner_of(forward)} has already replaced it", _TAKEN)
         live = inner
     *wrappers, function = wrapt.wrapper_chain(live)
+    # Some routers choose their experts in this method, under `torch.no_grad`. Ids have no gradient anyway.
+    decorators = (*_DECORATORS, "torch.utils._contextlib") if attribute.endswith(".get_topk_indices") else _DECORATORS
     for wrapper in wrappers:
-        if not owner_of(wrapper).startswith(_DECORATORS):
+        if not owner_of(wrapper).startswith(decorators):
             return Refusal(f"{owner_of(wrapper)} has already wrapped it", _TAKEN)
     if type(function) is not FunctionType or function.__globals__ is not vars(home):
         return Refusal(f"{owner_of(function)} has already replaced it", _TAKEN)

@@ -63,7 +63,7 @@ def compare_step(model: nn.Module, batch: dict[str, Any], *, backend: str, loss_
     with moepatch.patched(disable="all"):
         if dtype == torch.float32:
             # Each gradient is compared and dropped as it appears, so memory holds two copies of the model, not three.
-            stock_loss = run(model, batch, tape.replay(), lambda n, t: our_errors.add(n, ours.get(n), t))
+            stock_loss = run(model, batch, tape.replay(fp32=True), lambda n, t: our_errors.add(n, ours.get(n), t))
         else:
             wide = {key: _widen(value) for key, value in batch.items()}
             run(copy.deepcopy(model).float(), wide, tape.replay(), exact.__setitem__)

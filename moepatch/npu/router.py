@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from moepatch.npu.calls import count
-from moepatch.ops.router import reference
+from moepatch.ops.router import RouterSpec, reference
 
 
-def route(target: str, logits: Tensor, k: int, renormalize: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def route(
+    target: str, logits: Tensor, spec: RouterSpec, dtype: torch.dtype, bias: Tensor | None, keys: Tensor | None
+) -> tuple[Tensor, Tensor]:
     count(target)
-    return reference(logits, k, renormalize, dtype)
+    return reference(logits, spec, dtype, bias, keys)

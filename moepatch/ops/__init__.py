@@ -14,15 +14,17 @@ from moepatch.ops.gated_activation import gated_activation
 from moepatch.ops.log_probs import token_log_probs
 from moepatch.ops.rms_norm import NormStyle, rms_norm
 from moepatch.ops.rope import RopeStyle, rope
-from moepatch.ops.router import route
+from moepatch.ops.router import Groups, RouterSpec, route
 
 __all__ = [
     "Adapters",
     "Clamp",
     "ExpertWeights",
+    "Groups",
     "LowRank",
     "NormStyle",
     "RopeStyle",
+    "RouterSpec",
     "backend_for",
     "cross_entropy",
     "decline",

@@ -85,7 +85,8 @@ def _unreadable(tensors: list[Tensor]) -> str | None:
     device, eager = tensors[0].device, not is_dynamo_compiling()
     for tensor in tensors:
         kind = type(tensor)
-        if kind is not Tensor and kind is not torch.nn.Parameter:
+        # Only `torch.compile` takes a buffer for a class of its own.
+        if kind is not Tensor and kind is not torch.nn.Parameter and kind is not torch.nn.Buffer:
             return f"a tensor is a {kind.__name__} (sharded, quantised or traced), not a plain tensor"
         if tensor.dtype not in FLOATS:
             return f"a tensor has dtype {tensor.dtype}, not bfloat16, float16 or float32"

@@ -58,7 +58,7 @@ class InlineBlock:
         return known.finish(block, x, steer(run)(x, ids, weights)).reshape(hidden_states.shape), logits
 
     def _choose(self, logits: Tensor, dtype: torch.dtype, fused: bool) -> tuple[Tensor, Tensor]:
-        site, choice = site_of(f"{self._target}.gate"), (logits, self._layer.top_k, self._layer.renormalize, dtype)
+        site, choice = site_of(f"{self._target}.gate"), (logits, self._fused.spec(self._layer.block), dtype)
         return (ops.route(site, *choice) if fused and site.enabled else None) or blocks.route_plainly(*choice)
 
 

@@ -42,9 +42,11 @@ def experts(hidden, width, dtype, *, transposed=False, gpt_oss=False, weight_dty
 
 def small_ops():
     q, k, table = empty(2, 9, 32, 128).transpose(1, 2), empty(2, 9, 4, 128).transpose(1, 2), empty(1, 9, 128).detach()
+    grouped = ops.RouterSpec(8, "given", True, eps=1e-20, scale=2.5, groups=ops.Groups(8, 3))
     results = [
-        cuda.route("build", empty(9, 128), 8, True, BF16)[0],
         cuda.gated_activation("build", empty(9, 6144), empty(9, 6144), SWIGLU),
+        cuda.route("build", empty(9, 128), ops.RouterSpec(8, renormalize=True), BF16, None, None)[0],
+        cuda.route("build", empty(9, 160), grouped, BF16, empty(160), None)[0],
         *cuda.rope("build", q, k, table, table, ops.RopeStyle()),
         *(cuda.rms_norm("build", empty(9, d), empty(d), 1e-6, ops.NormStyle(), None) for d in (128, 2048)),
     ]

@@ -39,7 +39,7 @@ class Block:
         q, k = (t.transpose(1, 2).reshape(x.shape) for t in ops.rope(site, heads, heads, table, table, RopeStyle()))
         h = normed + ops.gated_activation(site, q, k)
         logits = h @ router.T
-        scores, ids = ops.route(site, logits, 8, True, BF16)
+        scores, ids = ops.route(site, logits, ops.RouterSpec(8, renormalize=True), BF16)
         out = ops.experts(site, h, ids, scores, ops.ExpertWeights(gate_up, down))
         forward = [normed, heads, q, h, logits, scores, out]
         backward = [scores, down, gate_up, logits, router, h, q, heads, narrow, normed, wide, x]

@@ -27,11 +27,14 @@ class Block:
     def __call__(self, site: Site, block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
         x = self.rows(block, hidden)
         logits = block.gate(x)
-        renormalize = self.mixtral or bool(block.norm_topk_prob)
+        spec = self.spec(block)
         router = site_of(site.target.removesuffix("forward") + "gate")
-        routed = ops.route(router, logits, block.top_k, renormalize, x.dtype) if router.enabled else None
-        scores, ids = routed or route_plainly(logits, block.top_k, renormalize, x.dtype)
+        routed = ops.route(router, logits, spec, x.dtype) if router.enabled else None
+        scores, ids = routed or route_plainly(logits, spec, x.dtype)
         return self.finish(block, x, self.experts(site, block, x, ids, scores)).reshape(hidden.shape), logits
+
+    def spec(self, block: Any) -> ops.RouterSpec:
+        return ops.RouterSpec(block.top_k, "softmax", self.mixtral or bool(block.norm_topk_prob))
 
     def rows(self, block: Any, hidden: Tensor) -> Tensor:
         if self.mixtral and block.training and block.jitter_noise > 0:
@@ -50,10 +53,10 @@ class Block:
         return out + torch.sigmoid(block.shared_expert_gate(x)) * shared
 
 
-def route_plainly(logits: Tensor, k: int, renormalize: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def route_plainly(logits: Tensor, spec: ops.RouterSpec, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Stock's arithmetic, for a block whose `gate` has run already: the original code would call it a second time."""
-    scores, ids = logits.softmax(1, dtype=torch.float32).topk(k)
-    return (scores / scores.sum(1, keepdim=True) if renormalize else scores).to(dtype), ids
+    scores, ids = logits.softmax(1, dtype=torch.float32).topk(spec.k)
+    return (scores / scores.sum(1, keepdim=True) if spec.renormalize else scores).to(dtype), ids
 
 
 def routed_elsewhere(site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor | None:

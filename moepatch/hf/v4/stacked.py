@@ -56,7 +56,7 @@ def gpt_oss_router(site: Site, module: Any, x: Tensor) -> tuple[Tensor, Tensor] 
 def qwen3_vl_block(site: Site, block: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
     """On 4.57 the block routes, and hands [T, E] scores to an experts module."""
     logits = block.gate(hidden.reshape(-1, block.hidden_size))
-    choice = logits, block.top_k, True, logits.dtype
+    choice = logits, ops.RouterSpec(block.top_k, "softmax", True), logits.dtype
     scores, ids = ops.route(site, *choice) or route_plainly(*choice)
     dense = dense_scores.spread(logits, ids, scores)
     return block.experts(hidden.reshape(hidden.shape[0], -1, block.hidden_size), dense, ids), logits
