@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +11,10 @@ import moepatch
 from moepatch.cli import arguments
 from moepatch.cli.arguments import progress, show
 from moepatch.measure import devices, machine
-from moepatch.measure.configs import MOST_LAYERS
+from moepatch.measure.configs import MOST_EXPERTS, MOST_LAYERS
 from moepatch.measure.failures import out_of_memory
-from moepatch.measure.presets import PRESETS, Preset
+from moepatch.measure.presets import NAMES
+from moepatch.measure.sources import locate
 from moepatch.patching.options import resolve, word_of
 from moepatch.patching.table import columns
 
@@ -26,12 +28,14 @@ TO_SAVE_MEMORY = "try fewer --tokens or --layers, --only layer, or a smaller --m
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", type=_preset, help=f"{', '.join(PRESETS)} (default: the first; tiny on a CPU)")
+    presets = f"{', '.join(NAMES)} (default: the first; tiny on a CPU)"
+    parser.add_argument("--model", type=_model, help=f"a model's folder, a hub name, or one of {presets}")
     parser.add_argument("--only", type=word_of, choices=("layer", "step"), help="default: both")
     parser.add_argument(
         "--tokens", type=arguments.counts, nargs="+", help="default: 1024 4096 16384 32768; a step takes 4096"
     )
     parser.add_argument("--layers", type=arguments.count, default=8, help="in the whole step (default: 8)")
+    parser.add_argument("--experts", type=arguments.count, help="at most this many in a layer (default: the model's)")
     parser.add_argument("--length", type=arguments.count, default=4096, help="of the step's sequences (default: 4096)")
     parser.add_argument("--skew", type=_skew, default=0.5, help="spread of the layer's routing bias (default: 0.5)")
     parser.add_argument("--uniform", action="store_true", help="give every expert the same number of tokens")
@@ -47,7 +51,9 @@ def main(args: argparse.Namespace) -> int:
     if options.killed or (args.only != "step" and options.why_off("experts")):
         raise moepatch.OptionError("MOEPATCH_DISABLE turns the experts patch off, so there is nothing to compare")
     args.tokens = args.tokens and [tokens for part in args.tokens for tokens in part]
-    arguments.require_at_most(args, tokens=2**24, length=2**24, layers=MOST_LAYERS, repeats=100_000, skew=10**6)
+    arguments.require_at_most(
+        args, tokens=2**24, length=2**24, layers=MOST_LAYERS, experts=MOST_EXPERTS, repeats=100_000, skew=10**6
+    )
     if args.only != "layer" and any(t > args.length and t % args.length for t in args.tokens or ()):
         raise moepatch.OptionError(f"a step's --tokens must be a multiple of --length ({args.length}), or below it")
     device = devices.choose(backend)
@@ -59,11 +65,13 @@ def main(args: argparse.Namespace) -> int:
         progress(
             f"There is no GPU or NPU to use: timing backend {backend} on the CPU, which says nothing about the kernels."
         )
+    if args.model and args.model not in NAMES:
+        args.model = locate(args.model)
     name = args.model or ("tiny" if device.type == "cpu" else "qwen3-30b-a3b")
     results: list[dict[str, Any]] = []
     try:
         with machine.within_free_memory(device.type):
-            for what, tokens, workload in _workloads(args, PRESETS[name], device):
+            for what, tokens, workload in _workloads(args, name, device):
                 sides = {side: _measure(what, tokens, side, workload, device, backend, args.repeats) for side in _SIDES}
                 stock, patched = sides["stock"], sides["patched"]
                 speedup = stock["ms"] / patched["ms"] if stock and patched else None
@@ -76,39 +84,41 @@ def main(args: argparse.Namespace) -> int:
     environment = {key: versions[key] for key in ("python", "moepatch", "torch", "triton", "transformers")}
     environment["backend"] = backend
     environment["device"] = devices.name_of(device)
-    settings = {
-        key: getattr(args, key) for key in ("dtype", "layers", "length", "skew", "uniform", "forward", "repeats")
-    }
+    settings = {key: getattr(args, key) for key in _SETTINGS}
     report = {"version": FORMAT_VERSION, "environment": environment, "model": name, **settings, "results": results}
     show(report if args.json else _as_text(report))
     return 0 if any(result["patched"] for result in results) else 1
 
 
 _SIDES = ("stock", "patched")
+_SETTINGS = ("dtype", "layers", "experts", "length", "skew", "uniform", "forward", "repeats")
 
 
-def _workloads(args: argparse.Namespace, preset: Preset, device: torch.device) -> Iterator[tuple[str, int, Workload]]:
+def _workloads(args: argparse.Namespace, name: str, device: torch.device) -> Iterator[tuple[str, int, Workload]]:
     import torch
 
     from moepatch.measure import models, speed
 
     dtype, cpu = getattr(torch, args.dtype), device.type == "cpu"
+    config = models.cut_config(name, 1 if args.only == "layer" else args.layers, args.experts)
     if cpu:  # filling its memory with random weights would take minutes
-        parameters = 3 * preset.experts * preset.hidden * preset.width
-        if args.only != "layer":
-            parameters = models.count_parameters(models.preset_config(preset, args.layers))
+        meta = torch.device("meta")
+        largest = speed.build_layer(config, dtype, meta) if args.only == "layer" else models.skeleton(config, dtype)
+        parameters = sum(parameter.numel() for parameter in largest.parameters())
         machine.require_memory(2 * parameters * dtype.itemsize, "cpu", "try fewer --layers, or a smaller --model")
     torch.manual_seed(0)
     if args.only != "step":
-        layer = speed.build_layer(preset, dtype, device)
+        layer = speed.build_layer(config, dtype, device)
+        shape = speed.shape_of(layer, config)
         for tokens in args.tokens or ((256,) if cpu else (1024, 4096, 16384, 32768)):
             skew = None if args.uniform else args.skew
-            yield "layer", tokens, speed.layer_workload(layer, preset, tokens, skew, not args.forward)
+            yield "layer", tokens, speed.layer_workload(layer, shape, tokens, skew, not args.forward)
         del layer
     if args.only != "layer":
         progress(f"building {args.layers} layers")
-        model = models.build(models.preset_config(preset, args.layers), dtype, device)
-        models.use_experts_backend(model, "grouped_mm")
+        model = models.build(config, dtype, device)
+        models.fill_blanks(model)
+        models.give_loss(model)
         for tokens in args.tokens or ((256,) if cpu else (4096,)):
             yield "step", tokens, speed.step_workload(model, tokens, args.length, not args.forward)
 
@@ -124,7 +134,12 @@ def _measure(
     try:
         with moepatch.patched(strict=True, **options):
             result = speed.measure(workload, device, repeats)._asdict()
-            if side == "patched" and not any(patch["calls"] for patch in moepatch.status().to_dict()["patches"]):
+            groups = {patch["group"] for patch in moepatch.status().to_dict()["patches"] if patch["calls"]}
+            if side == "patched" and what == "layer" and "experts" not in groups:
+                raise moepatch.OptionError(
+                    "moepatch does not fuse this model's experts, so there is nothing to compare"
+                )
+            if side == "patched" and not groups:
                 raise moepatch.OptionError("no patch ran, so there is nothing to compare; is MOEPATCH_DISABLE set?")
             return result
     except Exception as error:
@@ -150,17 +165,23 @@ def _as_text(report: dict[str, Any]) -> str:
         f"{name} {environment[name]}" for name in ("torch", "triton", "transformers") if environment[name]
     )
     passes = "forward" if report["forward"] else "forward + backward"
-    title = f"{report['model']}, {report['dtype']}, {passes}, {environment['backend']} on {environment['device']}"
+    model = report["model"] + (f" with at most {report['experts']} experts" if report["experts"] else "")
+    title = f"{model}, {report['dtype']}, {passes}, {environment['backend']} on {environment['device']}"
     return "\n".join([title, versions, "", *columns(rows)])
 
 
-def _preset(text: str) -> str:
-    """Also takes the hub's spelling, such as Qwen/Qwen3-30B-A3B-Instruct-2507, or a name's beginning."""
-    name = word_of(text).replace("_", "-").rpartition("/")[2]
-    matches = [preset for preset in PRESETS if name and (name.startswith(preset) or preset.startswith(name))]
-    if len(matches) != 1:
-        raise argparse.ArgumentTypeError(f"{text!r} does not name one preset; choose from {', '.join(PRESETS)}")
-    return matches[0]
+def _model(text: str) -> str:
+    """A preset may be given in the hub's spelling, such as Qwen/Qwen3-30B-A3B-Instruct-2507, or by its beginning."""
+    path = os.path.expanduser(text.strip().strip("'\""))
+    if os.path.isfile(path) or os.path.isfile(os.path.join(path, "config.json")):
+        return os.path.join(".", path) if path in NAMES else path
+    name = word_of(text).replace("_", "-").rpartition("/")[2].removeprefix("nvidia-")
+    matches = [preset for preset in NAMES if name and (name.startswith(preset) or preset.startswith(name))]
+    if len(matches) == 1 and not os.path.isdir(os.path.dirname(path) or os.devnull):
+        return matches[0]
+    if "/" not in path:
+        raise argparse.ArgumentTypeError(f"{text!r} does not name one preset; choose from {', '.join(NAMES)}")
+    return text
 
 
 def _skew(text: str) -> float:

@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING, Any
 import moepatch
 from moepatch.cli import arguments
 from moepatch.cli.arguments import progress, show
-from moepatch.hf.families import FAMILIES
 from moepatch.measure import devices, machine
-from moepatch.measure.configs import MOST_LAYERS
+from moepatch.measure.configs import MOST_EXPERTS, MOST_LAYERS
 from moepatch.measure.failures import blamed
-from moepatch.measure.presets import PRESETS
+from moepatch.measure.presets import NAMES, PRESETS
 from moepatch.measure.sources import locate
-from moepatch.patching.options import resolve
+from moepatch.patching.options import resolve, word_of
 from moepatch.patching.table import columns, render
 
 if TYPE_CHECKING:
@@ -28,11 +27,15 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 TO_SAVE_MEMORY = "try fewer --tokens or --layers"
+_TO_FIT = "--layers N builds only a few layers, from the model's config, and --experts N makes them smaller"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub name or folder (default: a small Qwen3-MoE)")
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help="a hub name, a folder or a preset (default: a small Qwen3-MoE)"
+    )
     parser.add_argument("--layers", type=arguments.count, help="build this many layers from MODEL's config, unloaded")
+    parser.add_argument("--experts", type=arguments.count, help="with --layers: at most this many in a layer")
     parser.add_argument("--steps", type=arguments.count, help="default: 3, or 1 for MODEL in the interpreter")
     parser.add_argument("--tokens", type=arguments.count, help="per step (default: 1024; on a CPU, 37 or 128)")
     parser.add_argument("--dtype", type=arguments.dtype, help="bf16, fp16 or fp32 (default: bf16; on a CPU, fp32)")
@@ -41,15 +44,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    arguments.require_at_most(args, tokens=2**20, layers=MOST_LAYERS, steps=100_000)
+    arguments.require_at_most(args, tokens=2**20, layers=MOST_LAYERS, experts=MOST_EXPERTS, steps=100_000)
     if args.tokens == 1:
         raise moepatch.OptionError("--tokens must be at least 2, for there to be a next token to predict")
     backend = resolve(None, None, None, args.backend, None).backend
     has_triton = importlib.util.find_spec("triton") is not None
     if backend == "triton" and not has_triton:
         raise moepatch.OptionError("Triton is not installed; --backend reference checks the patches without any kernel")
-    if args.model is not None:
+    if args.model is not None and word_of(args.model) in NAMES and not os.path.exists(args.model):
+        args.model, args.layers = word_of(args.model), args.layers or 2
+    elif args.model is not None:
         args.model = locate(args.model)
+        args.model = os.path.join(".", args.model) if args.model in NAMES else args.model  # a folder, not the preset
+    if args.experts and not (args.model and args.layers):
+        raise moepatch.OptionError("--experts needs MODEL and --layers, since it makes the weights random")
     device = devices.choose(backend)
     import torch
 
@@ -66,6 +74,7 @@ def main(args: argparse.Namespace) -> int:
     setting: dict[str, Any] = {
         "model": args.model,
         "layers": args.layers,
+        "experts": args.experts,
         "dtype": dtype,
         "tokens": args.tokens or (1024 if not cpu else 37 if dtype == "float32" else 128),
         "backend": backend,
@@ -88,7 +97,8 @@ def main(args: argparse.Namespace) -> int:
 
 def _describe(setting: dict[str, Any]) -> str:
     what = setting["model"] or "a small Qwen3-MoE"
-    what += f" ({setting['layers']} layers, random weights)" if setting["layers"] else ""
+    experts = f" of at most {setting['experts']} experts" if setting["experts"] else ""
+    what += f" ({setting['layers']} layers{experts}, random weights)" if setting["layers"] else ""
     if setting["backend"] == "reference":
         how = f"the reference backend (plain PyTorch, no kernels) on {setting['device']}"
     elif setting["backend"] == "npu":
@@ -109,27 +119,34 @@ def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -
             preset = PRESETS["small"]._replace(choices=4, heads=(4, 2, 128), width=512)
         config = models.preset_config(preset, args.layers or 3, mlp_only_layers=[] if args.layers == 1 else [0])
     else:
-        config = models.read_config(args.model)
-        if args.layers:
-            with blamed(f"cannot cut this config down to {args.layers} layers"):
-                models.keep_layers(config, args.layers)
+        cut = args.layers and models.cut_config(args.model, args.layers, args.experts)
+        config = cut or models.read_config(args.model)
         skeleton = models.skeleton(config, dtype)
-        if not {type(module).__module__ for module in skeleton.modules()} & {family.module for family in FAMILIES}:
-            raise moepatch.OptionError(f"{config.model_type} is not a supported family; `moepatch doctor` lists them")
+        _require_support(skeleton)
         # The weights and one set of gradients; in 16 bits, also both of them in fp32.
         needed = sum(parameter.numel() for parameter in skeleton.parameters()) * (8 if dtype.itemsize == 4 else 12)
-        machine.require_memory(needed, device.type, "--layers N builds only a few layers, from the model's config")
+        machine.require_memory(needed, device.type, _TO_FIT)
     loaded = args.model is not None and not args.layers
     if loaded:
         model = models.load(args.model, config, dtype, hint=" (--layers N needs only the config)").to(device).train()
     else:
         with blamed("transformers cannot build a model from this config"):
             model = models.build(config, dtype, device)
+        models.fill_blanks(model)
         _keep_tokens_apart(model)
-    models.use_experts_backend(model, "eager")
+    models.give_loss(model)
     model.eval()  # no dropout or jitter, which would differ between the runs
     model.training = True  # of the outermost module alone, whose loss is fused only in training
     return model
+
+
+def _require_support(skeleton: torch.nn.Module) -> None:
+    with warnings.catch_warnings(), moepatch.patched(strict=False):
+        warnings.simplefilter("ignore", moepatch.MoepatchWarning)
+        unreached = moepatch.status(skeleton).to_dict()["unreached"]
+    for module in unreached:
+        if not module["module"] and "is not a supported" in module["reason"]:
+            raise moepatch.OptionError(module["reason"])
 
 
 def _keep_tokens_apart(model: torch.nn.Module) -> None:
@@ -139,7 +156,7 @@ def _keep_tokens_apart(model: torch.nn.Module) -> None:
     numbers that in bf16 correct code fails about one step in thirty.
     """
     for name, weight in model.named_parameters():
-        if name.endswith(".o_proj.weight"):
+        if name.endswith((".o_proj.weight", ".out_proj.weight", ".o_b_proj.weight")):
             weight.data *= min(1, 64 / len(weight))
 
 
@@ -147,9 +164,12 @@ def _try_stock(model: Any) -> None:
     """What fails here is the config's fault. What fails only later is ours, and keeps its traceback."""
     import torch
 
+    from moepatch.measure import models
+
     ids = torch.zeros(1, 2, dtype=torch.int64, device=next(model.parameters()).device)
-    with moepatch.patched(disable="all"), torch.no_grad(), blamed("stock transformers cannot run this config's model"):
-        model(input_ids=ids, labels=ids, use_cache=False)
+    blame = blamed("stock transformers cannot run this config's model")
+    with moepatch.patched(disable="all"), models.eager_experts(model), torch.no_grad(), blame:
+        model(**models.text_batch(model, ids))
 
 
 def _require_finite_stock(step: Step, dtype: torch.dtype) -> None:
@@ -168,6 +188,7 @@ def _require_finite_stock(step: Step, dtype: torch.dtype) -> None:
 def _train(model: Any, steps: int, tokens: int, backend: str) -> dict[str, Any]:
     import torch
 
+    from moepatch.measure import models
     from moepatch.measure.parity import compare_step
 
     like = next(model.parameters())
@@ -176,10 +197,9 @@ def _train(model: Any, steps: int, tokens: int, backend: str) -> dict[str, Any]:
     for number in range(1, steps + 1):
         # Special tokens, which may stand for images, have the highest ids.
         ids = torch.randint(model.config.get_text_config().vocab_size * 9 // 10, (1, tokens), device=like.device)
-        batch: dict[str, Any] = {"input_ids": ids, "labels": ids, "use_cache": False}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", moepatch.MoepatchWarning)  # the report has them
-            step = compare_step(model, batch, backend=backend, loss_scale=scale)
+            step = compare_step(model, models.text_batch(model, ids), backend=backend, loss_scale=scale)
         _require_finite_stock(step, like.dtype)
         rows.append(_summarise(number, step))
         progress(f"step {number} of {steps}: loss {step.loss:.5f} patched, {step.stock_loss:.5f} stock")
@@ -189,7 +209,7 @@ def _train(model: Any, steps: int, tokens: int, backend: str) -> dict[str, Any]:
         status = step.status
         _descend(model, step.gradients)
         del step
-    failures += _not_fused(status, backend)
+    failures += _not_fused(status, backend, has_experts=bool(models.moe_blocks(model)))
     return {"passed": not failures, "failures": failures, "steps": rows, "status": status}
 
 
@@ -214,7 +234,7 @@ def _summarise(number: int, step: Step) -> dict[str, Any]:
     }
 
 
-def _not_fused(status: dict[str, Any], backend: str) -> list[str]:
+def _not_fused(status: dict[str, Any], backend: str, has_experts: bool) -> list[str]:
     """Stock agreeing with stock proves nothing."""
     patches = status["patches"]
     failures = [f"{p['target']} ran the original code: {why}" for p in patches for why in p["fallbacks"]]
@@ -222,9 +242,18 @@ def _not_fused(status: dict[str, Any], backend: str) -> list[str]:
     if not any(p["calls"].get(backend) for p in patches):
         why = "" if status["environment"]["groups"] else ": MOEPATCH_DISABLE turns every group off"
         failures.append(f"nothing ran on backend {backend}{why}")
-    elif "loss" in status["environment"]["groups"] and not _fused_loss(status):
+        return failures
+    groups = status["environment"]["groups"]
+    if has_experts and "experts" in groups and not any(p["group"] == "experts" and _ran(p) for p in patches):
+        reasons = [module["reason"] for module in status["unreached"] if module["module"].endswith("experts")]
+        failures.append(": ".join(["the experts did not run fused", *reasons[:1]]))
+    if "loss" in groups and not _fused_loss(status):
         failures.append("the loss group is on, and the model's loss did not go through it")
     return failures
+
+
+def _ran(patch: dict[str, Any]) -> bool:
+    return bool(patch["calls"] or patch["fallbacks"])
 
 
 def _fused_loss(status: dict[str, Any]) -> bool:
@@ -240,7 +269,7 @@ def _as_text(report: dict[str, Any]) -> str:
             (str(step["step"]), f"{step['loss']:.5f}", f"{step['stock_loss']:.5f}", flips, str(step["checks"]), closest)
         )
     status = report["status"]
-    used = [patch for patch in status["patches"] if patch["calls"] or patch["fallbacks"]]
+    used = [patch for patch in status["patches"] if _ran(patch)]
     failures = report["failures"]
     compared = "the fused loss" if _fused_loss(status) else "the loss, the logits"
     verdict = [f"PASSED: {compared} and every gradient match stock transformers."]

@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from moepatch.errors import OptionError
 from moepatch.measure import configs, weights
 from moepatch.measure.failures import blamed
-from moepatch.measure.presets import Preset
+from moepatch.measure.presets import CONFIGS, PRESETS, Preset
 from moepatch.measure.sources import locate
 
-_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
+_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForTokenClassification")
 
 
 def preset_config(preset: Preset, layers: int, **settings: Any) -> Any:
-    if preset.family not in transformers.CONFIG_MAPPING:
-        raise OptionError(f"transformers {transformers.__version__} has no {preset.family} models")
-    return transformers.AutoConfig.for_model(preset.family, **{**preset.settings(layers), **settings})
+    return _config_of(preset.family, **{**preset.settings(layers), **settings})
+
+
+def _config_of(model_type: str, **settings: Any) -> Any:
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise OptionError(f"transformers {transformers.__version__} has no {model_type} models")
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
 
 
 def read_config(name: str, *, trust_remote_code: bool = False) -> Any:
@@ -29,27 +37,32 @@ def read_config(name: str, *, trust_remote_code: bool = False) -> Any:
     source = locate(name)
     with blamed(f"cannot read a model config from {name!r}"):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        config = getattr(config, "thinker_config", config)  # an omni model as a whole can only generate
         configs.check(config)
     return config
 
 
-def keep_layers(config: Any, layers: int) -> None:
-    """Cut the text stack down to its first layers, along with the settings that list one value per layer."""
-    text = config.get_text_config()
-    before = text.num_hidden_layers
-    for key, value in list(vars(text).items()):
-        if isinstance(value, list) and len(value) == before and key.endswith(("_types", "_layers")):
-            if key != "mlp_only_layers":
-                setattr(text, key, value[:layers])
-    text.num_hidden_layers = min(layers, before)
-    if getattr(text, "first_k_dense_replace", 0) >= text.num_hidden_layers:
-        text.first_k_dense_replace = text.num_hidden_layers - 1
-    if getattr(text, "mlp_only_layers", None) and text.num_hidden_layers < before:  # keep a layer of experts
-        text.mlp_only_layers = [layer for layer in text.mlp_only_layers if layer < text.num_hidden_layers - 1]
-    if getattr(text, "decoder_sparse_step", 1) > text.num_hidden_layers:
-        text.decoder_sparse_step = text.num_hidden_layers
-    if "quantization_config" in vars(config):
-        del config.quantization_config
+def cut_config(name: str, layers: int, experts: int | None = None) -> Any:
+    """For a model with random weights. `name` is a preset's, or anything that `locate` takes."""
+    if name in PRESETS:
+        whole = preset_config(PRESETS[name], layers)
+    else:
+        whole = _config_of(**CONFIGS[name]) if name in CONFIGS else read_config(name)
+    vars(whole).pop("quantization_config", None)
+    config = copy.deepcopy(whole)
+    with blamed(f"cannot cut this config down to {layers} layers"):
+        configs.keep_layers(config, layers)
+    if experts:
+        configs.keep_experts(config, experts)
+    if not moe_blocks(skeleton(config, torch.float32)) and moe_blocks(skeleton(whole, torch.float32)):
+        raise OptionError(f"none of the first {layers} layers has experts; give more --layers")
+    return config
+
+
+def moe_blocks(model: Any) -> list[Any]:
+    """The modules that have `experts`: MoE blocks, or Gemma's decoder layers. A vision tower's are left out."""
+    blocks = [(name, module) for name, module in model.named_modules() if "experts" in module._modules]
+    return [module for name, module in blocks if not name.removeprefix("model.").startswith(("vis", "audio"))]
 
 
 def build(config: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
@@ -80,15 +93,60 @@ def load(name: str, config: Any, dtype: torch.dtype, *, part: str = "", hint: st
     return model
 
 
-def count_parameters(config: Any) -> int:
-    return sum(parameter.numel() for parameter in build(config, torch.float32, torch.device("meta")).parameters())
+@torch.no_grad()
+def fill_blanks(model: Any) -> None:
+    """Draw what transformers leaves at zero for a checkpoint to fill, or all tokens would go to the same experts."""
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1 and not name.endswith("bias") and not weight.any():
+            weight.normal_(std=0.02)
+    for module in model.modules():
+        if (table := module._buffers.get("tid2eid")) is not None:  # a hash layer's experts for each token id
+            order = torch.rand(len(table), module.num_experts, device=table.device).argsort()
+            table.copy_(order[:, : table.shape[1]])
+
+
+def text_batch(model: Any, ids: Tensor) -> dict[str, Any]:
+    """Arguments for which the model returns a loss. A diffusion model needs `give_loss` too."""
+    if _is_diffusion(model):
+        return {"input_ids": ids, "decoder_input_ids": ids.flip(1)}
+    labels = ids % model.num_labels if type(model).__name__.endswith("ForTokenClassification") else ids
+    return {"input_ids": ids, "labels": labels, "use_cache": False}
+
+
+def give_loss(model: nn.Module) -> None:
+    """A diffusion model leaves the loss to its trainer. This one asks it to restore the input."""
+
+    def add_loss(module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        output["loss"] = F.cross_entropy(output.logits.flatten(0, 1), kwargs["input_ids"].flatten())
+
+    if _is_diffusion(model):
+        model.register_forward_hook(add_loss, with_kwargs=True)
+
+
+def _is_diffusion(model: nn.Module) -> bool:
+    return type(model).__name__.endswith("ForBlockDiffusion")
+
+
+@contextlib.contextmanager
+def eager_experts(model: nn.Module) -> Iterator[None]:
+    before = [(config, config._experts_implementation) for config in _experts_configs(model)]
+    use_experts_backend(model, "eager")
+    try:
+        yield
+    finally:
+        for config, name in before:
+            config._experts_implementation_internal = name
 
 
 def use_experts_backend(model: nn.Module, name: str) -> None:
     """transformers 4 has only its loop, and ignores this."""
-    for module in model.modules():
-        if hasattr(getattr(module, "config", None), "_experts_implementation"):
-            module.config._experts_implementation_internal = name  # type: ignore[union-attr]
+    for config in _experts_configs(model):
+        config._experts_implementation_internal = name
+
+
+def _experts_configs(model: nn.Module) -> list[Any]:
+    found = (getattr(module, "config", None) for module in model.modules())
+    return [config for config in found if hasattr(config, "_experts_implementation")]
 
 
 def _auto_class(config: Any) -> Any:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import moepatch
+from moepatch.measure.models import eager_experts
 from moepatch.measure.tape import RoutingTape
 from moepatch.ops.modes import LetsKernelsRun
 
@@ -50,7 +51,10 @@ class Step(NamedTuple):
 
 
 def compare_step(model: nn.Module, batch: dict[str, Any], *, backend: str, loss_scale: float = 1.0) -> Step:
-    """The model is left unpatched, and without gradients. `loss_scale` keeps fp16 gradients from underflowing."""
+    """The patched run has the model's own experts implementation, and the stock runs have the eager one.
+
+    The model is left unpatched, and without gradients. `loss_scale` keeps fp16 gradients from underflowing.
+    """
     tape = RoutingTape()
     ours: dict[str, Tensor] = {}
     with moepatch.patched(backend=backend):
@@ -58,9 +62,10 @@ def compare_step(model: nn.Module, batch: dict[str, Any], *, backend: str, loss_
         status = moepatch.status(model).to_dict()
     run = functools.partial(_run, loss_scale=loss_scale, logits="logits" in ours)  # the loss group withholds them
     dtype = next(model.parameters()).dtype
-    our_errors, stock_errors = _Errors(), _Errors()
+    stacked = _stacked(model)
+    our_errors, stock_errors = _Errors(stacked), _Errors(stacked)
     exact: dict[str, Tensor] = {}
-    with moepatch.patched(disable="all"):
+    with moepatch.patched(disable="all"), eager_experts(model):
         if dtype == torch.float32:
             # Each gradient is compared and dropped as it appears, so memory holds two copies of the model, not three.
             stock_loss = run(model, batch, tape.replay(fp32=True), lambda n, t: our_errors.add(n, ours.get(n), t))
@@ -75,6 +80,18 @@ def compare_step(model: nn.Module, batch: dict[str, Any], *, backend: str, loss_
     checks = [Check("choice of experts", tape.wrong, 0), *_judge(our_errors, stock_errors, dtype)]
     gradients = {name: tensor for name, tensor in ours.items() if name not in ("loss", "logits")}
     return Step(loss, stock_loss, checks, tape.tokens, tape.flips, status, gradients)
+
+
+def _stacked(model: nn.Module) -> dict[str, int]:
+    """The parameters whose rows belong to one expert after another, each with the number of experts."""
+    found = {}
+    for path, module in model.named_modules():
+        if path.endswith("experts") and not isinstance(module, nn.ModuleList):
+            for name, parameter in module.named_parameters(path):
+                count = len(parameter) if parameter.ndim == 3 else getattr(module, "num_experts", None)
+                if count and parameter.ndim > 1 and len(parameter) % count == 0 and ".lora_" not in name:
+                    found[name] = count
+    return found
 
 
 def _widen(value: Any) -> Any:
@@ -138,15 +155,16 @@ class _SliceOnce(TorchFunctionMode, LetsKernelsRun):
 class _Errors:
     """Squared norms of the error and of the truth: per tensor, with one row per expert where it has experts."""
 
-    def __init__(self) -> None:
+    def __init__(self, stacked: dict[str, int]) -> None:
+        self.stacked = stacked
         self.names: set[str] = set()
         self.squares: dict[str, list[Tensor]] = {}
 
     def add(self, name: str, got: Tensor | None, truth: Tensor) -> None:
         self.names.add(name)
-        stacked = re.search(r"experts\.\w+$", name) is not None and truth.ndim > 1
         got = torch.zeros_like(truth) if got is None else got
-        pairs = zip(got, truth, strict=True) if stacked else [(got, truth)]
+        count = self.stacked.get(name)
+        pairs = zip(got.chunk(count), truth.chunk(count), strict=True) if count else [(got, truth)]
         norms = torch.stack([torch.stack([(g.float() - t).norm(), t.float().norm()]) for g, t in pairs])
         key = _LISTED_EXPERT.sub("*", name)
         self.squares.setdefault(key, []).extend(norms.cpu().double().square())  # an NPU has no fp64

@@ -41,3 +41,62 @@ PRESETS = {
     "small": Preset("qwen3_moe", 512, 384, 16, 4, (8, 2, 64), 1024),
     "tiny": Preset("qwen3_moe", 64, 48, 8, 2, (4, 2, 16), 256),
 }
+
+# One model of each other kind of experts or router, as its config.json would give it. What is left out is the config
+# class's default, which is the published size. Text never reaches a vision tower, so one layer of it is enough.
+_SHORT_TOWER = {"vision_config": {"num_hidden_layers": 1}}
+CONFIGS: dict[str, dict[str, Any]] = {
+    "deepseek-v3": {"model_type": "deepseek_v3"},
+    "minimax-m2": {"model_type": "minimax_m2"},
+    "deepseek-v4-flash": {"model_type": "deepseek_v4"},
+    "gemma-4-26b-a4b": {
+        "model_type": "gemma4_text",
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
+    "nemotron-3-nano-30b-a3b": {
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+        "hidden_size": 2688,
+        "intermediate_size": 1856,
+        "num_key_value_heads": 2,
+        "mamba_num_heads": 64,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+        "routed_scaling_factor": 2.5,
+    },
+    "llama-4-scout": {"model_type": "llama4_text"},
+    "dbrx": {
+        "model_type": "dbrx",
+        "d_model": 6144,
+        "n_heads": 48,
+        "n_layers": 40,
+        "max_seq_len": 32768,
+        "vocab_size": 100352,
+        "attn_config": {"kv_n_heads": 8, "clip_qkv": 8.0, "rope_theta": 500000.0},
+        "ffn_config": {"ffn_hidden_size": 10752, "moe_num_experts": 16, "moe_top_k": 4},
+    },
+    "inkling-2-small": {"model_type": "inkling2_text"},
+    # The default config has no cap after the activation and no window, so these two are ours and not the model's.
+    "step-3.7-flash": {
+        "model_type": "step3p7",
+        "text_config": {"swiglu_limits": [7.0] * 45, "sliding_window": 512},
+        **_SHORT_TOWER,
+    },
+    "ergo": {"model_type": "ergo"},
+    "muse-spark": {"model_type": "muse_spark", **_SHORT_TOWER},
+}
+NAMES = (*PRESETS, *CONFIGS)

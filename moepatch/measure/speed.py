@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import statistics
 import timeit
@@ -11,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from moepatch.measure import models
+from moepatch.errors import OptionError
+from moepatch.measure import configs, models
 from moepatch.measure.presets import Preset
 
 _MIB = 2**20
@@ -32,18 +34,40 @@ class Measurement(NamedTuple):
     """Over the weights and inputs, gradients included."""
 
 
-def build_layer(preset: Preset, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    """transformers' own experts module; on transformers 4, which may have none, its whole MoE block."""
-    model: Any = models.build(models.preset_config(preset, 1), dtype, torch.device("meta"))
-    block = model.model.layers[0].mlp
-    layer = (block if isinstance(block.experts, nn.ModuleList) else block.experts).to_empty(device=device)
-    for parameter in layer.parameters():
-        nn.init.normal_(parameter, std=0.02)
-    models.use_experts_backend(layer, "grouped_mm")
+class Shape(NamedTuple):
+    hidden: int
+    """The width of the experts' input, which in a latent MoE is less than the model's."""
+    experts: int
+    choices: int
+
+
+def build_layer(source: Preset | Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    """The first experts module of a preset or a config, with the experts implementation that users get by default.
+
+    It is the whole MoE block where the block itself sends the tokens to the experts: in Llama 4, and for a list.
+    """
+    config = models.preset_config(source, 1) if isinstance(source, Preset) else source
+    blocks = models.moe_blocks(models.skeleton(config, dtype))
+    if not blocks:
+        raise OptionError(f"this {config.model_type} model has no experts layer; try --only step")
+    block = blocks[0]
+    takes_routing = len(inspect.signature(block.experts.forward).parameters) >= 3
+    layer = (block.experts if takes_routing else block).to_empty(device=device)
+    for tensor in (*layer.parameters(), *layer.buffers()):
+        nn.init.normal_(tensor, std=0.02)
     return layer
 
 
-def random_routing(preset: Preset, tokens: int, skew: float | None, device: torch.device) -> tuple[Tensor, Tensor]:
+def shape_of(layer: Any, config: Any) -> Shape:
+    hidden = config.get_text_config().hidden_size
+    if hasattr(layer, "is_transposed"):
+        hidden = layer.down_proj.shape[2 if layer.is_transposed else 1]
+    return Shape(hidden, configs.experts(config), configs.choices(config))
+
+
+def random_routing(
+    preset: Preset | Shape, tokens: int, skew: float | None, device: torch.device
+) -> tuple[Tensor, Tensor]:
     """Scores and ids: the top-k of unit normal logits plus a per-expert bias of spread `skew`.
 
     With `None` the slots are dealt to the experts in turn, so that all get the same number.
@@ -57,27 +81,37 @@ def random_routing(preset: Preset, tokens: int, skew: float | None, device: torc
     return top.softmax(1), ids
 
 
-def layer_workload(layer: nn.Module, preset: Preset, tokens: int, skew: float | None, backward: bool) -> Workload:
+def layer_workload(
+    layer: nn.Module, preset: Preset | Shape, tokens: int, skew: float | None, backward: bool
+) -> Workload:
     like = next(layer.parameters())
     x = torch.randn(tokens, preset.hidden, dtype=like.dtype, device=like.device, requires_grad=True)
     scores, ids = random_routing(preset, tokens, skew, like.device)
     scores = scores.to(like.dtype).requires_grad_()
     inputs = [x, scores, *layer.parameters()] if backward else []
     if hasattr(layer, "experts"):
-        return Workload(lambda: layer(x[None])[0][0], inputs, torch.randn_like(x))
+        return Workload(lambda: _first(layer(x[None])).view_as(x), inputs, torch.randn_like(x))
+    if "top_k_weights" in inspect.signature(layer.forward).parameters and not hasattr(layer, "config"):
+        return Workload(lambda: layer(x[None], ids, scores).view_as(x), inputs, torch.randn_like(x))  # DBRX: a batch
     if not hasattr(layer, "config"):  # transformers 4's stacked experts take a batch, and scores for all experts
         dense = scores.new_zeros(tokens, preset.experts)
         return Workload(lambda: layer(x[None], ids, dense.scatter(1, ids, scores))[0], inputs, torch.randn_like(x))
     return Workload(lambda: layer(x, ids, scores), inputs, torch.randn_like(x))
 
 
-def step_workload(model: nn.Module, tokens: int, length: int, backward: bool) -> Workload:
+def _first(output: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return output[0] if isinstance(output, tuple) else output
+
+
+def step_workload(model: Any, tokens: int, length: int, backward: bool) -> Workload:
     """Forward and backward of the loss over sequences of `length`; no optimizer, no checkpointing."""
     parameters: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
     length = min(length, tokens)
-    vocabulary = model.config.vocab_size  # type: ignore[union-attr]
-    ids = torch.randint(vocabulary, (tokens // length, length), device=parameters[0].device)  # type: ignore[arg-type]
-    return Workload(lambda: model(input_ids=ids, labels=ids).loss, [*parameters] if backward else [], None)
+    vocabulary = model.config.get_text_config().vocab_size
+    # Special tokens, which may stand for images, have the highest ids.
+    ids = torch.randint(vocabulary * 9 // 10, (tokens // length, length), device=parameters[0].device)
+    batch = models.text_batch(model, ids)
+    return Workload(lambda: model(**batch).loss, [*parameters] if backward else [], None)
 
 
 def measure(workload: Workload, device: torch.device, repeats: int) -> Measurement:

@@ -4,8 +4,9 @@ import transformers
 
 from moepatch.cli import bench
 from moepatch.measure import machine, models, speed
-from moepatch.measure.presets import PRESETS
+from moepatch.measure.presets import CONFIGS, PRESETS
 from tests.machine import GPU, python
+from tests.models import architectures
 from tests.tiny import states
 
 QUICK = ("bench", "--model", "tiny", "--layers", 1, "--repeats", 1)
@@ -80,7 +81,7 @@ def test_a_model_that_does_not_fit_is_refused(cli, monkeypatch):
 
 @pytest.mark.parametrize("text", ["qwen3-30b-a3b", "Qwen/Qwen3-30B-A3B-Instruct-2507", "'Qwen3_30B'\r"], ids=repr)
 def test_preset_names_as_people_type_them(text):
-    assert bench._preset(text) == "qwen3-30b-a3b"
+    assert bench._model(text) == "qwen3-30b-a3b"
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -93,6 +94,67 @@ def test_presets_build_with_their_shapes(name):
     assert sum(matrix.numel() for matrix in matrices) == 3 * preset.experts * preset.hidden * preset.width
     model = models.build(models.preset_config(preset, 4), torch.bfloat16, meta)
     assert (len(model.model.layers), model.lm_head.weight.shape) == (4, (preset.vocabulary, preset.hidden))
+
+
+# The input's width, the experts, the choices, and the matrices of that many experts with their other size.
+PUBLISHED = {
+    "deepseek-v3": (7168, 256, 8, 3 * 2048),
+    "minimax-m2": (3072, 256, 8, 3 * 1536),
+    "deepseek-v4-flash": (4096, 256, 6, 3 * 2048),
+    "gemma-4-26b-a4b": (2816, 128, 8, 3 * 704),
+    "nemotron-3-nano-30b-a3b": (2688, 128, 6, 2 * 1856),
+    "llama-4-scout": (5120, 16, 1, 3 * 8192),
+    "dbrx": (6144, 16, 4, 3 * 10752),
+    "inkling-2-small": (4608, 384, 8, 3 * 2304),
+    "step-3.7-flash": (4096, 288, 8, 3 * 1280),
+    "ergo": (8192, 256, 8, 2 * 4096),
+    "muse-spark": (4096, 256, 8, 3 * 4096),
+}
+
+
+def published(name):
+    architecture = CONFIGS[name]["model_type"].removesuffix("_text")
+    return pytest.param(name, marks=architectures.needs(architecture))
+
+
+@pytest.mark.parametrize("name", map(published, CONFIGS))
+def test_published_configs_keep_their_sizes(name):
+    """Most are the defaults of a config class, which a release of transformers could change."""
+    hidden, experts, choices, rows = PUBLISHED[name]
+    config = models.cut_config(name, 1)
+    layer = speed.build_layer(config, torch.bfloat16, torch.device("meta"))
+    assert speed.shape_of(layer, config) == (hidden, experts, choices)
+    matrices = [p for key, p in getattr(layer, "experts", layer).named_parameters() if "norm" not in key]
+    assert sum(matrix.numel() for matrix in matrices) == experts * rows * hidden
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "nemotron-3-nano-30b-a3b"),
+        ("meta-llama/Llama-4-Scout-17B-16E", "llama-4-scout"),
+        ("allenai/OLMoE-1B-7B-0924", "allenai/OLMoE-1B-7B-0924"),
+    ],
+)
+def test_a_hub_name_is_a_preset_if_there_is_one(text, name):
+    assert bench._model(text) == name
+
+
+def test_a_folder_is_read_even_if_it_has_a_presets_name(cli, tmp_path, monkeypatch):
+    models.preset_config(PRESETS["tiny"], 4).save_pretrained(tmp_path / "dbrx")
+    monkeypatch.chdir(tmp_path)
+    routed, route = [], speed.random_routing
+    monkeypatch.setattr(speed, "random_routing", lambda shape, *args: routed.append(shape) or route(shape, *args))
+    report = cli(*QUICK, "--model", "dbrx", "--experts", 4, "--tokens", 8, "--json").json
+    assert (report["model"], report["experts"], routed) == ("./dbrx", 4, [(64, 4, 2)])
+    assert [row["what"] for row in report["results"]] == ["layer", "step"]
+
+
+def test_a_dense_model_has_no_layer_to_time(cli, tmp_path):
+    models.preset_config(PRESETS["tiny"]._replace(family="qwen3"), 1).save_pretrained(tmp_path)
+    result = cli(*QUICK, "--model", tmp_path)
+    assert result.code == 2
+    assert "no experts layer; try --only step" in result.err
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from moepatch.measure import machine, models, parity
 from moepatch.measure.presets import PRESETS
 from moepatch.measure.sources import locate
 from tests.machine import GPU, python
+from tests.models import architectures
 from tests.tiny import GROUPS, states, tiny_model
 
 ONE_STEP = ("--steps", 1, "--tokens", 19)
@@ -273,6 +274,73 @@ def test_bf16_is_refused_in_the_interpreter(cli):
 def test_one_layer_is_a_layer_of_experts(folder, cli, saved):
     report = cli("verify", *[saved] * folder, "--layers", 1, *REFERENCE, "--json").json
     assert report["passed"] and groups_run(report, "reference") == GROUPS - {"mlp"}
+
+
+# One for each way in which a config says which layers have experts, or ties a layer to another.
+LAYOUTS = {
+    "deepseek_v3": {"num_hidden_layers": 5, "first_k_dense_replace": 3},
+    "lfm2_moe": {"num_hidden_layers": 4, "num_dense_layers": 3, "layer_types": ["full_attention"] * 4},
+    "glm4_moe_lite": {"num_hidden_layers": 4, "mlp_layer_types": ["dense"] * 3 + ["sparse"]},
+    "ernie4_5_moe": {"num_hidden_layers": 4, "moe_layer_start_index": 3, "moe_layer_interval": 4},
+    "jamba": {"num_hidden_layers": 4, "expert_layer_period": 4, "expert_layer_offset": 3},
+    "llama4": {"num_hidden_layers": 4, "moe_layers": [3]},
+    "nemotron_h": {"layers_block_type": ["full_attention", "mlp", "mlp", "moe"]},
+    "deepseek_v4": {"num_hidden_layers": 4, "mlp_layer_types": ["hash_moe"] * 3 + ["moe"]},
+    "gemma4": {"num_hidden_layers": 6, "num_kv_shared_layers": 2},
+    "longcat_flash": {"num_layers": 4},
+    "dbrx": {"n_layers": 4},
+}
+
+
+@pytest.mark.parametrize("name", architectures.cases(LAYOUTS))
+def test_a_cut_model_runs_and_has_a_router_in_its_last_layer(name, tmp_path):
+    architectures.config(name, **LAYOUTS[name]).save_pretrained(tmp_path)
+    model = models.build(models.cut_config(str(tmp_path), 2, experts=4), torch.float32, torch.device("cpu"))
+    models.fill_blanks(model)
+    (layers,) = [child for child in model.base_model.children() if isinstance(child, torch.nn.ModuleList)]
+    assert len(layers) == 2 and models.moe_blocks(layers[1])
+    assert {block.experts.num_experts for block in models.moe_blocks(model)} == {4}
+    assert not any("tid2eid" in key for key in layers[1].state_dict())
+    model(**models.text_batch(model, torch.arange(3, 50)[None])).loss.backward()
+    for key, count in parity._stacked(model).items():  # every expert had tokens
+        assert count == 4 and model.get_parameter(key).grad.view(count, -1).any(1).all(), key
+
+
+@pytest.mark.parametrize("name", architectures.cases(["dbrx", "nemotron_h", "ergo"]))
+def test_every_tensor_of_the_experts_is_judged_expert_by_expert(name):
+    model = architectures.build(name)
+    step = parity.compare_step(model, architectures.batch(name, model), backend="reference")
+    judged = {check.name.removesuffix(", worst expert") for check in step.checks if "worst expert" in check.name}
+    assert judged == {key for key, _ in model.named_parameters() if ".experts." in key} != set()
+
+
+@pytest.mark.parametrize("name", architectures.cases(["qwen3_moe"]))
+def test_the_default_experts_implementation_is_compared_with_the_eager_one(name):
+    model, seen = architectures.build(name), []
+    default = model.config._experts_implementation
+    model.register_forward_pre_hook(lambda *_: seen.append(model.config._experts_implementation))
+    parity.compare_step(model, architectures.batch(name, model), backend="reference")
+    assert seen == [default, "eager"]
+    assert model.config._experts_implementation == default
+
+
+def test_a_preset_with_fewer_experts(cli):
+    report = cli("verify", "Tiny", "--experts", 4, *REFERENCE, "--json").json
+    assert [report[key] for key in ("passed", "model", "layers", "experts")] == [True, "tiny", 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--experts", 4), "--experts needs MODEL and --layers"),
+        (("tiny", "--experts", 1), "num_experts_per_tok = 2, which must be at most 1"),
+        (("deepseek-v3", "--experts", 20), "has 8 groups"),
+    ],
+)
+def test_a_number_of_experts_that_cannot_work(arguments, message, cli):
+    result = cli("verify", *arguments, *REFERENCE)
+    assert result.code == 2
+    assert message in result.err
 
 
 def test_a_config_that_transformers_cannot_build(cli, tmp_path):

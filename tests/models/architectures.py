@@ -9,10 +9,11 @@ import importlib
 import re
 from pathlib import Path
 
+import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 
+from moepatch.measure import models
 from tests.machine import DEVICE
 from tests.models import zoo
 from tests.models.shrinking import shrink
@@ -116,6 +117,15 @@ def names():
     return [name for name, decorated in _sources().items() if decorated or (name in OWN_LAYOUT and zoo.release(">=5"))]
 
 
+def needs(name):
+    """A mark that deselects a test on the releases without this architecture."""
+    return pytest.mark.elsewhere(name not in names(), reason=f"needs a transformers release with {name}")
+
+
+def cases(chosen):
+    return [pytest.param(name, marks=needs(name)) for name in chosen]
+
+
 def model_class(name):
     """The class that users train: the text model with its head if there is one, else the one that has towers too."""
     module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
@@ -140,8 +150,7 @@ def build(name, dtype=torch.float32, **settings):
     """On DEVICE, in train mode, with random weights and the default experts implementation."""
     model = model_class(name)(config(name, **settings))
     _randomise(model)
-    if name == "diffusion_gemma":
-        model.register_forward_hook(_add_loss, with_kwargs=True)
+    models.give_loss(model)
     return model.to(DEVICE, dtype).train()
 
 
@@ -153,12 +162,6 @@ def batch(name, model):
     if name == "ernie4_5_vl_moe":  # every third token goes to the second set of experts, as an image's tokens do
         text["moe_mm_token_type_ids"] = (text["input_ids"] % 3 == 0).int()
     return text
-
-
-def _add_loss(model, args, kwargs, output):
-    """The diffusion model leaves the loss to its trainer."""
-    output["loss"] = F.cross_entropy(output.logits.flatten(0, 1), kwargs["input_ids"].flatten())
-    return output
 
 
 @torch.no_grad()
