@@ -176,12 +176,13 @@ def _model(text: str) -> str:
     if os.path.isfile(path) or os.path.isfile(os.path.join(path, "config.json")):
         return os.path.join(".", path) if path in NAMES else path
     name = word_of(text).replace("_", "-").rpartition("/")[2].removeprefix("nvidia-")
+    if "/" in path:  # "small" and "tiny" begin the names of many other models
+        matches = [preset for preset in NAMES if name.startswith(preset) and preset not in ("small", "tiny")]
+        return matches[0] if matches and not os.path.isdir(os.path.dirname(path)) else text
     matches = [preset for preset in NAMES if name and (name.startswith(preset) or preset.startswith(name))]
-    if len(matches) == 1 and not os.path.isdir(os.path.dirname(path) or os.devnull):
-        return matches[0]
-    if "/" not in path:
+    if len(matches) != 1:
         raise argparse.ArgumentTypeError(f"{text!r} does not name one preset; choose from {', '.join(NAMES)}")
-    return text
+    return matches[0]
 
 
 def _skew(text: str) -> float:

@@ -40,7 +40,7 @@ BAD_INPUT = [
     (["verify", "Qwen3 30B"], "not a hub name"),
     (["verify", ""], "not a hub name"),
     (["verify", "."], "has no config.json"),
-    (["bench", "--model", "llama"], "choose from qwen3-30b-a3b"),
+    (["bench", "--model", "mistral"], "choose from qwen3-30b-a3b"),
     (["bench", "--model", "qwen3"], "does not name one preset"),
     (["bench", "--only", "both"], "invalid choice"),
     (["bench", "--tokens", "4,096"], "use spaces"),

@@ -117,7 +117,7 @@ def published(name):
     return pytest.param(name, marks=architectures.needs(architecture))
 
 
-@pytest.mark.parametrize("name", map(published, CONFIGS))
+@pytest.mark.parametrize("name", [published(name) for name in CONFIGS])
 def test_published_configs_keep_their_sizes(name):
     """Most are the defaults of a config class, which a release of transformers could change."""
     hidden, experts, choices, rows = PUBLISHED[name]
@@ -133,6 +133,7 @@ def test_published_configs_keep_their_sizes(name):
     [
         ("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "nemotron-3-nano-30b-a3b"),
         ("meta-llama/Llama-4-Scout-17B-16E", "llama-4-scout"),
+        ("someone/tiny-mixtral", "someone/tiny-mixtral"),
         ("allenai/OLMoE-1B-7B-0924", "allenai/OLMoE-1B-7B-0924"),
     ],
 )

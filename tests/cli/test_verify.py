@@ -297,7 +297,7 @@ def test_a_cut_model_runs_and_has_a_router_in_its_last_layer(name, tmp_path):
     architectures.config(name, **LAYOUTS[name]).save_pretrained(tmp_path)
     model = models.build(models.cut_config(str(tmp_path), 2, experts=4), torch.float32, torch.device("cpu"))
     models.fill_blanks(model)
-    (layers,) = [child for child in model.base_model.children() if isinstance(child, torch.nn.ModuleList)]
+    (layers,) = [module for key, module in model.named_modules() if key.endswith((".layers", ".blocks"))]
     assert len(layers) == 2 and models.moe_blocks(layers[1])
     assert {block.experts.num_experts for block in models.moe_blocks(model)} == {4}
     assert not any("tid2eid" in key for key in layers[1].state_dict())

@@ -1,4 +1,4 @@
-"""A tiny, trainable model of every MoE architecture in the installed transformers 5.
+"""A tiny, trainable model of every MoE architecture in the installed transformers.
 
 An architecture is named after its modeling module. Its config is the default one, shrunk by the rules in shrinking.py,
 so a new architecture appears here by itself, and needs an entry in `_OVERRIDES` only if those rules do not fit it.
@@ -113,8 +113,9 @@ def all_moe_modules():
 
 
 def names():
-    """The architectures that `build` takes; none on transformers 4. No modeling module is imported."""
-    return [name for name, decorated in _sources().items() if decorated or (name in OWN_LAYOUT and zoo.release(">=5"))]
+    """The architectures that `build` takes; none before transformers 5.17. No modeling module is imported."""
+    found = [name for name, decorated in _sources().items() if decorated or name in OWN_LAYOUT]
+    return found if zoo.release(">=5.17") else []
 
 
 def needs(name):
