@@ -1,7 +1,8 @@
-"""Launch a kernel with little work on the host, and ride out a busy Triton cache.
+"""Launch a kernel with little work on the host, and retry when processes race for Triton's cache.
 
-At a thousand tokens a layer's kernels take less time than Triton's own dispatch takes to start them. So only the
-first launch of each variant goes through that; later ones find the compiled kernel by a key of our own.
+At a thousand tokens, a layer's kernels run for less time than Triton's dispatch takes to start them. So only the first
+launch of each variant goes through that dispatch, which compiles it. Later launches look the compiled kernel up by a
+cheaper key, and call its launcher directly. That key must tell apart any two calls that Triton's own would.
 """
 
 from __future__ import annotations
@@ -21,15 +22,15 @@ from moepatch.cuda.device import INTERPRETED
 from moepatch.cuda.proxy_fence import fenced
 from moepatch.errors import KernelError
 
-_PAUSES = (0.05, 0.25, 1.0)
-_LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
+_RETRY_SECONDS = (0.05, 0.25, 1.0)
+_PERMANENT_ERRORS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
 
 _variants: dict[Any, tuple[int, dict[tuple[Any, ...], Any]]] = {}
 """By kernel function: how many arguments come before the constexpr ones, and the compiled kernels by key."""
 
 
 class Boxes(TensorDescriptor):
-    """A descriptor without the checks in Python. The CUDA driver makes the same ones."""
+    """A TMA descriptor without Triton's checks, which cost time at every launch and which the CUDA driver repeats."""
 
     def __post_init__(self) -> None:
         pass
@@ -39,6 +40,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, n
     """`args` holds all of the kernel's arguments, the constexpr ones last. Tensors are on the current device."""
     if 0 in grid:
         return
+    # A profiler's launch hooks are called only by Triton's own dispatch.
     if INTERPRETED or knobs.runtime.launch_enter_hook.calls or knobs.runtime.launch_exit_hook.calls:
         _through_triton(kernel, grid, args, num_warps, num_stages)
         return
@@ -56,13 +58,15 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, n
         else:
             kinds.append(_kind(value))
         values.append(value)
-    key = tuple(kinds)  # True equals 1, but a flag only ever follows a dtype
+    # In a tuple True equals 1. An alignment flag cannot be taken for an integer's kind, since it follows a dtype.
+    key = tuple(kinds)
     compiled = variants.get(key)
     if compiled is None:
         variants[key] = _through_triton(kernel, grid, args, num_warps, num_stages)
         return
     x, y, z = (*grid, 1, 1)[:3]
     stream = gpu.get_current_stream(device)
+    # The three `None` are the launch's metadata and its enter and exit hooks.
     compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *values, *constants)
 
 
@@ -70,12 +74,17 @@ def _register(kernel: Any) -> tuple[int, dict[tuple[Any, ...], Any]]:
     count = max(i + 1 for i, parameter in enumerate(kernel.params) if not parameter.is_constexpr)
     if any(parameter.is_constexpr for parameter in kernel.params[:count]):
         raise TypeError(f"{kernel.fn.__name__} must take its constexpr arguments last")
-    _retry_on_cache_race(lambda: driver.active)  # its first use builds a module, the first file that ranks race for
+    # The driver's first use compiles a C module into the cache, so ranks can race for that too.
+    _retry_on_cache_race(lambda: driver.active)
     return _variants.setdefault(kernel.fn, (count, {}))
 
 
 def _kind(value: Any) -> Any:
-    """At least all that Triton specialises on. Where it does not, a second key leads to the same compiled kernel."""
+    """The part of the key for an argument that is not a tensor: everything about it that Triton may specialise on.
+
+    For an integer, that is whether it is 1, a multiple of 16, and within int32. Telling too much apart is harmless:
+    two keys then lead to the same compiled kernel.
+    """
     kind = type(value)
     if kind is int:
         return (value == 1) + 2 * (value % 16 == 0) + 4 * (-(2**31) <= value < 2**31)
@@ -100,13 +109,13 @@ def _retry_on_cache_race(use_cache: Callable[[], Any]) -> Any:
 
     Those errors come before the kernel starts, so another try is safe.
     """
-    pauses = iter(_PAUSES)
+    pauses = iter(_RETRY_SECONDS)
     while True:
         try:
             return use_cache()
         except (OSError, json.JSONDecodeError) as error:
             pause = next(pauses, None)
-            if pause is None or getattr(error, "errno", None) in _LASTING:
+            if pause is None or getattr(error, "errno", None) in _PERMANENT_ERRORS:
                 raise KernelError(
                     f"Triton cannot use its cache at {knobs.cache.dir} ({error}). "
                     "Set TRITON_CACHE_DIR to a writable folder on a local disk."

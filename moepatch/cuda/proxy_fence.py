@@ -18,24 +18,30 @@ from triton import knobs
 
 from moepatch.patching.gates import satisfies
 
-_LEFT_OUT = satisfies(triton.__version__, "<3.7.1")
+_TRITON_OMITS_FENCE = satisfies(triton.__version__, "<3.7.1")
 _lock = threading.RLock()
 
 
 @contextmanager
 def fenced() -> Iterator[None]:
-    """Around the compilation of one of our kernels. The hook is global, so anyone else's is kept and put back."""
-    if not _LEFT_OUT:
+    """Kernels that are compiled inside this block get the fence.
+
+    Triton has a single, global hook for changing its stages of compilation. If someone else has set it, theirs is
+    called from ours, and restored afterwards.
+    """
+    if not _TRITON_OMITS_FENCE:
         yield
         return
     with _lock:
         theirs = knobs.runtime.add_stages_inspection_hook
 
         def hook(*args: Any) -> Any:
-            result = theirs(*args) if theirs else ("", "")  # without arguments, 3.7.0 asks what to add to the cache key
-            if args and "ttir" in args[1]:  # Gluon has no such stage, and its kernels have their own fence
-                to_ptx = args[1]["ptx"]
-                args[1]["ptx"] = lambda source, metadata: with_fences(to_ptx(source, metadata))
+            # Triton 3.7.0 also calls the hook without arguments, to ask what to add to the cache key.
+            result = theirs(*args) if theirs else ("", "")
+            stages = args[1] if args else {}
+            if "ttir" in stages:  # Gluon kernels have no such stage, and write their own fence.
+                to_ptx = stages["ptx"]
+                stages["ptx"] = lambda source, metadata: with_fences(to_ptx(source, metadata))
             return result
 
         knobs.runtime.add_stages_inspection_hook = hook
@@ -46,15 +52,18 @@ def fenced() -> Iterator[None]:
 
 
 def with_fences(ptx: str) -> str:
-    """A fence before the first tensor-core instruction that follows each wait, barrier or jump target."""
+    """Put a fence before the first tensor-core instruction that follows each wait, barrier or jump target.
+
+    Those are the places at which data from a `cp.async` may have newly arrived. A kernel without one needs no fence.
+    """
     if not re.search(r"cp\.async\.c[ag]", ptx):
         return ptx
-    lines, due = [], False
+    lines, needs_fence = [], False
     for line in ptx.splitlines():
         if re.search(r"cp\.async\.wait|bar\.sync|mbarrier\.try_wait|^\$L__BB", line):
-            due = True
-        elif due and re.search(r"wgmma\.fence|tcgen05\.mma", line):
+            needs_fence = True
+        elif needs_fence and re.search(r"wgmma\.fence|tcgen05\.mma", line):
             lines.append("\tfence.proxy.async.shared::cta;")
-            due = False
+            needs_fence = False
         lines.append(line)
     return "\n".join(lines) + "\n"

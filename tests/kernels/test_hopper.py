@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(
     not (GPU and device.gpu_of(torch.empty(0, device=DEVICE)).gluon), reason="needs Hopper and a known Triton"
 )
 BF16 = torch.bfloat16
-SMALL = (256, 256)  # fewer steps than it takes to finish a tile
+SMALL = (256, 256)  # a tile has fewer steps than the epilogue has phases
 WIDE = (2048, 768)
 EVERY_PRODUCT = ["_rows_kernel"] * 3 + ["_sums_kernel", "_rows_kernel", "_sums_kernel"]
 
@@ -37,7 +37,7 @@ def test_output_and_gradients(sides, tokens, dtype, layout, ranks, launched, poi
 
 
 @pytest.mark.parametrize("hidden", [512, 1280, 1536])
-def test_tiles_that_hide_only_some_rounds_and_ten_choices(hidden, launched, poisoned_memory):
+def test_tiles_that_overlap_only_some_epilogue_rounds_and_ten_choices(hidden, launched, poisoned_memory):
     Layer(3000, hidden, 512, 16, 10, BF16).check()
     assert launched == EVERY_PRODUCT
 

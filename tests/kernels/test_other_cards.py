@@ -16,7 +16,7 @@ SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 FEWER_CASES = {80: ["plain"], 89: ["plain"], 120: ["plain", "small_ops"]}
 PRODUCTS = {"_up_kernel", "_product_kernel", "_matrix_kernel"}
 GLUON = {"_rows_kernel", "_sums_kernel"}
-DRAW_A_TILE = "atom.relaxed.gpu.global.inc.u32"
+CLAIM_A_TILE = "atom.relaxed.gpu.global.inc.u32"
 
 
 @pytest.mark.slow
@@ -50,7 +50,7 @@ def build_and_check(capability, *cases):
     kernels = [json.loads(line) for line in output.splitlines()]
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY[capability] * 1024, kernel
-        assert kernel["atomics"] == ([DRAW_A_TILE] if kernel["kernel"] in GLUON else []), kernel
+        assert kernel["atomics"] == ([CLAIM_A_TILE] if kernel["kernel"] in GLUON else []), kernel
         assert kernel["barriers_left"] == 0, kernel  # a stale one is written back when processes take turns
         assert not kernel["unfenced_gathers"], kernel
         if kernel["kernel"] in PRODUCTS | GLUON:

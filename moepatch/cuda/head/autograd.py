@@ -1,4 +1,4 @@
-"""Tie the head's sweep into autograd."""
+"""The head's two autograd functions. Both run `sweep`, and neither keeps logits for the backward."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from moepatch.ops.saving import needs_backward
 
 
 class _LogProbs(torch.autograd.Function):
-    """Each token's gradient may be anything, so the backward has to make the logits again."""
+    """Log-probs and entropies [T], from x [T, H], the weight [V, H] and the labels `ids` [T].
+
+    The upstream gradient of each token is not known in the forward, so the backward computes the logits again.
+    """
 
     @staticmethod
     def forward(
@@ -46,7 +49,11 @@ class _LogProbs(torch.autograd.Function):
 
 
 class _SummedLoss(torch.autograd.Function):
-    """A sum's gradient is known but for one factor, so the forward computes it: three products in place of four."""
+    """The cross-entropy, summed over the tokens that are not `ignored` [T].
+
+    Every token gets the same upstream gradient. So the forward computes the gradients of x and of the weight while it
+    has the logits, and the backward only scales them. That takes three matrix products, where `_LogProbs` takes four.
+    """
 
     @staticmethod
     def forward(
@@ -54,11 +61,12 @@ class _SummedLoss(torch.autograd.Function):
         target: str,
     ) -> Tensor:  # fmt: skip
         want_x, want_weight = ctx.needs_input_grad[:2]
-        upstream = ignored.float() - 1
+        upstream = ignored.float() - 1  # The loss's gradient by each log-prob: -1, or 0 if the token is ignored.
         log_probs, _, *grads = sweep(
             x, weight, ids, upstream, None, temperature, cap, False, want_x, want_weight, target
         )
-        ctx.save_for_backward(*grads, x, weight, ids, upstream)  # the last four only for the definition
+        # The last four are for a backward that must run in plain PyTorch, as under `create_graph`.
+        ctx.save_for_backward(*grads, x, weight, ids, upstream)
         ctx.temperature, ctx.cap, ctx.target = temperature, cap, target
         return -log_probs.masked_fill(ignored, 0).sum()
 

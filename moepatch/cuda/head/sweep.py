@@ -28,7 +28,10 @@ def _capped(logits, cap):
 
 @triton.jit
 def _load_logits(row, cols, cap, V: tl.constexpr, STRIDE: tl.constexpr):
-    """Masking by the padded width keeps the loads wide whatever V is."""
+    """A row's logits at `cols`, capped and in fp32, and minus infinity past V.
+
+    The load is masked by STRIDE, a multiple of 64. A mask by an odd V would stop Triton from vectorising it.
+    """
     return tl.where(cols < V, _capped(tl.load(row + cols, mask=cols < STRIDE), cap), -float("inf"))
 
 
@@ -37,40 +40,50 @@ def _softmax_kernel(
     logits, ids, log_probs, entropies, d_log_probs, d_entropies, first, scale, cap,
     V: tl.constexpr, STRIDE: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
+    """One program for each row of a chunk. Given `d_log_probs`, it overwrites the row's logits with their gradient.
+
+    logits                      [chunk, STRIDE], of which V columns are in use; row 0 belongs to token `first`
+    ids                         [T], the labels; one outside [0, V) gets a log-prob of NaN
+    log_probs, entropies        fp32 [T], written; `entropies` may be `None`
+    d_log_probs, d_entropies    [T], their upstream gradients, or `None`
+    scale                       1 / temperature
+    cap                         the soft cap, which makes each logit cap * tanh(logit / cap); or `None`
+    """
     row, token = logits + tl.program_id(0).to(tl.int64) * STRIDE, first + tl.program_id(0)
     label = tl.load(ids + token)
-    known = (label >= 0) & (label < V)
-    label = tl.where(known, label, -1).to(tl.int32)
+    valid = (label >= 0) & (label < V)
+    label = tl.where(valid, label, -1).to(tl.int32)
 
-    # So far: the top logit, and with z the scaled logits less that, the sums of e^z and of z e^z.
+    # An online softmax. `top` is the largest logit so far. With z = (logit - top) * scale, `total` is the sum of e^z,
+    # and `moment` is the sum of z e^z, for the entropy. When `top` rises, every earlier z changes by `shift`.
     top, total, moment = _capped(tl.load(row), cap), 0.0, 0.0
     for col in range(0, V, COLS):
         cols = col + tl.arange(0, COLS)
         z = _load_logits(row, cols, cap, V, STRIDE)
-        higher = tl.maximum(top, tl.max(z))
-        z, drop = (z - higher) * scale, (top - higher) * scale
-        powers, rescale = tl.exp(z), tl.exp(drop)
+        new_top = tl.maximum(top, tl.max(z))
+        z, shift = (z - new_top) * scale, (top - new_top) * scale
+        powers, rescale = tl.exp(z), tl.exp(shift)
         if entropies is not None:
-            moment = (moment + total * drop) * rescale + tl.sum(tl.where(cols < V, z, 0.0) * powers)
-        top, total = higher, total * rescale + tl.sum(powers)
-    # The top logit and the log of the sum stay apart: added up, a large logit would round the other away.
+            moment = (moment + total * shift) * rescale + tl.sum(tl.where(cols < V, z, 0.0) * powers)
+        top, total = new_top, total * rescale + tl.sum(powers)
+    # `top` and `log_total` are subtracted in turn. In their sum, a large `top` would round `log_total` away.
     log_total = tl.log(total)
-    picked = _capped(tl.load(row + label, mask=known, other=float("nan")), cap)
-    tl.store(log_probs + token, (picked - top) * scale - log_total)
+    label_logit = _capped(tl.load(row + label, mask=valid, other=float("nan")), cap)
+    tl.store(log_probs + token, (label_logit - top) * scale - log_total)
     entropy = log_total - moment / total
     if entropies is not None:
         tl.store(entropies + token, entropy)
 
     if d_log_probs is not None:
-        tl.debug_barrier()  # every thread has read the label's logit
-        by_label = tl.load(d_log_probs + token) * scale
+        tl.debug_barrier()  # Every thread must have read the label's logit before it is overwritten.
+        d_log_prob = tl.load(d_log_probs + token) * scale
         for step in range(tl.cdiv(V, COLS)):
             # Backwards, since the end of the row is the likeliest to be in the cache still.
             cols = (tl.cdiv(V, COLS) - 1 - step) * COLS + tl.arange(0, COLS)
             values = _load_logits(row, cols, cap, V, STRIDE)
             log_p = (values - top) * scale - log_total
             p = tl.exp(log_p)
-            grad = by_label * (tl.where(cols == label, 1.0, 0.0) - p)
+            grad = d_log_prob * (tl.where(cols == label, 1.0, 0.0) - p)
             if d_entropies is not None:
                 grad -= tl.load(d_entropies + token) * scale * p * (log_p + entropy)
             if cap is not None:
@@ -102,7 +115,8 @@ def sweep(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """Log-probs and entropies; and, under the given upstream gradients, those of x [T, H] and of the weight [V, H].
 
-    All four are fp32, and empty unless wanted. The call counts for `target`, if there is one.
+    `ids` and the upstream gradients are [T]. All four results are fp32, and empty unless wanted. Unless `target` is
+    empty, `status()` counts the call for the patch of that name.
     """
     if target:
         count(target)

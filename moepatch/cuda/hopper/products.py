@@ -1,8 +1,15 @@
-"""Sorted rows times their expert's matrix, as in `experts.products`, and the activation's backward on the way out."""
+"""Sorted rows times their expert's matrix, as in `experts.products`, with SwiGLU or its backward as the epilogue.
+
+A is 128 sorted rows, which all belong to one expert, and B is 256 columns of that expert's matrix. A LoRA update adds
+steps to the same sum: [rows | narrow] times [matrix ; factor].
+
+In the launchers, `w` is [E, width, depth] if `depth_last`, and [E, depth, width] otherwise. An update's `narrow` is
+[rows, rank], and its `factor` is laid out as `w`, with the rank for depth.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,92 +20,105 @@ from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts.combine import sum_terms
 from moepatch.cuda.experts.low_rank import Update
 from moepatch.cuda.experts.sort import Order
-from moepatch.cuda.hopper import finish, queues, ring
+from moepatch.cuda.hopper import epilogues, pipeline, queues
+from moepatch.cuda.hopper.boxes import BOX, TILE_COLS, TILE_ROWS, TmaMatrix
+from moepatch.cuda.hopper.epilogues import STORE, SWIGLU, SWIGLU_BACKWARD, EpilogueTensors
+from moepatch.cuda.hopper.pipeline import Operands
 from moepatch.cuda.hopper.program import run
-from moepatch.cuda.hopper.ring import BOX, Matrix
 from moepatch.cuda.launch import launch
 
 
 @gluon.jit
-def _planner(
-    to_multipliers, to_copier, to_gatherer, slot_of_row, expert_of_tile, first_row, E,
+def _scheduler(
+    to_consumers, to_tma, to_gather, slot_of_row, expert_of_tile, first_row, E,
     K: gl.constexpr, WIDTH: gl.constexpr, STEPS: gl.constexpr, GATED: gl.constexpr,
 ):  # fmt: skip
-    ACROSS: gl.constexpr = WIDTH // (4 * BOX)
-    tile, tiles, sent = gl.program_id(0), gl.load(first_row + E) // (2 * BOX) * ACROSS, 0
+    """Tiles are numbered row by row. `first_row[E]` is the number of rows in use, and the tile counter follows it."""
+    ACROSS: gl.constexpr = WIDTH // TILE_COLS
+    OUT_COLS: gl.constexpr = TILE_COLS // 2 if GATED else TILE_COLS  # Gate and up make one column of the activation.
+    tile, tiles, sent = gl.program_id(0), gl.load(first_row + E) // TILE_ROWS * ACROSS, 0
     while tile < tiles:
-        row, col = tile // ACROSS * (2 * BOX), tile % ACROSS * (2 * BOX if GATED else 4 * BOX)
-        expert, lower = gl.load(expert_of_tile + tile // ACROSS), gl.load(slot_of_row + row + BOX)
+        row, col = tile // ACROSS * TILE_ROWS, tile % ACROSS * OUT_COLS
+        # An expert's padding comes last, so the lower half has real rows exactly if its first row has a slot.
+        expert, lower_slot = gl.load(expert_of_tile + tile // ACROSS), gl.load(slot_of_row + row + BOX)
         if K is not None:
-            queues.send(to_gatherer, sent, (STEPS,), slot_of_row + row)
-        queues.send(to_copier, sent, (STEPS, expert, row, col))
-        queues.send(to_multipliers, sent, (STEPS, 1 + (lower >= 0), row, col))
+            queues.send(to_gather, sent, (STEPS,), slot_of_row + row)
+        queues.send(to_tma, sent, (STEPS, expert, row, col))
+        queues.send(to_consumers, sent, (STEPS, 1 + (lower_slot >= 0), row, col))
         sent += 1
-        queues.wait_for_room(to_copier, sent)  # drawn sooner, tiles that share weights would run far apart in time
-        tile = queues.draw(first_row + E + 1, tiles)
+        # Claim no tile until the producer has started on this one. Tiles with neighbouring numbers share operands,
+        # and they find them in the L2 cache only if they run at about the same time.
+        queues.wait_for_room(to_tma, sent)
+        tile = queues.claim_tile(first_row + E + 1, tiles)
     if K is not None:
-        queues.send_end(to_gatherer, sent)
-    queues.send_end(to_copier, sent)
-    queues.send_end(to_multipliers, sent)
+        queues.send_stop(to_gather, sent, SLOT_QUEUE=True)
+    queues.send_stop(to_tma, sent)
+    queues.send_stop(to_consumers, sent)
 
 
 @gluon.jit
-def _copy_all(
+def _load_steps(
     stages, count, rows, w, expert, row, col,
     DEPTH: gl.constexpr, WIDTH: gl.constexpr, DEPTH_LAST: gl.constexpr, GATED: gl.constexpr, SIDE_BY_SIDE: gl.constexpr,
 ):  # fmt: skip
-    """SIDE_BY_SIDE says that `w` is described as in `_factor`."""
-    APART: gl.constexpr = WIDTH // 2 if GATED else 2 * BOX
-    for k in range(0, DEPTH, BOX):
+    """Load every step of one tile of `rows` @ `w`, and return the new count. `rows` is `None` if they are gathered.
+
+    SIDE_BY_SIDE says that the experts lie beside each other in the descriptor `w`: see `_factor_descriptor`.
+    """
+    # B is loaded as two halves of 128 columns. With GATED they are gate's columns and the matching ones of up.
+    APART: gl.constexpr = WIDTH // 2 if GATED else TILE_COLS // 2
+    for depth in range(0, DEPTH, BOX):
         if DEPTH_LAST:
-            n = expert * WIDTH + col
-            ring.copy(stages, count, w, (n, k), (n + APART, k), rows, (row, k))
+            w_row = expert * WIDTH + col
+            pipeline.load_by_tma(stages, count, w, (w_row, depth), (w_row + APART, depth), rows, (row, depth))
         elif SIDE_BY_SIDE:
-            n = expert * (DEPTH * WIDTH) + col
-            ring.copy(stages, count, w, (k, n), (k, n + APART), rows, (row, k))
+            w_col = expert * (DEPTH * WIDTH) + col
+            pipeline.load_by_tma(stages, count, w, (depth, w_col), (depth, w_col + APART), rows, (row, depth))
         else:
-            m = expert * DEPTH + k
-            ring.copy(stages, count, w, (m, col), (m, col + APART), rows, (row, k))
+            w_row = expert * DEPTH + depth
+            pipeline.load_by_tma(stages, count, w, (w_row, col), (w_row, col + APART), rows, (row, depth))
         count += 1
     return count
 
 
 @gluon.jit
-def _copier(
+def _tma_producer(
     stages, queue, source, w, narrow, factor, K: gl.constexpr, DEPTH: gl.constexpr, WIDTH: gl.constexpr,
     RANK: gl.constexpr, DEPTH_LAST: gl.constexpr, GATED: gl.constexpr,
 ):  # fmt: skip
-    count, tiles = 0, 1
-    steps, expert, row, col = queues.take(queue, 0, 4)
+    count, received = 0, 1
+    steps, expert, row, col = queues.receive(queue, 0, 4)
     while steps > 0:
-        count = _copy_all(
+        count = _load_steps(
             stages, count, source if K is None else None, w, expert, row, col, DEPTH, WIDTH, DEPTH_LAST, GATED, False
         )
         if RANK > 0:
-            # Past the rank both operands read as zeros.
-            count = _copy_all(
+            # The rank need not fill its last box: past it, both operands are out of bounds and read as zeros.
+            count = _load_steps(
                 stages, count, narrow, factor, expert, row, col, RANK, WIDTH, DEPTH_LAST, GATED, RANK % BOX != 0
             )
-        steps, expert, row, col = queues.take(queue, tiles, 4)
-        tiles += 1
+        steps, expert, row, col = queues.receive(queue, received, 4)
+        received += 1
 
 
 @gluon.jit
-def _gatherer(stages, queue, source, K: gl.constexpr, DEPTH: gl.constexpr, RANK: gl.constexpr):
-    count, tiles = 0, 0
-    while queues.read(queue, tiles, 1)[0] > 0:
-        for k in range(DEPTH // BOX):
-            upper = ring.token_box(source, queues.slots_of(queue, tiles, 0), k, K, DEPTH)
-            stage = ring.wait_empty(stages, count)
-            ring.gather(stages, stage, 0, *upper)
-            ring.gather(stages, stage, 1, *ring.token_box(source, queues.slots_of(queue, tiles, 1), k, K, DEPTH))
-            ring.end_gathers(stages, stage)
+def _gather_producer(stages, queue, source, K: gl.constexpr, DEPTH: gl.constexpr, RANK: gl.constexpr):
+    """A message is a tile. Its slots are read again at every step, since this role has too few registers for them."""
+    count, received = 0, 0
+    while queues.peek(queue, received, 1)[0] > 0:
+        for box in range(DEPTH // BOX):
+            pointers, mask = pipeline.token_pointers(source, queues.slots_of(queue, received, 0), box, K, DEPTH)
+            stage = pipeline.wait_empty(stages, count)
+            pipeline.gather(stages, stage, 0, pointers, mask)
+            pointers, mask = pipeline.token_pointers(source, queues.slots_of(queue, received, 1), box, K, DEPTH)
+            pipeline.gather(stages, stage, 1, pointers, mask)
+            pipeline.commit_gathers(stages, stage)
             count += 1
-        for _ in range(0, RANK, BOX):
-            ring.end_gathers(stages, ring.wait_empty(stages, count))
+        for _ in range(0, RANK, BOX):  # LoRA's steps come wholly by TMA, but their barriers still count on this role.
+            pipeline.commit_gathers(stages, pipeline.wait_empty(stages, count))
             count += 1
-        queues.discard(queue, tiles)
-        tiles += 1
+        queues.release(queue, received)
+        received += 1
 
 
 @gluon.jit(do_not_specialize=["height", "E"])
@@ -108,42 +128,72 @@ def _rows_kernel(
     K: gl.constexpr, DEPTH: gl.constexpr, WIDTH: gl.constexpr, RANK: gl.constexpr,
     DEPTH_LAST: gl.constexpr, GATED: gl.constexpr,
 ):  # fmt: skip
-    """With GATED it is the up projection, and with `dz` the backward of the down projection."""
+    """The epilogue is SwiGLU with GATED, SwiGLU's backward if there is a `dz`, and a plain store otherwise.
+
+    source                      descriptor of [rows, DEPTH]; or, if K is not `None`, a pointer at [T, DEPTH] to gather
+    w                           descriptor of [E * WIDTH, DEPTH] if DEPTH_LAST, else of [E * DEPTH, WIDTH]
+    narrow, factor              descriptors of the LoRA update; `None` if RANK is 0
+    slot_of_row to first_row    pointers, as in `Order`
+    out to height               as in `EpilogueTensors`
+    """
     STEPS: gl.constexpr = (DEPTH + RANK + BOX - 1) // BOX
-    then: gl.constexpr = finish.activation if GATED else finish.store if dz is None else finish.activation_grad
+    if GATED:
+        epilogue: gl.constexpr = epilogues.swiglu
+        SHAPE: gl.constexpr = SWIGLU
+    elif dz is not None:
+        epilogue: gl.constexpr = epilogues.swiglu_backward
+        SHAPE: gl.constexpr = SWIGLU_BACKWARD
+    else:
+        epilogue: gl.constexpr = epilogues.store
+        SHAPE: gl.constexpr = STORE
     run(
-        w.dtype, _planner, (slot_of_row, expert_of_tile, first_row, E, K, WIDTH, STEPS, GATED),
-        _copier, (source, w, narrow, factor, K, DEPTH, WIDTH, RANK, DEPTH_LAST, GATED),
-        None if K is None else _gatherer, (source, K, DEPTH, RANK),
-        then, (out, z, height, dz, scores, d_score_terms, slot_of_row, WIDTH),
-        2 if GATED else 4, 4 if GATED else 1 if dz is None else 8, STEPS, (True, DEPTH_LAST, K is not None),
+        w.dtype, Operands(a_depth_last=True, b_depth_last=DEPTH_LAST, a_gathered=K is not None), STEPS,
+        _scheduler, (slot_of_row, expert_of_tile, first_row, E, K, WIDTH, STEPS, GATED),
+        _tma_producer, (source, w, narrow, factor, K, DEPTH, WIDTH, RANK, DEPTH_LAST, GATED),
+        _gather_producer, (source, K, DEPTH, RANK),
+        epilogue, SHAPE, EpilogueTensors(out, z, height, dz, scores, d_score_terms, slot_of_row, WIDTH),
     )  # fmt: skip
 
 
-def _factor(update: Update, depth_last: bool) -> Matrix:
-    """A box is 64 ranks deep. Past an expert's own it must read zeros, and not the next expert's, which may be NaN.
+class _Results(NamedTuple):
+    """The kernel's arguments that depend on the epilogue, as in `EpilogueTensors`."""
 
-    So [E, R, width] is described as R overlapping rows, in which expert e starts at column e * R * width.
+    out: TmaMatrix | None
+    z: TmaMatrix | None = None
+    dz: TmaMatrix | None = None
+    scores: Tensor | None = None
+    d_score_terms: Tensor | None = None
+
+
+def _weight_descriptor(w: Tensor, depth_last: bool) -> TmaMatrix:
+    """One copy moves half of a step's B: 128 columns, 64 deep."""
+    return TmaMatrix(w, down=2) if depth_last else TmaMatrix(w, across=2)
+
+
+def _factor_descriptor(update: Update, depth_last: bool) -> TmaMatrix:
+    """A step is 64 ranks deep, and past the last rank it must read zeros.
+
+    Seen as [E * rank, width], a factor would give the next expert's rows there, and a NaN in those would spread. So if
+    the rank does not fill its last box, [E, rank, width] is described as only `rank` rows, which overlap in memory.
+    Their stride is still `width`, and expert e starts at column e * rank * width.
     """
-    if depth_last:
-        return Matrix(update.factor, 2, 1)
-    matrix = Matrix(update.factor, 1, 2)
-    if update.rank % BOX.value:
+    matrix = _weight_descriptor(update.factor, depth_last)
+    if not depth_last and update.rank % BOX.value:
         matrix.shape = [update.rank, update.factor.numel() - (update.rank - 1) * update.factor.shape[2]]
     return matrix
 
 
 def _launch(
-    source: Tensor, w: Tensor, order: Order, update: Update | None, targets: tuple[Any, ...],
-    k: int | None, depth_last: bool, gated: bool,
+    source: Tensor, w: Tensor, order: Order, update: Update | None, results: _Results,
+    k: int | None, depth_last: bool, *, gated: bool = False,
 ) -> None:  # fmt: skip
     height, width = order.slot_of_row.numel(), w.shape[1 if depth_last else 2]
-    half = (2, 1) if depth_last else (1, 2)
+    most_tiles = height // TILE_ROWS.value * (width // TILE_COLS.value)
     launch(
-        _rows_kernel, (min(gpu_of(w).processors, height // 128 * (width // 256)),),
-        source if k else Matrix(source, 2), Matrix(w, *half),
-        update and Matrix(update.narrow, 2), update and _factor(update, depth_last),
-        order.slot_of_row, order.expert_of_tile, order.first_row, *targets, height,
+        _rows_kernel, (min(gpu_of(w).processors, most_tiles),),
+        source if k else TmaMatrix(source, down=2), _weight_descriptor(w, depth_last),
+        update and TmaMatrix(update.narrow, down=2), update and _factor_descriptor(update, depth_last),
+        order.slot_of_row, order.expert_of_tile, order.first_row, *results, height,
         w.shape[0], k, source.shape[1], width, update.rank if update else 0, depth_last, gated,
     )  # fmt: skip
 
@@ -151,17 +201,25 @@ def _launch(
 def project_up(
     x: Tensor, w: Tensor, z: Tensor | None, order: Order, k: int, depth_last: bool, update: Update | None
 ) -> Tensor:
-    a = x.new_empty((order.slot_of_row.numel(), w.shape[1 if depth_last else 2] // 2))
-    _launch(x, w, order, update, (Matrix(a), None if z is None else Matrix(z), None, None, None), k, depth_last, True)
-    return a
+    """Gather x [T, H] into sorted rows, and return their SwiGLU [rows, I].
+
+    The width of `w` is 2I, gate's columns before up's. If `z` [2, rows, I] is given, gate and up are written to it.
+    """
+    activation = x.new_empty((order.slot_of_row.numel(), w.shape[1 if depth_last else 2] // 2))
+    results = _Results(TmaMatrix(activation), None if z is None else TmaMatrix(z))
+    _launch(x, w, order, update, results, k, depth_last, gated=True)
+    return activation
 
 
 def multiply_rows(
     source: Tensor, w: Tensor, order: Order, depth_last: bool, update: Update | None, k: int | None = None
 ) -> Tensor:
-    """`source` is [rows, depth]; or, given the number of choices `k`, it is [T, depth] and is gathered on the way."""
+    """Each sorted row times its expert's matrix, [rows, width].
+
+    `source` is [rows, depth]; or, given the number of choices `k`, it is [T, depth] and is gathered on the way.
+    """
     out = source.new_empty((order.slot_of_row.numel(), w.shape[1 if depth_last else 2]))
-    _launch(source, w, order, update, (Matrix(out), None, None, None, None), k, depth_last, False)
+    _launch(source, w, order, update, _Results(TmaMatrix(out)), k, depth_last)
     return out
 
 
@@ -169,10 +227,15 @@ def back_through_activation(
     d_out: Tensor, w: Tensor, z: Tensor, scores: Tensor, order: Order, depth_last: bool, update: Update | None,
     keep_activation: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:  # fmt: skip
-    """dz [rows, 2I], the scores' gradient and, with `keep_activation`, the activation [rows, I]."""
+    """The backward of the down projection `w`, whose depth here is H, and of SwiGLU.
+
+    Takes the output's gradient [T, H], z [2, rows, I] and the scores [T, K]. Returns dz [rows, 2I], the scores'
+    gradient and, with `keep_activation`, the activation [rows, I], which is weighted by the score except in fp16.
+    """
     _, height, width = z.shape
-    dz, weighted = z.new_empty((height, 2 * width)), z.new_empty((height, width)) if keep_activation else None
-    terms = z.new_empty((width // 256, height), dtype=torch.float32)
-    targets = None if weighted is None else Matrix(weighted), Matrix(z), Matrix(dz), scores, terms
-    _launch(d_out, w, order, update, targets, scores.shape[1], depth_last, False)
-    return dz, sum_terms(terms, order, scores), weighted
+    dz, activation = z.new_empty((height, 2 * width)), z.new_empty((height, width)) if keep_activation else None
+    terms = z.new_empty((width // TILE_COLS.value, height), dtype=torch.float32)
+    out = None if activation is None else TmaMatrix(activation)
+    results = _Results(out, TmaMatrix(z), TmaMatrix(dz), scores, terms)
+    _launch(d_out, w, order, update, results, scores.shape[1], depth_last)
+    return dz, sum_terms(terms, order, scores), activation

@@ -1,4 +1,4 @@
-"""One program: its shared memory, and which warps take which role."""
+"""The frame of both kernels: one program's shared memory, and which of its warps take which role."""
 
 from __future__ import annotations
 
@@ -6,40 +6,66 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from moepatch.cuda.hopper.multiply import multiplier
-from moepatch.cuda.hopper.queues import new_queue
-from moepatch.cuda.hopper.ring import BOX, BOX_LAYOUT, GATHER_WARPS, new_barriers, new_ring, retire
+from moepatch.cuda.hopper.barriers import invalidate, new_barriers
+from moepatch.cuda.hopper.boxes import BOX, BOX_LAYOUT
+from moepatch.cuda.hopper.consumer import consumer
+from moepatch.cuda.hopper.pipeline import GATHER_WARPS, new_stages
+from moepatch.cuda.hopper.queues import new_queue, new_slot_queue
+
+_REGISTERS = gl.constexpr(504)
+"""Per thread, summed over the three warpgroups: the two consumers, and the one that the other roles make up.
+
+The SM has 512 for each thread of a warpgroup, and the kernel starts with an equal share for each, a multiple of 8.
+"""
 
 
 @gluon.jit
-def _play(role: gl.constexpr, channels, arguments):
+def _start(role: gl.constexpr, shared, args):
+    """A role of `None` leaves its warps idle. They still exist, so that the small roles fill a warpgroup."""
     if role is not None:
-        role(*channels, *arguments)
+        role(*shared, *args)
 
 
 @gluon.jit
 def run(
-    dtype: gl.constexpr, planner: gl.constexpr, plans, copier: gl.constexpr, copies, gatherer: gl.constexpr, gathers,
-    finish: gl.constexpr, targets, ROUNDS: gl.constexpr, PHASES: gl.constexpr, STEPS: gl.constexpr, FORM: gl.constexpr,
+    dtype: gl.constexpr, operands, STEPS: gl.constexpr,
+    scheduler: gl.constexpr, scheduler_args,
+    tma_producer: gl.constexpr, tma_args,
+    gather_producer: gl.constexpr, gather_args,
+    epilogue: gl.constexpr, SHAPE: gl.constexpr, tensors,
 ):  # fmt: skip
-    """Each role is followed by its arguments. The gatherer may be `None`. The rest is for the multipliers."""
-    ring = new_ring(dtype, gatherer is not None)
-    boxes, arrived = gl.allocate_shared_memory(dtype, [4, BOX, BOX], BOX_LAYOUT), new_barriers(2, 1)
-    to_multipliers, to_copier, to_gatherer = new_queue(4, 2), new_queue(1, 1), new_queue(4, 1, True)
-    fence_async_shared()
-    # Registers for each thread that loads. The weight gradients' gatherer needs more, and their multipliers fewer.
-    FEW: gl.constexpr = 40 if STEPS is None else 24
+    """Run a kernel's roles until the scheduler finds no more tiles.
+
+    dtype             of both operands and of the output
+    operands          a `pipeline.Operands`
+    STEPS             of every tile; or `None` if tiles differ, which needs an epilogue with one phase to a round
+    scheduler         called with the queues to the consumers, the TMA and the gather producer, and `scheduler_args`
+    tma_producer      called with the stages, its queue and `tma_args`
+    gather_producer   called with the stages, its queue and `gather_args`; not at all unless `operands.a_gathered`
+    epilogue          a function of `epilogues`, with its `Epilogue` as SHAPE and its `EpilogueTensors` as `tensors`
+    """
+    stages = new_stages(dtype, operands.a_gathered)
+    buffers, loaded = gl.allocate_shared_memory(dtype, [4, BOX, BOX], BOX_LAYOUT), new_barriers(2, 1)  # for `Staging`
+    # The TMA producer's queue has a single entry, which keeps the scheduler from claiming tiles far ahead.
+    to_consumers, to_tma, to_gather = new_queue(SIZE=4, READERS=2), new_queue(SIZE=1, READERS=1), new_slot_queue(SIZE=4)
+    fence_async_shared()  # TMA must see the barriers initialised.
+    # Only the weight gradients' tiles differ in steps. Their gathers need more registers, and their epilogue fewer.
+    PRODUCER_REGISTERS: gl.constexpr = 40 if STEPS is None else 24
+    CONSUMER_REGISTERS: gl.constexpr = (_REGISTERS - PRODUCER_REGISTERS) // 2
+    # The first role runs on the four warps that the kernel is launched with, and gets the registers that are left.
     gl.warp_specialize(
         [
-            (multiplier, (0, ring, to_multipliers, boxes, arrived, finish, targets, ROUNDS, PHASES, STEPS, FORM)),
-            (multiplier, (1, ring, to_multipliers, boxes, arrived, finish, targets, ROUNDS, PHASES, STEPS, FORM)),
-            (_play, (gatherer, (ring, to_gatherer), gathers)),
-            (_play, (copier, (ring, to_copier), copies)),
-            (_play, (planner, (to_multipliers, to_copier, to_gatherer), plans)),
+            (consumer, (0, stages, to_consumers, buffers, loaded, epilogue, SHAPE, tensors, STEPS, operands)),
+            (consumer, (1, stages, to_consumers, buffers, loaded, epilogue, SHAPE, tensors, STEPS, operands)),
+            (_start, (gather_producer if operands.a_gathered else None, (stages, to_gather), gather_args)),
+            (_start, (tma_producer, (stages, to_tma), tma_args)),
+            (_start, (scheduler, (to_consumers, to_tma, to_gather), scheduler_args)),
         ],
         worker_num_warps=[4, GATHER_WARPS, 1, 1],
-        worker_num_regs=[(504 - FEW) // 2, FEW, FEW, FEW],
+        worker_num_regs=[CONSUMER_REGISTERS, PRODUCER_REGISTERS, PRODUCER_REGISTERS, PRODUCER_REGISTERS],
     )
-    barriers = (arrived,) + ring[2:] + to_multipliers[1:3] + to_copier[1:3] + to_gatherer[1:3]
-    for i in gl.static_range(len(barriers)):
-        retire(barriers[i])
+    invalidate(loaded)
+    rings = stages, to_consumers, to_tma, to_gather
+    for i in gl.static_range(len(rings)):
+        invalidate(rings[i].full)
+        invalidate(rings[i].empty)

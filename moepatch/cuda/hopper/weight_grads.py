@@ -1,4 +1,9 @@
-"""Gradients of the expert matrices, as in `experts.weight_grads`: gathered tokens, transposed, times sorted rows."""
+"""Gradients of the expert matrices, as in `experts.weight_grads`: gathered tokens, transposed, times sorted rows.
+
+The depth of this product is an expert's rows, so the number of steps differs from expert to expert. In each step A is
+128 of the H columns of 64 gathered tokens, and B is 256 columns of the matching 64 sorted rows. One program sums a
+whole tile, so no sum needs an atomic.
+"""
 
 from __future__ import annotations
 
@@ -8,72 +13,78 @@ from triton.experimental.gluon import language as gl
 
 from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts.sort import Order
-from moepatch.cuda.hopper import finish, queues, ring
+from moepatch.cuda.hopper import epilogues, pipeline, queues
+from moepatch.cuda.hopper.boxes import BOX, TILE_COLS, TILE_ROWS, TmaMatrix
+from moepatch.cuda.hopper.epilogues import STORE, EpilogueTensors
+from moepatch.cuda.hopper.pipeline import Operands
 from moepatch.cuda.hopper.program import run
-from moepatch.cuda.hopper.ring import BOX, Matrix
 from moepatch.cuda.launch import launch
 
 
 @gluon.jit
-def _planner(
-    to_multipliers, to_copier, to_gatherer, slot_of_row, first_row, counts, E,
+def _scheduler(
+    to_consumers, to_tma, to_gather, slot_of_row, first_row, counts, E,
     WIDTH: gl.constexpr, H: gl.constexpr, HIDDEN_FIRST: gl.constexpr,
 ):  # fmt: skip
-    DOWN: gl.constexpr = H // (2 * BOX)
-    ACROSS: gl.constexpr = WIDTH // (4 * BOX)
-    tile, tiles, sent, pairs = gl.program_id(0), E * DOWN * ACROSS, 0, 0
+    """Tiles are numbered expert by expert, and column by column within an expert's [H, WIDTH]."""
+    DOWN: gl.constexpr = H // TILE_ROWS
+    ACROSS: gl.constexpr = WIDTH // TILE_COLS
+    tile, tiles, sent, sent_to_gather = gl.program_id(0), E * DOWN * ACROSS, 0, 0
     while tile < tiles:
-        expert, m, n = tile // (DOWN * ACROSS), tile % DOWN * (2 * BOX), tile // DOWN % ACROSS * (4 * BOX)
-        count, row = gl.load(counts + expert), gl.load(first_row + expert)
-        # An idle expert takes one step, over rows outside the matrix and no tokens. Both read as zeros.
-        steps = gl.maximum((count + BOX - 1) // BOX, 1)
-        queues.send(to_copier, sent, (steps, gl.where(count > 0, row, -BOX), n))
+        expert, hidden, col = tile // (DOWN * ACROSS), tile % DOWN * TILE_ROWS, tile // DOWN % ACROSS * TILE_COLS
+        rows, row = gl.load(counts + expert), gl.load(first_row + expert)
+        # An idle expert's gradient must be written too. It takes one step on zeros: B is read out of bounds, and the
+        # gather producer masks all of A.
+        steps = gl.maximum((rows + BOX - 1) // BOX, 1)
+        queues.send(to_tma, sent, (steps, gl.where(rows > 0, row, -BOX), col))
         if HIDDEN_FIRST:
-            queues.send(to_multipliers, sent, (steps, 2, expert * H + m, n))
+            queues.send(to_consumers, sent, (steps, 2, expert * H + hidden, col))
         else:
-            queues.send(to_multipliers, sent, (steps, 2, m, expert * WIDTH + n))
-        for step in range(0, steps, 2):
-            queues.send(
-                to_gatherer, pairs, (gl.minimum(steps - step, 2), m // BOX, count), slot_of_row + row + step * BOX
-            )
-            pairs += 1
+            queues.send(to_consumers, sent, (steps, 2, hidden, expert * WIDTH + col))
+        for step in range(0, steps, 2):  # A message carries 128 slots, which last for two steps.
+            message = gl.minimum(steps - step, 2), hidden // BOX, rows
+            queues.send(to_gather, sent_to_gather, message, slot_of_row + row + step * BOX)
+            sent_to_gather += 1
         sent += 1
-        queues.wait_for_room(to_copier, sent)
-        tile = queues.draw(first_row + E + 1, tiles)
-    queues.send_end(to_gatherer, pairs)
-    queues.send_end(to_copier, sent)
-    queues.send_end(to_multipliers, sent)
+        queues.wait_for_room(to_tma, sent)  # As in `products`, this keeps tiles that share operands close in time.
+        tile = queues.claim_tile(first_row + E + 1, tiles)
+    queues.send_stop(to_gather, sent_to_gather, SLOT_QUEUE=True)
+    queues.send_stop(to_tma, sent)
+    queues.send_stop(to_consumers, sent)
 
 
 @gluon.jit
-def _copier(stages, queue, sorted_rows):
-    count, tiles = 0, 1
-    steps, row, n = queues.take(queue, 0, 3)
+def _tma_producer(stages, queue, sorted_rows):
+    count, received = 0, 1
+    steps, row, col = queues.receive(queue, 0, 3)
     while steps > 0:
         for _ in range(steps):
-            ring.copy(stages, count, sorted_rows, (row, n), (row, n + 2 * BOX))
+            pipeline.load_by_tma(stages, count, sorted_rows, (row, col), (row, col + TILE_COLS // 2))
             count, row = count + 1, row + BOX
-        steps, row, n = queues.take(queue, tiles, 3)
-        tiles += 1
+        steps, row, col = queues.receive(queue, received, 3)
+        received += 1
 
 
 @gluon.jit
-def _gatherer(stages, queue, source, K: gl.constexpr, H: gl.constexpr):
-    """The slots come from the planner, because a load of its own would wait behind the rows that it has asked for."""
-    count, pairs = 0, 0
-    steps, m, rows = queues.read(queue, 0, 3)
+def _gather_producer(stages, queue, tokens, K: gl.constexpr, H: gl.constexpr):
+    """A message is one or two steps, the tile's first box of hidden columns, and the number of the expert's rows.
+
+    Each step needs new slots. The scheduler loads them, since a load from here would queue behind this role's gathers.
+    """
+    count, received = 0, 0
+    steps, box, rows = queues.peek(queue, 0, 3)
     while steps > 0:
-        for box in range(steps):
-            pointers, real = ring.token_box(source, queues.slots_of(queue, pairs, box), m, K, H)
-            real &= rows > 0
-            stage = ring.wait_empty(stages, count)
-            for group in gl.static_range(2):
-                ring.gather(stages, stage, group, pointers + group * BOX, real)
-            ring.end_gathers(stages, stage)
+        for step in range(steps):
+            pointers, mask = pipeline.token_pointers(tokens, queues.slots_of(queue, received, step), box, K, H)
+            mask &= rows > 0
+            stage = pipeline.wait_empty(stages, count)
+            for consumer in gl.static_range(2):
+                pipeline.gather(stages, stage, consumer, pointers + consumer * BOX, mask)
+            pipeline.commit_gathers(stages, stage)
             count += 1
-        queues.discard(queue, pairs)
-        pairs += 1
-        steps, m, rows = queues.read(queue, pairs, 3)
+        queues.release(queue, received)
+        received += 1
+        steps, box, rows = queues.peek(queue, received, 3)
 
 
 @gluon.jit(do_not_specialize=["E"])
@@ -81,19 +92,31 @@ def _sums_kernel(
     sorted_rows, tokens, out, slot_of_row, first_row, counts, E,
     K: gl.constexpr, WIDTH: gl.constexpr, H: gl.constexpr, HIDDEN_FIRST: gl.constexpr,
 ):  # fmt: skip
+    """For each expert, the sum over its rows of the outer product of the row's token and the row.
+
+    sorted_rows              descriptor of [rows, WIDTH]
+    tokens                   pointer at [T, H]
+    out                      descriptor of [E * H, WIDTH] if HIDDEN_FIRST, else of [E * WIDTH, H]
+    slot_of_row to counts    pointers, as in `Order`
+    """
+    STEPS: gl.constexpr = None  # They differ from tile to tile.
     run(
-        out.dtype, _planner, (slot_of_row, first_row, counts, E, WIDTH, H, HIDDEN_FIRST),
-        _copier, (sorted_rows,), _gatherer, (tokens, K, H),
-        finish.store if HIDDEN_FIRST else finish.store_transposed, (out,), 4, 1, None, (False, False, True),
+        out.dtype, Operands(a_depth_last=False, b_depth_last=False, a_gathered=True), STEPS,
+        _scheduler, (slot_of_row, first_row, counts, E, WIDTH, H, HIDDEN_FIRST),
+        _tma_producer, (sorted_rows,),
+        _gather_producer, (tokens, K, H),
+        epilogues.store if HIDDEN_FIRST else epilogues.store_transposed, STORE, EpilogueTensors(out),
     )  # fmt: skip
 
 
 def matrix_grad(sorted_rows: Tensor, tokens: Tensor, order: Order, k: int, hidden_first: bool) -> Tensor:
-    width, hidden, count = sorted_rows.shape[1], tokens.shape[1], order.counts.numel()
-    out = tokens.new_empty((count, hidden, width) if hidden_first else (count, width, hidden))
+    """From sorted rows [rows, width] and tokens [T, H]: [E, H, width] if `hidden_first`, else [E, width, H]."""
+    width, hidden, experts = sorted_rows.shape[1], tokens.shape[1], order.counts.numel()
+    out = tokens.new_empty((experts, hidden, width) if hidden_first else (experts, width, hidden))
+    tiles = out.numel() // (TILE_ROWS.value * TILE_COLS.value)
     launch(
-        _sums_kernel, (min(gpu_of(out).processors, out.numel() // (128 * 256)),),
-        Matrix(sorted_rows, 1, 2), tokens, Matrix(out), order.slot_of_row, order.first_row, order.counts,
-        count, k, width, hidden, hidden_first,
+        _sums_kernel, (min(gpu_of(out).processors, tiles),),
+        TmaMatrix(sorted_rows, across=2), tokens, TmaMatrix(out), order.slot_of_row, order.first_row, order.counts,
+        experts, k, width, hidden, hidden_first,
     )  # fmt: skip
     return out

@@ -1,4 +1,4 @@
-"""What Gluon has renamed between Triton 3.6 and 3.9, by its newest name."""
+"""Functions that Gluon has renamed between Triton 3.6 and 3.9, under names that work on each of those releases."""
 
 from __future__ import annotations
 

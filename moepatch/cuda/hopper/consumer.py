@@ -1,0 +1,99 @@
+"""A consumer: a warpgroup that computes 64 x 256 of each tile, the upper half or the lower.
+
+When a tile's sums are complete, it packs them into other registers and starts on the next tile at once. The packed
+tile's epilogue then runs one phase after each step, while the tensor cores are busy with that step. So they wait for
+neither an activation nor a store. Phases for which the next tile has too few steps run after its last one.
+"""
+
+from __future__ import annotations
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+
+from moepatch.cuda.hopper import pipeline, queues
+from moepatch.cuda.hopper.boxes import BOX, TILE_COLS
+from moepatch.cuda.hopper.epilogues import Staging, new_state
+from moepatch.cuda.hopper.registers import opaque_i32, pack_tile
+
+_ACCUMULATOR_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+_OUT_OF_BOUNDS = gl.constexpr(2**30)
+"""The first tile has no predecessor, so the epilogue runs on a dummy at this row, where TMA drops every store."""
+
+
+@gluon.jit
+def _mma_step(stages, count, acc, accumulate, CONSUMER: gl.constexpr, operands):
+    """Start the wgmma of step `count`, and return the next count and `acc`, fp32 [64, 256].
+
+    `accumulate` is false on a tile's first step, which overwrites `acc`. On the others, the step before is waited for,
+    and its stage is released.
+    """
+    a, b = pipeline.mma_operands(stages, pipeline.wait_full(stages, count), CONSUMER, operands)
+    if operands.a_gathered:
+        fence_async_shared()  # cp.async writes through the generic proxy, and wgmma reads through the async proxy.
+    acc = warpgroup_mma_wait(1, (warpgroup_mma(a, b, acc, use_acc=accumulate, is_async=True),))
+    pipeline.release(stages, count - 1, accumulate)
+    return opaque_i32(count + 1), acc
+
+
+@gluon.jit
+def _finish_epilogue(first_round, state, row, col, staging, epilogue: gl.constexpr, SHAPE: gl.constexpr, tensors):
+    """Run the rounds from `first_round` on, with no steps between their phases."""
+    PHASES: gl.constexpr = SHAPE.phases
+    for round_ in range(first_round, SHAPE.rounds):
+        for phase in gl.static_range(PHASES):
+            state = epilogue(opaque_i32(round_), phase, state, row, col, staging, tensors)
+
+
+@gluon.jit
+def consumer(
+    CONSUMER: gl.constexpr, stages, queue, staging_buffers, staging_barriers,
+    epilogue: gl.constexpr, SHAPE: gl.constexpr, tensors, STEPS: gl.constexpr, operands,
+):  # fmt: skip
+    """CONSUMER is 0 for the upper half of each tile, and 1 for the lower. `program.run` describes the others.
+
+    A message is (steps, halves, row, col): how many of the tile's halves have real rows, and where in the output the
+    tile starts.
+    """
+    ROUNDS: gl.constexpr = SHAPE.rounds
+    PHASES: gl.constexpr = SHAPE.phases
+    staging = Staging(staging_buffers, 2 * CONSUMER, staging_barriers.index(CONSUMER))
+    acc = gl.zeros([BOX, TILE_COLS], gl.float32, _ACCUMULATOR_LAYOUT)
+    # The previous tile, whose epilogue has yet to run.
+    packed, packed_row, packed_col = pack_tile(acc, staging_buffers.dtype), _OUT_OF_BOUNDS, 0
+    count, received = 0, 1
+    steps, halves, row, col = queues.receive(queue, 0, 4)
+    while steps > 0:
+        if halves > CONSUMER:
+            state = new_state(packed)
+            if STEPS is None:
+                gl.assume(steps > 0)  # If the loop might not run, ptxas waits for each wgmma before it starts the next.
+                for step in range(steps):
+                    count, acc = _mma_step(stages, count, acc, step > 0, CONSUMER, operands)
+                    if step < ROUNDS:
+                        state = epilogue(step, 0, state, packed_row, packed_col, staging, tensors)
+                overlapped = steps
+            else:
+                # As many whole rounds as fit between this tile's steps; then the steps that remain.
+                overlapped: gl.constexpr = min(ROUNDS, STEPS // PHASES)
+                for round_ in range(overlapped):
+                    for phase in gl.static_range(PHASES):
+                        count, acc = _mma_step(stages, count, acc, True if phase else round_ > 0, CONSUMER, operands)
+                        state = epilogue(opaque_i32(round_), phase, state, packed_row, packed_col, staging, tensors)
+                for step in range(overlapped * PHASES, STEPS):
+                    count, acc = _mma_step(stages, count, acc, True if overlapped else step > 0, CONSUMER, operands)
+            acc = warpgroup_mma_wait(0, (acc,))
+            pipeline.release(stages, count - 1)
+            _finish_epilogue(overlapped, state, packed_row, packed_col, staging, epilogue, SHAPE, tensors)
+            packed, packed_row, packed_col = pack_tile(acc, staging_buffers.dtype), row + CONSUMER * BOX, col
+        else:
+            # This half is all padding. The producers still wait for both consumers to release each stage.
+            for _ in range(steps):
+                pipeline.wait_full(stages, count)
+                pipeline.release(stages, count)
+                count += 1
+        # With a fixed STEPS, `received` follows from `count`. That frees its register, which would spill.
+        steps, halves, row, col = queues.receive(queue, received if STEPS is None else count // STEPS, 4)
+        received += 1
+    _finish_epilogue(0, new_state(packed), packed_row, packed_col, staging, epilogue, SHAPE, tensors)
+    tma.store_wait(0)
