@@ -1,5 +1,6 @@
 """Where the tests run."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -7,12 +8,18 @@ from pathlib import Path
 
 import torch
 
+from tests.interpreter import patch_language_once_per_launch
+
 ROOT = Path(__file__).parent.parent
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
 # The interpreter cannot do bf16.
 HALF = torch.bfloat16 if GPU else torch.float16
 DTYPES = [torch.bfloat16, torch.float16, torch.float32] if GPU else [torch.float16, torch.float32]
+
+# Here, and not in conftest.py, so that the ranks that tests start get it too.
+if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+    patch_language_once_per_launch()
 
 
 def environment(**variables):
