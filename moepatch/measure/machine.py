@@ -5,19 +5,22 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
-import re
 import shutil
 import sys
 import sysconfig
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
+
+import psutil
 
 from moepatch.errors import OptionError
 from moepatch.measure import devices
 from moepatch.patching.options import wants_gluon
 
 _NETWORK = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "glusterfs", "wekafs", "panfs", "fuse.")
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _CACHE_REMEDY = "Set TRITON_CACHE_DIR to a writable folder on a local disk."
 _NPU_REMEDY = "The npu backend needs an Atlas A2 or newer, CANN's environment, and the torch_npu for this torch."
 _NPU_NOTE = "the npu backend has not run on hardware; `moepatch verify` is the check to run on an NPU"
@@ -89,23 +92,22 @@ def triton_problem(device_type: str) -> str | None:
     return limits.device_problem(device_type, None)
 
 
-def cache_problems(folder: str, mounts: str = "/proc/self/mounts") -> list[Problem]:
+def cache_problems(folder: str) -> list[Problem]:
     path = Path(folder).expanduser().resolve()
     existing = next(parent for parent in (path, *path.parents) if os.path.exists(parent))
     try:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
         return [_problem("Triton cache", f"{path} cannot be written ({error.strerror})", _CACHE_REMEDY)]
-    kind = _filesystem(path, mounts)
+    kind = _filesystem(path)
     if kind.startswith(_NETWORK) and kind != "fuse.fuse-overlayfs":
         reason = f"{path} is on network storage ({kind}), where processes that compile at once can collide"
         return [_problem("Triton cache", reason, _CACHE_REMEDY)]
     return []
 
 
-def _filesystem(path: Path, mounts: str) -> str:
-    table = [line.split()[1:3] for line in _read(mounts).splitlines()]
-    kinds = {Path(point.replace("\\040", " ")): kind for point, kind in table}
+def _filesystem(path: Path) -> str:
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     return next((kinds[parent] for parent in (path, *path.parents) if parent in kinds), "")
 
 
@@ -126,12 +128,12 @@ def _problem(what: str, reason: str, remedy: str) -> Problem:
 def require_memory(needed: int, device_type: str, advice: str) -> None:
     """Better an error now than a download followed by the system's out-of-memory killer."""
     free = free_memory(device_type)
-    if free is not None and needed > free:
+    if needed > free:
         raise OptionError(f"this needs {needed / 2**30:.1f} GiB of memory and {free / 2**30:.1f} are free; {advice}")
 
 
-def free_memory(device_type: str) -> int | None:
-    """In bytes, where it can be told."""
+def free_memory(device_type: str) -> int:
+    """In bytes."""
     if device_type != "cpu":
         import torch
 
@@ -139,37 +141,28 @@ def free_memory(device_type: str) -> int | None:
     return _free_on_host()
 
 
-def _free_on_host() -> int | None:
-    available = _size("/proc/meminfo", "MemAvailable")
-    container = _read("/sys/fs/cgroup/memory.max").strip()
-    return available and min(available, int(container) if container.isdigit() else sys.maxsize)
+def _free_on_host() -> int:
+    available = psutil.virtual_memory().available
+    # psutil reports the whole machine, even in a container. The container's limit is a number, or "max" for none.
+    with contextlib.suppress(OSError, ValueError):
+        return min(available, int(_CONTAINER_LIMIT.read_text()))
+    return available
 
 
 @contextlib.contextmanager
 def within_free_memory(device_type: str) -> Iterator[None]:
     """Make the CPU raise when it is full, as an accelerator does. Linux would grant the memory and then kill us."""
-    free, held = _free_on_host(), _size("/proc/self/status", "VmData")
-    if device_type != "cpu" or free is None or held is None:
+    if device_type != "cpu" or not psutil.LINUX:
         yield
         return
     import resource
 
     limits = resource.getrlimit(resource.RLIMIT_DATA)
-    most = held + free + (_size("/proc/meminfo", "SwapFree") or 0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # In a sandbox psutil warns of statistics that are missing, and not used here.
+        most = psutil.Process().memory_info().data + _free_on_host() + psutil.swap_memory().free
     resource.setrlimit(resource.RLIMIT_DATA, (min([most, *(limit for limit in limits if limit >= 0)]), limits[1]))
     try:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, limits)
-
-
-def _size(path: str, name: str) -> int | None:
-    found = re.search(rf"{name}:\s*(\d+) kB", _read(path))
-    return int(found[1]) * 1024 if found else None
-
-
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text(errors="replace")
-    except OSError:
-        return ""

@@ -116,16 +116,22 @@ def _machine() -> str:
 
 
 def _start_time(pid: int) -> str | None:
-    """Tells a process from a later one with the same pid. `None` if it is dead; empty where there is no /proc."""
+    """Tells a process from a later one with the same pid. `None` if it is dead, and empty on other systems than Linux.
+
+    The format counts clock ticks since boot. Unlike a date, that stays the same when someone sets the clock.
+    """
+    import psutil
+
     try:
-        if not os.path.isdir("/proc/self"):
-            os.kill(pid, 0)
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        if not psutil.LINUX:
             return ""
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-    except OSError:
+        booted = psutil.boot_time()
+        return str(round((process.create_time() - booted) * os.sysconf("SC_CLK_TCK")))
+    except (psutil.Error, OSError):
         return None
-    return None if fields[0] == b"Z" else fields[19].decode()
 
 
 def _new_lock() -> None:

@@ -2,6 +2,7 @@
 
 import json
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -81,14 +82,16 @@ def test_turned_off_is_not_broken():
     ("kind", "flagged"),
     [("nfs4", True), ("lustre", True), ("fuse.sshfs", True), ("ext4", False), ("fuse.fuse-overlayfs", False)],
 )
-def test_a_cache_on_network_storage_is_flagged(kind, flagged, tmp_path):
-    home, mounts = tmp_path / "shared home", tmp_path / "mounts"
+def test_a_cache_on_network_storage_is_flagged(kind, flagged, tmp_path, monkeypatch):
+    home, mounts = tmp_path / "shared home", tmp_path / "proc/self/mounts"
+    mounts.parent.mkdir(parents=True)
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path / "proc"))
     (home / "scratch").mkdir(parents=True)
     (tmp_path / "link").symlink_to(home)
     point = str(home).replace(" ", "\\040")
     mounts.write_text(f"/dev/a / ext4 rw 0 0\nhost:/x {point} {kind} rw 0 0\n/dev/b {point}/scratch xfs rw 0 0\n")
     for cache in (home / ".triton/cache", tmp_path / "link/cache"):
-        problems = cache_problems(str(cache), str(mounts))
+        problems = cache_problems(str(cache))
         assert [f"network storage ({kind})" in problem["reason"] for problem in problems] == [True] * flagged
-    assert cache_problems(str(home / "scratch/cache"), str(mounts)) == []
+    assert cache_problems(str(home / "scratch/cache")) == []
     assert [path.name for path in home.rglob("*")] == ["scratch"]

@@ -3,6 +3,7 @@
 import errno
 import sys
 
+import psutil
 import pytest
 import torch
 
@@ -64,6 +65,17 @@ def test_another_error_keeps_its_traceback(cli, monkeypatch):
     fail_with(RuntimeError("an illegal memory access"), monkeypatch)
     with pytest.raises(RuntimeError, match="illegal"):
         cli(*VERIFY)
+
+
+@pytest.mark.parametrize(
+    ("limit", "binds"), [("1048576\n", True), ("max\n", False), (f"{2**60}\n", False), (None, False)]
+)
+def test_a_containers_limit_caps_the_free_memory(limit, binds, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_CONTAINER_LIMIT", tmp_path / "memory.max")
+    if limit:
+        (tmp_path / "memory.max").write_text(limit)
+    free = machine.free_memory("cpu")
+    assert free == 2**20 if binds else 2**20 < free <= psutil.virtual_memory().total
 
 
 @pytest.mark.skipif(GPU or sys.platform != "linux", reason="needs Linux's limits, and the commands on the CPU")

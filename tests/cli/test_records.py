@@ -138,6 +138,42 @@ def test_a_reused_pid_does_not_revive_a_record(folder):
         assert not path.exists()
 
 
+def released_record(pid):
+    """As the first release of format 1 wrote it. Its start time is the 22nd field of the process's `stat`, as text."""
+    started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+    versions = {"python": "3.11.7", "moepatch": "0.1.0", "torch": "2.11.0", "triton": None, "transformers": "5.17.0"}
+    patch = {
+        "group": "rope",
+        "target": "a.b",
+        "state": "active",
+        "reason": None,
+        "calls": {"triton": 1},
+        "fallbacks": {},
+    }
+    environment = {**versions, "applied": True, "backend": "auto", "strict": False}
+    status = {"version": 1, "environment": environment, "patches": [patch], "problems": []}
+    return {"version": 1, "pid": pid, "started": started, "script": "old.py", "rank": "2", "status": status}
+
+
+def test_a_live_trainers_record_from_an_older_release_is_read_whole_and_kept(folder, cli):
+    folder.mkdir(0o700)
+    with trainer("-c", "print(flush=True); input()") as child:
+        record = released_record(child.pid)
+        path = folder / f"{os.uname().nodename}-{os.stat('/proc/self/ns/pid').st_ino}-{child.pid}.json"
+        path.write_text(json.dumps(record))
+        assert record_of(child.pid) == record
+        assert cli("doctor", "--pid", child.pid).out.startswith(f"process {child.pid}, rank 2: old.py\n")
+        assert cli("doctor", "--pid", child.pid, "--json").json["processes"] == [record]
+        assert json.loads(path.read_text()) == record
+    assert record_of(child.pid) is None
+    assert not path.exists()
+
+
+def test_an_older_release_finds_the_start_time_that_it_expects():
+    with trainer() as child:
+        assert record_of(child.pid)["started"] == released_record(child.pid)["started"]
+
+
 def test_corrupt_records_are_passed_over(folder, cli):
     with trainer() as child:
         (path,) = folder.iterdir()
