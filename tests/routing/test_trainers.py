@@ -1,6 +1,7 @@
 """The tools under Trainer, PEFT, the fused loss and `torch.compile`."""
 
 import contextlib
+import importlib.util
 
 import pytest
 import tokenizers
@@ -41,7 +42,10 @@ def test_the_losses_under_trainers_accumulation(tmp_path, counts_labels):
     assert_same(recorder.steps[0], {name: grad.cpu() for name, grad in gradients(plain, loss).items()})
 
 
-@pytest.mark.parametrize("kind", ["label smoothing", pytest.param("trl", marks=pytest.mark.slow)])
+needs_trl = pytest.mark.elsewhere(not importlib.util.find_spec("trl"), reason="run by .ci/trainers")
+
+
+@pytest.mark.parametrize("kind", ["label smoothing", pytest.param("trl", marks=[pytest.mark.slow, needs_trl])])
 def test_a_trainer_that_computes_its_own_loss(tmp_path, kind):
     plain, batch = two_layers()
     rows = [batch["input_ids"][0], batch["input_ids"][1, :5], batch["input_ids"][0, 2:]]
@@ -52,7 +56,7 @@ def test_a_trainer_that_computes_its_own_loss(tmp_path, kind):
     def first_step(config):
         model, recorder = two_layers()[0], Recorder()
         if kind == "trl":
-            trl = pytest.importorskip("trl")
+            trl = need("trl")
             core = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(64)}, "w0"))
             tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="w0", eos_token="w2")
             dataset = need("datasets").Dataset.from_list(data)
