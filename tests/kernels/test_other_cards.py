@@ -8,11 +8,14 @@ import triton
 from moepatch.cuda import device, tiles
 from moepatch.measure.machine import describe_kernels
 from moepatch.patching.gates import satisfies
+from tests.kernels.cross_build import CASES
 from tests.machine import succeed
 
 # The most that one block may use, in KiB, from the CUDA programming guide.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-# These get the tiles of sm86, which has the least shared memory and builds every case.
+# For the plain kernels, "narrow" has the tiles of "plain", and "odd_width" has the masks of "odd_lora_fp16".
+DISTINCT_CASES = [case for case in CASES if case not in ("narrow", "odd_width")]
+# These get the tiles of sm86, which has the least shared memory and builds all of those.
 FEWER_CASES = {80: ["plain"], 89: ["plain"], 120: ["plain", "small_ops"]}
 PRODUCTS = {"_up_kernel", "_product_kernel", "_matrix_kernel"}
 GLUON = {"_rows_kernel", "_sums_kernel"}
@@ -22,7 +25,7 @@ CLAIM_A_TILE = "atom.relaxed.gpu.global.inc.u32"
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_kernels_build_and_fit(capability):
-    cases = FEWER_CASES.get(capability, [])
+    cases = FEWER_CASES.get(capability, DISTINCT_CASES)
     names = build_and_check(capability, *cases)
     assert names >= {
         *PRODUCTS,
@@ -35,7 +38,8 @@ def test_kernels_build_and_fit(capability):
 @pytest.mark.slow
 @pytest.mark.elsewhere(not device.has_known_gluon(), reason="needs a Triton that gets the Gluon kernels")
 def test_the_gluon_kernels_alone_build_and_fit():
-    assert build_and_check(90, "plain", "narrow", "transposed_autocast", "lora") >= GLUON
+    """Between them the cases have every epilogue, both dtypes and layouts, LoRA, and tiles of only a few steps."""
+    assert build_and_check(90, "narrow", "transposed_autocast", "lora") >= GLUON
 
 
 @pytest.mark.slow
@@ -46,7 +50,8 @@ def test_the_plain_kernels_get_the_proxy_fence(capability):
 
 
 def build_and_check(capability, *cases):
-    output = succeed("-m", "tests.kernels.cross_build", capability, *cases, TRITON_INTERPRET=None, timeout=1200)
+    variables = {"TRITON_INTERPRET": None, "TRITON_DISABLE_LINE_INFO": 1}  # Line info only slows the build.
+    output = succeed("-m", "tests.kernels.cross_build", capability, *cases, timeout=1200, **variables)
     kernels = [json.loads(line) for line in output.splitlines()]
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY[capability] * 1024, kernel
