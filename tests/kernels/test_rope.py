@@ -6,7 +6,7 @@ import torch
 import moepatch
 from moepatch import ops
 from moepatch.ops import RopeStyle
-from moepatch.ops.rope import reference
+from moepatch.ops.rope import reference, rotate_back
 from tests.kernels.harness import assert_matches, new_site, randn
 from tests.machine import DTYPES, GPU, HALF
 
@@ -56,6 +56,10 @@ def test_sizes_that_nothing_divides(length):
 )
 def test_styles(style, table_width):
     check(heads(2, 100, 5, 64), heads(2, 1, 5, 64), (1, 5, table_width), style)
+    # The backward that serves second derivatives and batched gradients.
+    x, grad, (cos, sin) = heads(2, 3, 5, 64).requires_grad_(), heads(2, 3, 5, 64), randn(2, 1, 5, table_width)
+    (expected,) = torch.autograd.grad(reference(x, None, cos, sin, style)[0], x, grad)
+    torch.testing.assert_close(rotate_back(grad, cos, sin, style), expected)
 
 
 def test_queries_alone():

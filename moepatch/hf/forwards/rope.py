@@ -14,6 +14,7 @@ from moepatch import ops
 from moepatch.hf.forwards import Forward
 from moepatch.ops import RopeStyle
 from moepatch.ops.backward import incoming, needs_definition, through_definition
+from moepatch.ops.saving import needs_backward
 from moepatch.patching.site import Site
 
 _PAIRS = RopeStyle(adjacent=True, stay_adjacent=True, keep_dtype=True)
@@ -38,7 +39,7 @@ def one_tensor(site: Site, x: Tensor, cos: Tensor, sin: Tensor, heads_axis: int)
 
 
 def partial(site: Site, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
-    if k is None and torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad):
+    if k is None and needs_backward(cos, sin):
         rotated = _rotate(site, q, None, cos.detach(), sin.detach(), rest[-1], RopeStyle())
         return None if rotated is None else _TableGradients.apply(rotated, q, cos, sin, rest[-1], site.target)
     return _rotate(site, q, k, cos, sin, rest[-1], RopeStyle())
@@ -58,6 +59,13 @@ def adjacent_first_half(site: Site, q: Tensor, k: Tensor | None, cos: Tensor, si
     style = RopeStyle(half_tables=True, adjacent=True)
     rotated = _rotate_all(site, q, k, _first_half(cos), _first_half(sin), rest[-1], style)
     return (rotated, None) if k is None and rotated is not None else rotated
+
+
+def learnt_frequencies(site: Site, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, heads_axis: int) -> Any:
+    """Mistral Large 4 trains its frequencies by design, so that is no cause for a warning. Frozen, they are fused."""
+    if needs_backward(cos, sin):
+        return ops.decline(site, "the model trains its frequencies, so cos and sin need a gradient", expected=True)
+    return adjacent_first_half(site, q, k, cos, sin, heads_axis)
 
 
 def pairs(site: Site, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
@@ -209,7 +217,8 @@ KNOWN: dict[Forward, str] = {
     partial: "c5107f356a 0d8d52a9df 354ce36cec 2f9e06eb3f",
     trailing(_PAIRS): "615e501c5e",
     trailing(_PAIRS_HALF_TABLES): "74c5b342a8",
-    adjacent_first_half: "c9289a9ea0 ba885164cf",
+    adjacent_first_half: "c9289a9ea0",
+    learnt_frequencies: "ba885164cf",
     pairs: "c826fd47dd a0c9dd3a78",
     pairs_first_half: "f494f03ae4 935c4fae68",
     complex_pairs(heads_axis=1): "ca3b927e47",

@@ -95,7 +95,7 @@ def _read(module: ModuleType, attribute: str) -> tuple[FunctionType, Flow] | Ref
     return written, flow
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=512)
 def _flow(source: str, attribute: str) -> Flow:
     return follow(_definitions(source), attribute)
 
