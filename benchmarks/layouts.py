@@ -24,7 +24,7 @@ def milliseconds(tokens: int, transposed: bool) -> float:
     shapes = ((2 * PRESET.width, PRESET.hidden), (PRESET.hidden, PRESET.width))
     matrices = [0.02 * torch.randn(PRESET.experts, *shape, dtype=torch.bfloat16, device=DEVICE) for shape in shapes]
     gate_up, down = ((matrix.mT.contiguous() if transposed else matrix).requires_grad_() for matrix in matrices)
-    weights = ops.ExpertWeights(gate_up, down, transposed=transposed)
+    weights = ops.Experts(*[ops.Projection(ops.Dense(matrix, transposed)) for matrix in (gate_up, down)])
     x = torch.randn(tokens, PRESET.hidden, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
     scores, ids = speed.random_routing(PRESET, tokens, 0.5, DEVICE)
     scores = scores.bfloat16().requires_grad_()

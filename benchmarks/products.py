@@ -15,12 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moepatch import ops
 from moepatch.cuda.device import gpu_of
-from moepatch.cuda.experts.choice import back_through_activation, matrix_grad, multiply_rows, project_up
+from moepatch.cuda.experts.plan import Weights, plan
 from moepatch.cuda.experts.sort import sort_slots
-from moepatch.cuda.tiles import expert_tiles
 from moepatch.measure import speed
 from moepatch.measure.presets import PRESETS, Preset
+from moepatch.ops.experts import spec_of
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16
@@ -36,17 +37,18 @@ def products(preset: Preset, tokens: int) -> dict[str, tuple[Callable[[], Any], 
     x, w1, w2 = new(tokens, hidden), new(count, 2 * width, hidden) * 0.02, new(count, hidden, width) * 0.02
     z, a, dz = new(2, rows, width), new(rows, width), new(rows, 2 * width)
     xs, zs, acts = (new(count, tokens * k // count, side) for side in (hidden, 2 * width, width))
-    tiles, swiglu = expert_tiles(gpu_of(x), hidden, width, 2, False), {"interleaved": False, "clamp": None}
-    up = partial(project_up, x, w1, None, z, order, tiles.up, k=k, depth_last=True, **swiglu)
-    down = partial(multiply_rows, a, w2, order, tiles.down, depth_last=True)
-    back_down = partial(back_through_activation, x, w2, None, z, scores, order, tiles.activation_grad, **swiglu)
-    down_grad = partial(matrix_grad, a, x, order, k, tiles.down_grad, DTYPE, hidden_first=True)
-    back_up = partial(multiply_rows, dz, w1, order, tiles.input_grad, depth_last=False)
-    up_grad = partial(matrix_grad, dz, x, order, k, tiles.gate_up_grad, DTYPE, hidden_first=False)
+    spec = spec_of(ops.Experts(ops.Projection(ops.Dense(w1)), ops.Projection(ops.Dense(w2))), DTYPE)
+    kernels = plan(spec, gpu_of(x))
+    up = partial(kernels.fused.activate_up, x, Weights(w1), order, k, z)
+    down = partial(kernels.fused.down, a, Weights(w2), order, None)
+    back_down = partial(kernels.fused.through_activation, x, Weights(w2), order, z, scores, True)
+    down_grad = partial(kernels.fused.down_grad, a, x, order, k, DTYPE)
+    back_up = partial(kernels.up.input_grad, dz, Weights(w1), order, None)
+    up_grad = partial(kernels.up.matrix_grad, dz, x, order, k, DTYPE)
     return {
         "up": (up, xs, w1.mT),
         "down": (down, acts, w2.mT),
-        "activation_grad": (partial(back_down, depth_last=False, keep_activation=True), xs, w2),
+        "activation_grad": (back_down, xs, w2),
         "down_grad": (down_grad, xs.mT, acts),
         "input_grad": (back_up, zs, w1),
         "gate_up_grad": (up_grad, zs.mT, xs),

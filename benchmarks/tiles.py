@@ -24,6 +24,7 @@ from moepatch.cuda.experts.weight_grads import matrix_grad
 from moepatch.cuda.tiles import Tile, expert_tiles
 from moepatch.measure.presets import PRESETS, Preset
 from moepatch.measure.speed import random_routing
+from moepatch.ops.activation import SWIGLU
 
 ROW_TILES = [Tile(128, 256, 64, 8, stages, True, persistent) for stages in (3, 4) for persistent in (True, False)]
 ROW_TILES += [Tile(128, 128, 64, 4, 3, True, False), Tile(128, 256, 32, 8, 7, True, True)]
@@ -43,7 +44,7 @@ def candidates(preset: Preset, tokens: int) -> Iterator[tuple[str, str, Callable
     rows = len(order.slot_of_row)
     x, w1, w2 = new(tokens, hidden), new(count, 2 * width, hidden) * 0.02, new(count, hidden, width) * 0.02
     z, a, dz, y = new(2, rows, width), new(rows, width), new(rows, 2 * width), new(rows, hidden)
-    swiglu = {"interleaved": False, "clamp": None}
+    swiglu = {"interleaved": False, "activation": SWIGLU}
     yield "sort", "*", lambda: sort_slots(ids, count)
     yield "combine", "*", lambda: combine(y, scores, order, k, x.dtype)
     yield "combine_grad", "*", lambda: combine(y, None, order, k, x.dtype)

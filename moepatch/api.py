@@ -13,6 +13,7 @@ from moepatch import compat
 from moepatch.errors import MoepatchWarning, OptionError, PatchError
 from moepatch.hf import patches, peft_patches
 from moepatch.patching import state
+from moepatch.patching.changes import owner_of
 from moepatch.patching.options import EXPERT_PARALLEL, Names, Options, expert_parallel_degree, resolve
 from moepatch.patching.status import Status, Unreached
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
     from moepatch.ops.log_probs import LogProbs
 
+_PARALLEL_LAYER = "moepatch.parallel.layer"
+
 
 def _not_reached(model: Module) -> list[Unreached]:
     """Expert-parallel modules run the kernels by themselves, and need no patch."""
@@ -29,6 +32,9 @@ def _not_reached(model: Module) -> list[Unreached]:
 
     found = reach.unreached(model, state.manifest)
     parallel = {sharded.module for sharded in state.sharded(model)}
+    parallel |= {
+        name for name, block in model.named_modules() if owner_of(vars(block).get("forward")) == _PARALLEL_LAYER
+    }
     return [module for module in found if module.module not in parallel]
 
 
@@ -48,6 +54,7 @@ def _configure(options: Options | None, *, quiet: bool = False) -> None:
 
 for _patch_set in (*patches.built_in(), peft_patches.PATCHES, compat.PATCHES):
     state.manifest.add(_patch_set)
+state.manifest.add_finder(patches.FINDER)
 
 
 def apply(
@@ -150,7 +157,9 @@ def register_family(module: str | ModuleType, *, like: str, prefix: str | None =
         like: A built-in family, such as "qwen3_moe".
         prefix: What your class names start with where the family's say `Qwen3Moe`. By default it is looked up.
     """
-    state.manifest.add(patches.for_user_module(module, like, prefix))
+    from moepatch.hf import forks
+
+    state.manifest.add(forks.patches_of(module, like, prefix))
 
 
 def linear_log_probs(

@@ -1,6 +1,6 @@
 """What `ops.dispatch` calls: one function per op, and `declines`."""
 
-from moepatch.cuda.experts import experts, listed_experts
+from moepatch.cuda.experts.op import experts
 from moepatch.cuda.gated_activation import gated_activation
 from moepatch.cuda.head import cross_entropy, token_log_probs
 from moepatch.cuda.limits import declines
@@ -13,7 +13,6 @@ __all__ = [
     "declines",
     "experts",
     "gated_activation",
-    "listed_experts",
     "rms_norm",
     "rope",
     "route",

@@ -40,9 +40,7 @@ def declines(op: str, tensors: list[Tensor], args: tuple[Any, ...]) -> str | Non
 
 def _expert_count(op: str, args: tuple[Any, ...]) -> int:
     if op == "experts":
-        return int(args[3].down.shape[0])
-    if op == "listed_experts":
-        return len(args[3]) // 3
+        return int(args[4].experts)
     return int(args[0].shape[1]) if op == "route" else 0
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import threading
+import typing
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
@@ -14,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
 from moepatch import version
+from moepatch.cuda.flatten import Shape, flatten, rebuild, shape_of
 from moepatch.errors import KernelError
 from moepatch.patching.site import site_of
 
@@ -28,8 +31,9 @@ _thread = threading.local()
 def opaque(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher]:
     """Make a launcher an op in compiled code. Eager calls skip the dispatcher and its cost.
 
-    The launcher takes positional arguments, a tensor first, and runs with that tensor's device current. The op's name
-    ends in our version: Inductor's cache outlives an upgrade, and its key leaves out the shapes that `fake` gives.
+    The launcher takes positional arguments, a tensor first, and runs with that tensor's device current. Its arguments
+    and its result may be named tuples. The op's name ends in our version: Inductor's cache outlives an upgrade, and its
+    key leaves out the shapes that `fake` gives.
     """
     name += "_" + re.sub(r"\W", "_", version.__version__)
 
@@ -43,26 +47,47 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher
                     return launcher(first, *args)
             return launcher(first, *args)
 
-        schema = torch.library.infer_schema(launcher, mutates_args=())
-        definition = torch.library.custom_op(f"moepatch::{name}", _filled(on_device), mutates_args=(), schema=schema)
-        definition.register_fake(_filled(fake))
+        hints = typing.get_type_hints(launcher)
+        result = shape_of(hints.pop("return"))
+        arguments = tuple(map(shape_of, hints.values()))
+        flat = _flat(on_device, arguments, result)
+        definition = torch.library.custom_op(
+            f"moepatch::{name}", flat, mutates_args=(), schema=_schema(arguments, result)
+        )
+        definition.register_fake(_flat(fake, arguments, result))
         op = getattr(torch.ops.moepatch, name).default
 
         def call(*args: Any) -> Any:
-            return op(*args) if is_dynamo_compiling() else on_device(*args)
+            if not is_dynamo_compiling():
+                return on_device(*args)
+            results = op(*[leaf for arg, shape in zip(args, arguments, strict=True) for leaf in flatten(arg, shape)])
+            return results if result.kind is None else rebuild(iter(results), result)
 
         return cast(Launcher, call)
 
     return decorate
 
 
-def _filled(function: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(function)
-    def tensors_only(first: Tensor, *args: Any) -> Any:
-        results = function(first, *args)
+def _schema(arguments: tuple[Shape, ...], result: Shape) -> str:
+    def prototype() -> None: ...
+
+    types = [kind for shape in arguments for kind in shape.types]
+    by_position = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    prototype.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [inspect.Parameter(f"a{i}", by_position, annotation=kind) for i, kind in enumerate(types)],
+        return_annotation=result.types[0] if result.kind is None else list[Tensor],
+    )
+    return torch.library.infer_schema(prototype, mutates_args=())
+
+
+def _flat(function: Callable[..., Any], arguments: tuple[Shape, ...], result: Shape) -> Callable[..., Any]:
+    def tensors_only(*leaves: Any) -> Any:
+        given = iter(leaves)
+        results = function(*[rebuild(given, shape) for shape in arguments])
         if isinstance(results, Tensor):
             return results
-        return type(results)([first.new_empty(0) if result is UNWANTED else result for result in results])
+        results = results if result.kind is None else flatten(results, result)
+        return type(results)([leaves[0].new_empty(0) if item is UNWANTED else item for item in results])
 
     return tensors_only
 

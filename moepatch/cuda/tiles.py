@@ -31,8 +31,6 @@ class Tile(NamedTuple):
     """Weight gradients only: how many tiles of one expert a program does."""
     pieces: int = 1
     """Weight gradients only: in how many pieces a tile is stored, if its elements are as wide as the inputs'."""
-    gluon: bool = False
-    """The kernels in `hopper`, which have their own tile, take the calls that they can."""
 
 
 class ExpertTiles(NamedTuple):
@@ -81,8 +79,6 @@ _HOPPER_LARGE = ExpertTiles(
 def expert_tiles(gpu: Gpu, hidden: int, width: int, itemsize: int, transposed: bool) -> ExpertTiles:
     """Tiles for experts of H = `hidden` and I = `width`, multiplied in elements of `itemsize` bytes."""
     tiles = _largest_tiles(gpu, hidden, width, itemsize)
-    if gpu.gluon and itemsize == 2 and hidden % 256 == width % 256 == 0:
-        tiles = ExpertTiles(*[tile._replace(gluon=True) for tile in tiles])
 
     def product(tile: Tile, cols: int) -> Tile:
         return tile._replace(cols=_shrink(tile.cols, cols))

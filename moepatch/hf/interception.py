@@ -26,6 +26,8 @@ from torch.nn.modules import module as all_modules
 from moepatch.ops.modes import why_mode_intercepts
 from moepatch.patching.changes import owner_of
 
+REPLACERS = ("moepatch.hf.replace", "moepatch.hf.lora.stacked")
+"""The modules that write the replacements of fused forwards."""
 _SHARDERS = ("torch.distributed.fsdp.", "deepspeed.")
 """Their hooks gather and free weights, and change no result."""
 _ROUTING_TOOLS = ("moepatch.routing.", "contextlib")
@@ -103,6 +105,10 @@ def _why_replaced_while_compiling(key: str) -> str | None:
     return _by_key[key]._scan()
 
 
+def code_of(key: str) -> BypassedCode:
+    return _by_key[key]
+
+
 def why_intercepted(code: BypassedCode) -> str | None:
     """Why `code` itself must run."""
     return why_mode_intercepts() or code.why_replaced()
@@ -162,7 +168,7 @@ def has_own_forward(module: nn.Module, state: dict[str, Any]) -> bool:
 @torch.compiler.assume_constant_result
 def _same_forward(*functions: Any) -> bool:
     """Each `apply()` makes a new replacement of the same original, and an instance may hold any of them."""
-    first, second = (f._moepatch_replaces if owner_of(f) == "moepatch.hf.replace" else f for f in functions)
+    first, second = (f._moepatch_replaces if owner_of(f) in REPLACERS else f for f in functions)
     return first is second
 
 

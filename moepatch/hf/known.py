@@ -7,8 +7,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from moepatch.hf.forwards import Forward, experts, mlp, norms, rope, routers
-from moepatch.hf.v4 import blocks, stacked
+from moepatch.hf.experts import dbrx, llama4, stacked
+from moepatch.hf.forwards import Forward, mlp, norms, rope, routers
+from moepatch.hf.v4 import blocks
+from moepatch.hf.v4 import stacked as stacked_v4
 
 
 class Known(NamedTuple):
@@ -17,8 +19,8 @@ class Known(NamedTuple):
 
 
 _BY_GROUP = {
-    "experts": {**experts.KNOWN, **blocks.KNOWN, **stacked.KNOWN_EXPERTS},
-    "router": {**routers.KNOWN, **stacked.KNOWN_ROUTERS},
+    "experts": {**stacked.KNOWN, **llama4.KNOWN, **dbrx.KNOWN, **blocks.KNOWN, **stacked_v4.KNOWN_EXPERTS},
+    "router": {**routers.KNOWN, **stacked_v4.KNOWN_ROUTERS},
     "rms_norm": norms.KNOWN,
     "rope": rope.KNOWN,
     "mlp": mlp.KNOWN,

@@ -11,11 +11,10 @@ from moepatch.patching.site import Site
 
 
 def _hand_factors_down(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
-    from moepatch.hf.lora import known
-    from moepatch.hf.replace import replace_param_wrapper
+    from moepatch.hf.lora import known, stacked
 
     helpers = known.param_wrapper(module)
-    return helpers if isinstance(helpers, Refusal) else replace_param_wrapper(module, helpers, site)
+    return helpers if isinstance(helpers, Refusal) else stacked.replace_wrapper(module, helpers)
 
 
 def _read_linears(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:

@@ -9,13 +9,15 @@ from typing import Any
 from torch import nn
 
 from moepatch.errors import OptionError
-from moepatch.hf import captures, lora
+from moepatch.hf import captures, handover
+from moepatch.hf.describe import why_experts_decline
+from moepatch.hf.experts import llama4
 from moepatch.hf.families import FUSE_THE_HEAD
-from moepatch.hf.forwards.checks import why_experts_decline
 from moepatch.hf.forwards.mlp import why_mlp_declines
 from moepatch.hf.head.checks import why_head_must_run, why_loss_needs_logits
 from moepatch.hf.head.forward import HeadChange, is_served
 from moepatch.hf.lora import stacked
+from moepatch.hf.unfused import Unfused
 from moepatch.hf.v4 import listed_lora, lists
 from moepatch.patching.changes import ForwardChange, MethodChange, owner_of
 from moepatch.patching.manifest import Entry, Manifest
@@ -23,8 +25,7 @@ from moepatch.patching.options import Options
 from moepatch.patching.status import Unreached
 
 _LOOKS_PATCHABLE = re.compile(
-    r"((?P<experts>Experts?|NaiveMoe)|(?P<rms_norm>RMSNorm(Gated)?)"
-    r"|(?P<router>Top[Kk]Router|Gating)|(?P<mlp>SwiGLUMLP))$"
+    r"((?P<experts>Experts?|NaiveMoe)|(?P<rms_norm>RMSNorm(Gated)?)|(?P<router>Router|Gating)|(?P<mlp>SwiGLUMLP))$"
 )
 _FRAMEWORKS = ("transformers.", "kernels.", "moepatch.")
 _MODULE_WRAPPERS = ("peft.", "torch.")
@@ -37,7 +38,7 @@ def unreached(model: nn.Module, manifest: Manifest) -> list[Unreached]:
     if manifest.options is None:
         return [Unreached("", type(model).__name__, "moepatch.apply() has not been called")]
     found, any_target = [], False
-    homes = {entry.patch.module for entry in manifest.entries} - {lora.MODULE}
+    homes = {entry.patch.module for entry in manifest.entries if entry.patch.group != "lora"}
     for name, module, entry in _modules(model, manifest):
         if entry is not None and entry.patch.group == "lora":
             if reason := _why_peft_merges(module, entry, manifest.options):
@@ -54,7 +55,8 @@ def unreached(model: nn.Module, manifest: Manifest) -> list[Unreached]:
                 else (f"{trainer} has replaced its forward, and runs the head", True)
             )
         elif (status := entry.status(manifest.options)).state != "active" and not _still_patched(entry):
-            why = f"its patch is {status.state}: {status.reason}", status.remedy is None
+            unfused = isinstance(next(iter(entry.changes), None), Unfused)
+            why = f"its patch is {status.state}: {status.reason}", status.remedy is None and not unfused
         elif last := entry.site.last_call(module):
             why = last.fallback or _why_declined(module, entry)
         else:
@@ -103,15 +105,21 @@ def _modules(model: nn.Module, manifest: Manifest) -> Iterator[tuple[str, nn.Mod
             entries.setdefault(entry.changes[0].owner, entry)
         elif method and not any(gate.refusal(manifest.options) for gate in entry.patch.gates if manifest.options):
             entries.setdefault((entry.patch.module, name), entry)
+    interface = next((entry for entry in manifest.entries if entry.site is handover.INTERFACE), None)
     for name, module in model.named_modules():
         keys = (key for kind in type(module).__mro__ for key in (kind, (kind.__module__, kind.__name__)))
-        yield name, module, next((entries[key] for key in keys if key in entries), None)
+        other = interface if handover.is_left_to_interface(type(module).forward) else None
+        yield name, module, other or next((entries[key] for key in keys if key in entries), None)
 
 
 def _still_patched(entry: Entry) -> bool:
     """A library that binds the class's name to its own class displaces the patch only for models built later."""
     change = entry.changes[0] if entry.changes else None
-    return isinstance(change, MethodChange) and vars(change.owner).get(change.method) is change.replacement
+    return (
+        isinstance(change, MethodChange)
+        and not isinstance(change, Unfused)
+        and vars(change.owner).get(change.method) is change.replacement
+    )
 
 
 def _why_no_target(module: nn.Module, homes: set[str], options: Options) -> tuple[str, bool] | None:
@@ -121,8 +129,8 @@ def _why_no_target(module: nn.Module, homes: set[str], options: Options) -> tupl
         return None
     if kind.__module__.startswith("fla."):
         return "flash-linear-attention fuses this norm itself", True
-    if kind.__name__.endswith("TopkRouter") and kind.__module__ in homes:
-        return "sigmoid routers stay stock", True
+    if kind.__module__ in homes and kind.__module__.startswith("transformers.models."):
+        return None if match["experts"] else ("its code is not one that moepatch knows", True)
     dtypes = ", ".join(sorted({str(p.dtype) for p in module.parameters()}))
     quantised = re.search(r"quantiz|integrations|bitsandbytes|torchao", kind.__module__)
     what = "quantised, and is left alone" if quantised else "not a class that moepatch patches"
@@ -148,7 +156,7 @@ def _who_fuses_head(module: nn.Module) -> str | None:
 
 def _why_bypassed(module: nn.Module, entry: Entry) -> tuple[str, bool] | None:
     change = entry.changes[0]
-    if not isinstance(change, MethodChange):
+    if not isinstance(change, MethodChange) or entry.site is handover.INTERFACE:
         return None
     if not captures.is_replacement(method := getattr(type(module), change.method)):
         return f"{owner_of(method)} overrides {change.method} in {type(module).__name__}, and may bypass it", False
@@ -199,6 +207,9 @@ def _why_declined(module: nn.Module, entry: Entry) -> tuple[str, bool] | None:
             return f"its experts are quantised, and are left alone (weights in {', '.join(packed)})", False
         weights = lists.read(experts)
         return (weights, weights in listed_lora.EXPECTED) if isinstance(weights, str) else None
+    if group == "experts" and experts is not None:
+        reason = llama4.why_block_must_run(module)
+        return (reason, False) if reason else None
     if group == "experts":
         return why_experts_decline(module)
     if group == "mlp":

@@ -6,12 +6,15 @@ import ast
 import functools
 import inspect
 import sys
+import textwrap
 from collections.abc import Container
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+import torch
 import wrapt
 
+from moepatch.hf import interception
 from moepatch.hf.families import NEWEST_TESTED
 from moepatch.patching.bodies import is_redirected
 from moepatch.patching.changes import owner_of
@@ -20,11 +23,14 @@ from moepatch.patching.gates import Refusal
 
 _UPGRADE = f"Upgrade moepatch, or use transformers {NEWEST_TESTED} or older. A function you edited stays as it is."
 _TAKEN = "Turn the other library's patch off, or pass disable= for this group to keep it without this message."
+_UNKNOWN = Refusal("its code is not one that moepatch knows", _UPGRADE)
+BACKENDS = "transformers.integrations.moe"
 _DECORATORS = ("transformers.integrations.", "transformers.utils.", "kernels.", "contextlib")
 
 
 class Recognised(NamedTuple):
     digest: str
+    """Empty for a class under `use_experts_implementation` whose eager code is not known."""
     function: FunctionType
     """The function as written, without its decorators."""
     helpers: dict[str, Any]
@@ -41,14 +47,12 @@ def recognise(module: ModuleType, attribute: str, digests: Container[str]) -> Re
         return Refusal(f"{thing.__module__} has already replaced it", _TAKEN)
     assert home is not None
     known = _among(digests, home, attribute)
+    if known is _UNKNOWN and method == "forward" and follows_contract(thing):
+        eager = _as_written(home, attribute)
+        return eager if isinstance(eager, Refusal) else Recognised("", eager, {})
     if isinstance(known, Refusal):
         return known
     function, digest, methods = known
-    # transformers' other experts backends call this hook even where the eager code does not.
-    if hasattr(thing, "_apply_gate") and "_apply_gate" not in methods:
-        if thing._apply_gate.__name__ != "_default_apply_gate":
-            return Refusal("its _apply_gate is not one that moepatch knows", _UPGRADE)
-        methods.append("_apply_gate")
     return Recognised(digest, function, {helper: getattr(thing, helper) for helper in methods})
 
 
@@ -62,9 +66,45 @@ def recognise_method(module: ModuleType, attribute: str, digests: Container[str]
     return known if isinstance(known, Refusal) else {helper: getattr(kind, helper) for helper in known[2]}
 
 
+@torch.compiler.assume_constant_result
+def identify(function: Any) -> tuple[str, str]:
+    """For a function that is met only during a call: its fingerprint, and the key of its `BypassedCode`.
+
+    The fingerprint covers no helpers. It is empty for anything but a plain function with its source at hand.
+    """
+    return _identify(function) if type(function) is FunctionType else ("", "")
+
+
+@functools.cache
+def _identify(function: FunctionType) -> tuple[str, str]:
+    key = f"{function.__module__}.{function.__qualname__} at {id(function)}"
+    interception.BypassedCode(key, function)
+    try:
+        defined = definitions(textwrap.dedent(inspect.getsource(function.__code__)))
+        return fingerprint(defined, function.__code__.co_name).digest, key
+    except (KeyError, OSError, SyntaxError):
+        return "", key
+
+
+def follows_contract(kind: Any) -> bool:
+    """Whether the class's `forward` is that of `use_experts_implementation`, with transformers' own backends."""
+    forward = stock_code(kind.forward)
+    if owner_of(forward) != BACKENDS:
+        return False
+    interface = inspect.getclosurevars(forward).nonlocals.get("experts_interface")
+    return interface is None or interface is sys.modules[BACKENDS].ALL_EXPERTS_FUNCTIONS
+
+
+def stock_code(function: Any) -> Any:
+    """The function as it was before moepatch replaced it, if it has."""
+    while is_replacement(function):
+        function = function.__wrapped__
+    return function
+
+
 def is_replacement(function: object) -> bool:
     """An original that leads to its replacement counts too. Either has the stock code as its `__wrapped__`."""
-    return owner_of(function) == "moepatch.hf.replace" or is_redirected(function)
+    return owner_of(function) in interception.REPLACERS or is_redirected(function)
 
 
 def function_inside(thing: Any) -> Any:
@@ -90,7 +130,7 @@ def _among(digests: Container[str], home: ModuleType, attribute: str) -> tuple[F
     except (OSError, TypeError):
         return Refusal("its source is not available to check", "Install the package with its .py files.")
     if found is None or found.digest not in digests:
-        return Refusal("its code is not one that moepatch knows", _UPGRADE)
+        return _UNKNOWN
     for helper in found.covers[1:]:
         if isinstance(refusal := _as_written(home, helper), Refusal):
             return Refusal(f"it calls {helper}, and {refusal.reason}", refusal.remedy)

@@ -14,8 +14,9 @@ from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
 from moepatch.hf import interception, recompute
+from moepatch.hf.experts.stacked import BY_LOOP
+from moepatch.hf.handover import KEYWORD
 from moepatch.hf.known import KNOWN
-from moepatch.hf.lora import stacked
 from moepatch.hf.recognise import Recognised, is_replacement, recognise
 from moepatch.patching.changes import BodyChange, ForwardChange, owner_of
 from moepatch.patching.gates import Refusal
@@ -44,43 +45,23 @@ def replace(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
     )
 
 
-def replace_param_wrapper(module: ModuleType, helpers: dict[str, Any], site: Site) -> Change:
-    """PEFT's wrapper of one stacked tensor. `helpers` are the methods that were recognised with its forward."""
-    known = tuple(helpers.items())
-    proxies = [
-        (kind, "forward") for name, kind in vars(module).items() if name.startswith("_Lora") and name.endswith("Proxy")
-    ]
-    code = interception.BypassedCode(site.target, *_functions(helpers), *proxies)
-
-    def factory(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def forward(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-            result = stacked.hand_down(site, known, code, self, x, args, kwargs) if site.enabled else None
-            return original(self, x, *args, **kwargs) if result is None else result
-
-        return forward
-
-    return ForwardChange(module, "ParamWrapper", module.ParamWrapper, "forward", factory)
-
-
-def _functions(helpers: dict[str, Any]) -> list[FunctionType]:
-    return [helper for helper in helpers.values() if isinstance(helper, FunctionType)]
-
-
 def _replacement(
     original: Callable[..., Any], found: Recognised, site: Site, first: int, skip: int = 0
 ) -> Callable[..., Any]:
     """A plain function: `torch.compile` would see through one of wrapt's proxies and run the original.
 
     The fused forward gets all arguments by position, less the `skip` leading ones; its input is at index `first`.
-    That of stacked experts gets one more when PEFT's wrappers hand LoRA factors down.
     """
     parameters = inspect.signature(found.function).parameters
     names, defaults = tuple(parameters), tuple(parameter.default for parameter in parameters.values())
-    fused, helpers = KNOWN[found.digest].forward, tuple(found.helpers.items())
-    code = interception.BypassedCode(site.target, found.function, *_functions(found.helpers))
+    helpers = tuple(found.helpers.items())
+    if found.digest:
+        fused, roots = KNOWN[found.digest].forward, [found.function, *found.helpers.values()]
+    else:  # that code is never bypassed: the call is declined when it would run
+        fused, roots = BY_LOOP[None], []
+    code = interception.BypassedCode(site.target, *[root for root in roots if isinstance(root, FunctionType)])
 
-    def fuse(args: tuple[Any, ...], kwargs: dict[str, Any], *extra: Any) -> Any:
+    def fuse(args: tuple[Any, ...], kwargs: dict[str, Any], **extra: Any) -> Any:
         if kwargs or len(args) != len(names):
             rest = names[len(args) :]
             if len(args) > len(names) or any(key not in rest for key in kwargs):
@@ -94,17 +75,17 @@ def _replacement(
         noted = isinstance(args[0], torch.nn.Module) and not is_dynamo_compiling()
         if noted:
             site.fallback = None
-        result = None if recompute.declines(site, reason) else fused(site, *args, *extra)
+        result = None if recompute.declines(site, reason) else fused(site, *args, **extra)
         if noted:
             site.note_call(args[0])
         return result
 
     @functools.wraps(original)
     def replacement(*args: Any, **kwargs: Any) -> Any:
-        if stacked.KEYWORD in kwargs:
-            handover = kwargs.pop(stacked.KEYWORD)
-            result = fuse(args, kwargs, handover) if site.enabled else None
-            return stacked.finish(handover, result, lambda: original(*args, **kwargs))
+        if KEYWORD in kwargs:
+            handover = kwargs.pop(KEYWORD)
+            result = fuse(args, kwargs, handover=handover) if site.enabled else None
+            return handover.finish(result, original, args, kwargs)
         result = fuse(args[skip:], kwargs) if site.enabled else None
         return original(*args, **kwargs) if result is None else result
 

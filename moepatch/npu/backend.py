@@ -1,6 +1,6 @@
 """What `ops.dispatch` calls: one function per op, and `declines`."""
 
-from moepatch.npu.experts import experts, listed_experts
+from moepatch.npu.experts import experts
 from moepatch.npu.head import cross_entropy, token_log_probs
 from moepatch.npu.limits import declines
 from moepatch.npu.rms_norm import rms_norm
@@ -13,7 +13,6 @@ __all__ = [
     "declines",
     "experts",
     "gated_activation",
-    "listed_experts",
     "rms_norm",
     "rope",
     "route",

@@ -2,84 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from moepatch.npu.calls import count, with_definition
-from moepatch.npu.products import grouped_linear, low_rank
+from moepatch.npu.products import bias_by_row, grouped_linear, low_rank
 from moepatch.npu.slots import combine, scatter
 from moepatch.npu.swiglu import swiglu_of_halves
-from moepatch.ops import Adapters, ExpertWeights, LowRank
-from moepatch.ops.dispatch import product_dtype
-from moepatch.ops.experts import _activate, reference_in, stack
+from moepatch.ops import Experts, Paired, Projection
+from moepatch.ops.activation import SWIGLU
+from moepatch.ops.experts import ExpertsSpec, between_products, reference_in
 from moepatch.ops.saving import private
 
 
-def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights, adapters: Adapters) -> Tensor:
+def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, layer: Experts, spec: ExpertsSpec) -> Tensor:
     count(target)
-    rows, slots = scatter(x.to(product_dtype(x)), ids, scores, len(weights.down))
-    rows = _project(rows, slots.ends, [weights.gate_up], adapters.gate_up, weights.gate_up_bias, weights.transposed)
-    rows = _activation(rows, weights).to(product_dtype(x))  # as in stock, an fp32 bias lifts it out of autocast
-    rows = _project(rows, slots.ends, [weights.down], adapters.down, weights.down_bias, weights.transposed)
-    out, form = combine(rows, slots).to(x.dtype), list[Any](weights[4:])
+    rows, slots = scatter(x.to(spec.dtype), ids, scores, spec.experts)
+    rows = activation(_project(rows, slots.ends, layer.up), layer)
+    rows = _project(rows.to(spec.dtype), slots.ends, layer.down)  # as in stock, an fp32 bias lifts it out of autocast
+    out = combine(rows, slots).to(x.dtype)
     if not out.requires_grad:
         return out
-    tensors = [*weights.tensors[:2], *(None if bias is None else private(bias) for bias in weights.tensors[2:])]
-    return _with_definition(target, out, x, ids, scores, adapters, tensors, lambda given: ExpertWeights(*given, *form))
+    empty = layer.holding([None] * len(layer.tensors))  # the definition holds no tensor, so a checkpoint frees them
+
+    def definition(x: Tensor, ids: Tensor, scores: Tensor, *tensors: Any) -> Tensor:
+        return reference_in(spec.dtype, x, ids, scores, empty.holding(tensors))
+
+    inputs = [private(tensor) for tensor in (x, ids, scores)]
+    return with_definition(target, out, definition, *inputs, *_to_save(layer.up), *_to_save(layer.down))
 
 
-def listed_experts(
-    target: str, x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor], adapters: Adapters
-) -> Tensor:
-    count(target)
-    rows, slots = scatter(x.to(product_dtype(x)), ids, scores, len(matrices) // 3)
-    rows = _project(rows, slots.ends, [matrix for i, matrix in enumerate(matrices) if i % 3 != 2], adapters.gate_up)
-    rows = _project(swiglu_of_halves(rows), slots.ends, matrices[2::3], adapters.down)
-    out = combine(rows, slots).to(x.dtype)
-    return _with_definition(target, out, x, ids, scores, adapters, matrices, _stacked) if out.requires_grad else out
+def activation(z: Tensor, layer: Experts) -> Tensor:
+    """z [M, 2I or I] -> [M, I]."""
+    if layer.activation != SWIGLU or not layer.gated:  # npu_clipped_swiglu, for one, has no derivative
+        return between_products(z, layer).contiguous()
+    return swiglu_of_halves(torch.cat(z.unflatten(1, (-1, 2)).unbind(2), 1) if layer.interleaved else z)
 
 
-def _stacked(matrices: list[Tensor]) -> ExpertWeights:
-    return ExpertWeights(stack(matrices, down=False), stack(matrices, down=True))
+def _to_save(projection: Projection) -> list[Tensor | None]:
+    """Eager code saves neither the bias nor the factors themselves, so its caller may overwrite those."""
+    tensors = projection.tensors
+    return [*(None if tensor is None else private(tensor) for tensor in tensors[:3]), *tensors[3:]]
 
 
-def _with_definition(
-    target: str, out: Tensor, x: Tensor, ids: Tensor, scores: Tensor, adapters: Adapters,
-    tensors: Sequence[Tensor | None], describe: Callable[[Any], ExpertWeights],
-) -> Tensor:  # fmt: skip
-    """`describe` makes the weights of `tensors`. The definition holds no tensor itself, so a checkpoint frees them."""
-    dtype, scales = product_dtype(x), [None if adapter is None else adapter.scale for adapter in adapters]
-
-    def definition(x: Tensor, ids: Tensor, scores: Tensor, *rest: Any) -> Tensor:
-        given = iter(rest)
-        adapters = Adapters(*[None if scale is None else LowRank(next(given), next(given), scale) for scale in scales])
-        return reference_in(dtype, x, ids, scores, describe(list(given)), adapters)
-
-    copies = [private(tensor) for tensor in (x, ids, scores, *adapters.tensors)]
-    return with_definition(target, out, definition, *copies, *tensors)
-
-
-def _project(
-    rows: Tensor,
-    ends: Tensor,
-    weight: list[Tensor],
-    adapter: LowRank | None,
-    bias: Tensor | None = None,
-    transposed: bool = False,
-) -> Tensor:
-    out = grouped_linear(rows, ends, weight, bias, transposed=transposed)
-    return out if adapter is None else out + low_rank(rows, ends, adapter)
-
-
-def _activation(z: Tensor, weights: ExpertWeights) -> Tensor:
-    """z [M, 2I] -> [M, I]."""
-    if weights.clamp is None and not weights.interleaved:
-        return swiglu_of_halves(z)
-    gate, up = z.unflatten(1, (-1, 2)).unbind(2) if weights.interleaved else z.chunk(2, 1)
-    if weights.clamp is None:
-        return swiglu_of_halves(torch.cat([gate, up], 1))
-    # npu_clipped_swiglu computes this, but has no derivative.
-    return _activate(gate, up, weights.clamp).contiguous()
+def _project(rows: Tensor, ends: Tensor, projection: Projection) -> Tensor:
+    storage, bias, lora = projection
+    if isinstance(storage, Paired):  # joining the results copies less than joining the weights
+        out = torch.cat([grouped_linear(rows, ends, [half]) for half in storage.tensors], 1)
+    else:
+        out = grouped_linear(rows, ends, storage.tensors, transposed=storage.transposed)
+    if bias is not None:
+        out = out + bias_by_row(bias, ends, rows)
+    return out if lora is None else out + low_rank(rows, ends, lora)

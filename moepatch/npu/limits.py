@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from moepatch.npu.slots import filler_tokens
-from moepatch.ops import RopeStyle
+from moepatch.ops import Activation, Experts, RopeStyle
+from moepatch.ops.experts import ExpertsSpec
 
 MAX_EXPERTS = 1024
 MAX_CHOICES = 512
@@ -30,11 +31,7 @@ def declines(op: str, tensors: list[Tensor], args: tuple[Any, ...]) -> str | Non
     if reason := device_problem(x.device.type, x.device.index):
         return reason
     if op == "experts":
-        weights = args[3]
-        return _experts_problem(args[1], len(weights.gate_up), max(weights.gate_up.shape[1:]))
-    if op == "listed_experts":
-        width, hidden = args[3][0].shape
-        return _experts_problem(args[1], len(args[3]) // 3, max(2 * width, hidden))
+        return why_own_code(args[3]) or _experts_problem(args[1], args[4])
     return _rope_problem(*args) if op == "rope" else None
 
 
@@ -46,8 +43,15 @@ def device_problem(kind: str, index: int | None) -> str | None:
     return f"the npu backend needs an Atlas A2 or newer, and this is an {chip}" if _OLDER_CHIP.fullmatch(chip) else None
 
 
-def _experts_problem(ids: Tensor, experts: int, longest_side: int) -> str | None:
-    tokens, choices = ids.shape
+def why_own_code(layer: Experts) -> str | None:
+    """The grouped product needs filler rows, and those would reach the gradients of such code's parameters."""
+    if layer.post_norm is not None:
+        return "the npu backend takes no norm after the experts"
+    return None if isinstance(layer.activation, Activation) else "the npu backend takes only activations that it knows"
+
+
+def _experts_problem(ids: Tensor, spec: ExpertsSpec) -> str | None:
+    (tokens, choices), experts, longest_side = ids.shape, spec.experts, max(spec.up.inputs, spec.up.outputs)
     if experts > MAX_EXPERTS:
         return f"there are more than {MAX_EXPERTS} experts, the limit of npu_grouped_matmul"
     if longest_side > MAX_MATRIX_SIDE:

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from moepatch.errors import KernelError
 from moepatch.npu import limits
-from moepatch.npu.experts import _activation
-from moepatch.npu.products import _BY_DEPTH, _TILE, _multiply, grouped_linear
-from moepatch.ops import ExpertWeights
+from moepatch.npu.experts import activation
+from moepatch.npu.products import _BY_DEPTH, _multiply, bias_by_row
+from moepatch.ops import Experts
 
 DEGREES = (8, 16, 32, 64)
 MAX_LOCAL_EXPERTS = 32
@@ -45,12 +44,15 @@ def layout_problem(device: str, ranks: int, experts: int, longest_side: int) -> 
     return None
 
 
-def call_problem(x: Tensor, choices: int, weights: ExpertWeights) -> str | None:
+def call_problem(x: Tensor, choices: int, layer: Experts) -> str | None:
     """What rules them out for one call, and is the same on every rank."""
     if x.dtype not in (torch.bfloat16, torch.float16):
         return f"mc2 takes bfloat16 or float16, not {x.dtype}"
-    if weights.down.dtype != x.dtype and not torch.is_autocast_enabled(x.device.type):
-        return f"the input is {x.dtype} and the weights are {weights.down.dtype}, without autocast"
+    if reason := limits.why_own_code(layer):
+        return reason
+    dtype = layer.down.storage.tensors[0].dtype
+    if dtype != x.dtype and not torch.is_autocast_enabled(x.device.type):
+        return f"the input is {x.dtype} and the weights are {dtype}, without autocast"
     return None if choices in CHOICES else f"mc2 takes {CHOICES[0]} to {CHOICES[-1]} experts per token"
 
 
@@ -87,23 +89,19 @@ def communicator(group: dist.ProcessGroup) -> str:
     return backend.get_hccl_comm_name(dist.get_rank())
 
 
-def experts(rows: Tensor, weights: ExpertWeights, traffic: Traffic) -> Tensor:
+def experts(rows: Tensor, layer: Experts, traffic: Traffic) -> Tensor:
     """This rank's rows [M, H], sorted by expert -> each one's output, [M, H].
 
-    The down bias is added after the way back, so `weights` holds that of all E experts, and the rest of the local ones.
+    The down bias is added after the way back, so `layer` holds that of all E experts, and the rest of the local ones.
     """
-    z = _Up.apply(rows, weights.gate_up, weights.transposed, traffic)
-    z = _add_bias(z, weights.gate_up_bias, traffic.received_ends)
-    out = _Down.apply(_activation(z, weights), weights.down, weights.transposed, traffic)
-    return _add_bias(out, weights.down_bias, traffic.sent_ends)
+    up, down = layer.up, layer.down
+    z = _add_bias(_Up.apply(rows, up.storage.stacked(), up.storage.transposed, traffic), up.bias, traffic.received_ends)
+    out = _Down.apply(activation(z, layer), down.storage.stacked(), down.storage.transposed, traffic)
+    return _add_bias(out, down.bias, traffic.sent_ends)
 
 
 def _add_bias(rows: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:
-    """As a product with ones, whose gradient is summed in fp32 and in a fixed order."""
-    if bias is None:
-        return rows
-    matrix = F.pad(bias[:, None], (0, 0, 0, _TILE - 1))
-    return rows + grouped_linear(rows.new_ones(len(rows), _TILE), ends, [matrix], transposed=True)
+    return rows if bias is None else rows + bias_by_row(bias, ends, rows).to(rows.dtype)
 
 
 class _Up(torch.autograd.Function):

@@ -17,20 +17,22 @@ _TILE = 16
 """One tile of the cube unit."""
 
 
-def grouped_linear(
-    rows: Tensor, ends: Tensor, weight: Sequence[Tensor], bias: Tensor | None = None, *, transposed: bool = False
-) -> Tensor:
-    """rows [M, in] -> [M, out], multiplied in the dtype of the rows. `bias` is [E, out], and may widen the result.
+def grouped_linear(rows: Tensor, ends: Tensor, weight: Sequence[Tensor], *, transposed: bool = False) -> Tensor:
+    """rows [M, in] -> [M, out], multiplied in the dtype of the rows.
 
     `weight` holds one tensor [E, out, in], or [E, in, out] when `transposed`; or that tensor's pieces in order.
     """
-    out = _Product.apply(rows, ends, transposed, *weight)
-    if bias is None:
-        return out
-    # The operator's own bias is not documented for stacked weights. As a second product, with ones, the bias also
-    # gets a gradient that is summed in fp32 and in a fixed order, which indexing would not give it.
+    return _Product.apply(rows, ends, transposed, *weight)
+
+
+def bias_by_row(bias: Tensor, ends: Tensor, rows: Tensor) -> Tensor:
+    """[E, out] -> [M, out]: each row's own expert's bias, in the wider of the two dtypes.
+
+    The operator's own bias is not documented for stacked weights. As a second product, with ones, the bias also gets a
+    gradient that is summed in fp32 and in a fixed order, which indexing would not give it.
+    """
     ones = rows.new_ones(len(rows), _TILE, dtype=torch.promote_types(rows.dtype, bias.dtype))
-    return out + _Product.apply(ones, ends, True, F.pad(bias[:, None], (0, 0, 0, _TILE - 1)))
+    return _Product.apply(ones, ends, True, F.pad(bias[:, None], (0, 0, 0, _TILE - 1)))
 
 
 def low_rank(rows: Tensor, ends: Tensor, adapter: LowRank) -> Tensor:

@@ -7,22 +7,27 @@ Every op takes the `Site` of the calling patch. It returns `None` when no backen
 the reason on the site; the caller then runs the original code.
 """
 
+from moepatch.ops.activation import Activation
 from moepatch.ops.cross_entropy import cross_entropy
 from moepatch.ops.dispatch import backend_for, decline
-from moepatch.ops.experts import Adapters, Clamp, ExpertWeights, LowRank, experts, listed_experts
+from moepatch.ops.experts import Experts, experts
 from moepatch.ops.gated_activation import gated_activation
 from moepatch.ops.log_probs import token_log_probs
+from moepatch.ops.projection import Dense, Listed, LowRank, Paired, Projection
 from moepatch.ops.rms_norm import NormStyle, rms_norm
 from moepatch.ops.rope import RopeStyle, rope
 from moepatch.ops.router import Groups, RouterSpec, route
 
 __all__ = [
-    "Adapters",
-    "Clamp",
-    "ExpertWeights",
+    "Activation",
+    "Dense",
+    "Experts",
     "Groups",
+    "Listed",
     "LowRank",
     "NormStyle",
+    "Paired",
+    "Projection",
     "RopeStyle",
     "RouterSpec",
     "backend_for",
@@ -30,7 +35,6 @@ __all__ = [
     "decline",
     "experts",
     "gated_activation",
-    "listed_experts",
     "rms_norm",
     "rope",
     "route",

@@ -1,198 +1,184 @@
-"""The experts of one MoE layer: each token through its K chosen gated MLPs, summed by routing score."""
+"""The experts of one MoE layer: each token through its K chosen MLPs, summed by routing score."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moepatch.ops.dispatch import Op, decline, run
-from moepatch.ops.scalars import as_float, not_a_number
+from moepatch.ops.activation import SWIGLU, Activation, activate
+from moepatch.ops.dispatch import Op, product_dtype, run
+from moepatch.ops.projection import Projection
 from moepatch.patching.site import Site
 
-_MISSHAPEN = "the expert weights do not have the shapes of their layout (partitioned or packed?)"
+Gate = Callable[[Tensor], Tensor]
+"""A model's own code, which takes each row of the up projection's output to a row of the down projection's input."""
+PostNorm = Callable[[Tensor, Tensor], Tensor]
+"""A model's own code, which takes the experts' outputs [S, H] and their ids [S] to [S, H]."""
 
 
-class Clamp(NamedTuple):
-    """The gpt-oss activation: gate capped at `limit`, up clamped to it, (up + 1) * gate * sigmoid(alpha * gate)."""
+class Experts(NamedTuple):
+    """What a layer's experts compute, with the parameters exactly as the model stores them."""
 
-    alpha: float
-    limit: float
-
-
-class ExpertWeights(NamedTuple):
-    """A layer's expert parameters, exactly as the model stores them."""
-
-    gate_up: Tensor
-    """[E, 2I, H], or [E, H, 2I] when transposed."""
-    down: Tensor
-    """[E, H, I], or [E, I, H] when transposed."""
-    gate_up_bias: Tensor | None = None
-    """[E, 2I]"""
-    down_bias: Tensor | None = None
-    """[E, H]"""
-    transposed: bool = False
+    up: Projection
+    """From H to 2I, the gate and up; or to I, for experts without a gate."""
+    down: Projection
+    """From I to H."""
+    activation: Activation | Gate = SWIGLU
+    gated: bool = True
     interleaved: bool = False
     """The 2I axis runs gate, up, gate, up. Otherwise it holds the gate half and then the up half."""
-    clamp: Clamp | None = None
-    """The activation. `None` is SwiGLU."""
+    post_norm: PostNorm | None = None
 
     @property
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        return self.gate_up, self.down, self.gate_up_bias, self.down_bias
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return *self.up.tensors, *self.down.tensors
+
+    def holding(self, tensors: Sequence[Any]) -> Experts:
+        cut = 3 + len(self.up.storage.tensors)
+        up, down = self.up.holding(tensors[:cut]), self.down.holding(tensors[cut:])
+        return Experts(up, down, self.activation, self.gated, self.interleaved, self.post_norm)
 
 
-class LowRank(NamedTuple):
-    """A LoRA adapter of one projection: expert e adds `scale * (x @ a[e].T) @ b[e]` to it, for any layout.
-
-    The factors may have any strides, and any float dtype: they are cast to that of the products.
-    """
-
-    a: Tensor
-    """[E, rank, inputs]"""
-    b: Tensor
-    """[E, rank, outputs], with the outputs in the order of the weight's."""
-    scale: float
+class ProjectionSpec(NamedTuple):
+    inputs: int
+    outputs: int
+    transposed: bool
+    biased: bool
 
 
-class Adapters(NamedTuple):
-    gate_up: LowRank | None = None
-    down: LowRank | None = None
+class ExpertsSpec(NamedTuple):
+    """All that the choice of kernels depends on. It holds no tensor, and nothing that depends on the batch."""
+
+    experts: int
+    up: ProjectionSpec
+    down: ProjectionSpec
+    activation: Activation | None
+    """`None` for a `Gate`."""
+    gated: bool
+    interleaved: bool
+    dtype: torch.dtype
+    """That of the products."""
 
     @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return tuple([factor for adapter in self if adapter is not None for factor in (adapter.a, adapter.b)])
+    def hidden(self) -> int:
+        return self.up.inputs
+
+    @property
+    def width(self) -> int:
+        return self.down.inputs
 
 
-NO_ADAPTERS = Adapters()
-
-
-def experts(
-    site: Site, x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights, adapters: Adapters = NO_ADAPTERS
-) -> Tensor | None:
+def experts(site: Site, x: Tensor, ids: Tensor, scores: Tensor, layer: Experts) -> Tensor | None:
     """x [T, H], ids [T, K], scores [T, K] -> [T, H] in the dtype of x.
 
     A slot whose id lies outside [0, E), as expert parallelism marks remote ones, adds nothing and has no gradient.
     An expert without tokens gets a zero gradient. Under autocast the products run in the autocast dtype.
     """
-    if weights.clamp is not None:
-        alpha, limit = as_float(weights.clamp.alpha), as_float(weights.clamp.limit)
-        if alpha is None or limit is None:
-            return decline(site, not_a_number("the activation's alpha or limit"))
-        weights = weights._replace(clamp=Clamp(alpha, limit))
-    return run(_OP, site, (x, scores, *weights.tensors, *adapters.tensors), x, ids, scores, weights, adapters)
+    return run(_OP, site, (x, scores, *layer.tensors), x, ids, scores, layer, spec_of(layer, product_dtype(x)))
 
 
-def listed_experts(
-    site: Site, x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor], adapters: Adapters = NO_ADAPTERS
-) -> Tensor | None:
-    """`experts` for SwiGLU experts kept apart: `matrices` runs gate [I, H], up [I, H], down [H, I] for each in turn."""
-    return run(_LISTED, site, (x, scores, *matrices, *adapters.tensors), x, ids, scores, matrices, adapters)
+def spec_of(layer: Experts, dtype: torch.dtype) -> ExpertsSpec | None:
+    """`None` if the weights do not fit together."""
+    up, down = layer.up.storage.shape, layer.down.storage.shape
+    if (
+        up is None
+        or down is None
+        or up[0] != down[0]
+        or up[2] != down[1]
+        or not (up[0] and up[1] and up[2] and down[2])
+    ):
+        return None
+    activation = layer.activation if isinstance(layer.activation, Activation) else None
+    if activation is not None and up[1] != (2 if layer.gated else 1) * down[2]:
+        return None
+    up_spec = ProjectionSpec(up[2], up[1], layer.up.storage.transposed, layer.up.bias is not None)
+    down_spec = ProjectionSpec(down[2], down[1], layer.down.storage.transposed, layer.down.bias is not None)
+    return ExpertsSpec(up[0], up_spec, down_spec, activation, layer.gated, layer.interleaved, dtype)
 
 
-def stack(matrices: list[Tensor], *, down: bool) -> Tensor:
-    """A list's down matrices as [E, H, I], or its gate and up matrices as [E, 2I, H]."""
-    chosen = [matrix for i, matrix in enumerate(matrices) if (i % 3 == 2) == down]
-    return torch.cat(chosen).view(len(matrices) // 3, -1, chosen[0].shape[1])
-
-
-def listed_reference(
-    x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor], adapters: Adapters = NO_ADAPTERS
-) -> Tensor:
-    return reference(x, ids, scores, ExpertWeights(stack(matrices, down=False), stack(matrices, down=True)), adapters)
-
-
-def reference(
-    x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights, adapters: Adapters = NO_ADAPTERS
-) -> Tensor:
-    gate_up, down = (w.mT if weights.transposed else w for w in (weights.gate_up, weights.down))
+def reference(x: Tensor, ids: Tensor, scores: Tensor, layer: Experts, spec: ExpertsSpec | None = None) -> Tensor:
     out = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
-    for e, (w1, w2) in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
+    for e, expert in enumerate(each_expert(layer)):
         token, slot = torch.where(ids == e)
-        z = _project(x[token], e, w1, weights.gate_up_bias, adapters.gate_up)
-        gate, up = (z[:, 0::2], z[:, 1::2]) if weights.interleaved else z.chunk(2, dim=1)
-        y = _project(_activate(gate, up, weights.clamp), e, w2, weights.down_bias, adapters.down)
-        out.index_add_(0, token, y.to(out.dtype) * scores[token, slot, None])
+        out.index_add_(0, token, expert(x[token]).to(out.dtype) * scores[token, slot, None])
     return out.to(x.dtype)
 
 
-def reference_in(dtype: torch.dtype, x: Tensor, *arguments: Any) -> Tensor:
+def reference_in(dtype: torch.dtype, x: Tensor, ids: Tensor, scores: Tensor, layer: Experts) -> Tensor:
     """`reference` with its products in `dtype`, as they were in a forward that ran under autocast."""
     with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
-        return reference(x, *arguments)
+        return reference(x, ids, scores, layer)
 
 
-def _project(x: Tensor, e: int, matrix: Tensor, bias: Tensor | None, adapter: LowRank | None) -> Tensor:
-    y = F.linear(x, matrix)
-    if adapter is not None:
-        y = y + (F.linear(x, adapter.a[e].to(x.dtype)) * adapter.scale) @ adapter.b[e].to(y.dtype)
-    return y if bias is None else y + bias[e]  # as in stock, an fp32 bias lifts the activation out of autocast
+def each_expert(layer: Experts) -> list[Callable[[Tensor], Tensor]]:
+    """The definition of each expert, from its rows [n, H] to their outputs [n, H]."""
+    ups, downs = each_product(layer.up), each_product(layer.down)
+
+    def expert(e: int) -> Callable[[Tensor], Tensor]:
+        def run_rows(rows: Tensor) -> Tensor:
+            y = downs[e](between_products(ups[e](rows), layer))
+            return y if layer.post_norm is None else layer.post_norm(y, y.new_full((len(y),), e, dtype=torch.int64))
+
+        return run_rows
+
+    return [expert(e) for e in range(len(ups))]
 
 
-def _activate(gate: Tensor, up: Tensor, clamp: Clamp | None) -> Tensor:
-    if clamp is None:
-        return F.silu(gate) * up
-    gate, up = gate.clamp(max=clamp.limit), up.clamp(-clamp.limit, clamp.limit)
-    return (up + 1) * (gate * torch.sigmoid(gate * clamp.alpha))
+def each_product(projection: Projection) -> list[Callable[[Tensor], Tensor]]:
+    """The definition of each expert's product, from [n, inputs] to [n, outputs]."""
+    storage, bias, lora = projection
+    matrices = (storage.stacked().mT if storage.transposed else storage.stacked()).unbind()
+
+    def product(e: int) -> Callable[[Tensor], Tensor]:
+        def multiply(x: Tensor) -> Tensor:
+            y = F.linear(x, matrices[e])
+            if lora is not None:
+                y = y + (F.linear(x, lora.a[e].to(x.dtype)) * lora.scale) @ lora.b[e].to(y.dtype)
+            return y if bias is None else y + bias[e]  # as in stock, an fp32 bias lifts the activation out of autocast
+
+        return multiply
+
+    return [product(e) for e in range(len(matrices))]
 
 
-def _why_invalid(x: Tensor, ids: Tensor, scores: Tensor, weights: ExpertWeights, adapters: Adapters) -> str | None:
-    if reason := _why_call_invalid(x, ids, scores, [weights.gate_up, weights.down]):
-        return reason
-    if not _fits(weights, x.shape[1]):
-        return _MISSHAPEN
-    width = weights.down.shape[1 if weights.transposed else 2]
-    return _why_adapters_invalid(adapters, weights.down.shape[0], x.shape[1], width)
+def between_products(z: Tensor, layer: Experts) -> Tensor:
+    """The up projection's output [n, 2I or I] -> the down projection's input [n, I]."""
+    if not isinstance(layer.activation, Activation):
+        return layer.activation(z)
+    if not layer.gated:
+        return activate(z, None, layer.activation)
+    gate, up = (z[:, 0::2], z[:, 1::2]) if layer.interleaved else z.chunk(2, dim=1)
+    return activate(gate, up, layer.activation)
 
 
-def _why_list_invalid(x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor], adapters: Adapters) -> str | None:
-    if reason := _why_call_invalid(x, ids, scores, matrices):
-        return reason
-    width, hidden = matrices[0].shape[0], x.shape[1]
-    shapes = [(width, hidden), (width, hidden), (hidden, width)] * (len(matrices) // 3)
-    if not width or [matrix.shape for matrix in matrices] != shapes:
-        return _MISSHAPEN
-    return _why_adapters_invalid(adapters, len(matrices) // 3, hidden, width)
-
-
-def _why_adapters_invalid(adapters: Adapters, count: int, hidden: int, width: int) -> str | None:
-    for adapter, inputs, outputs in ((adapters.gate_up, hidden, 2 * width), (adapters.down, width, hidden)):
-        if adapter is not None:
-            rank = adapter.a.shape[1] if adapter.a.ndim == 3 else 0
-            if not rank or adapter.a.shape != (count, rank, inputs) or adapter.b.shape != (count, rank, outputs):
-                return "an adapter's factors do not have the shapes of its experts (partitioned?)"
-    return None
-
-
-def _why_call_invalid(x: Tensor, ids: Tensor, scores: Tensor, matrices: list[Tensor]) -> str | None:
+def _why_invalid(x: Tensor, ids: Tensor, scores: Tensor, layer: Experts, spec: ExpertsSpec | None) -> str | None:
     if type(ids) is not Tensor or ids.dtype not in (torch.int64, torch.int32) or ids.device != x.device:
         return "the expert ids are not a plain int32 or int64 tensor on the input's device"
     if x.ndim != 2 or ids.ndim != 2 or ids.shape != scores.shape or ids.shape[0] != x.shape[0] or not ids.shape[1]:
         return "the input, ids and scores are not [T, H], [T, K] and [T, K]"
     if not torch.is_autocast_enabled(x.device.type):
-        for matrix in matrices:
+        for matrix in (*layer.up.storage.tensors, *layer.down.storage.tensors):
             if matrix.dtype != x.dtype:
                 return f"the input is {x.dtype} and the weights are {matrix.dtype}, without autocast"
+    if spec is None or spec.hidden != x.shape[1]:
+        return _MISSHAPEN
+    return _why_misfit(layer.up, spec.experts, spec.up) or _why_misfit(layer.down, spec.experts, spec.down)
+
+
+def _why_misfit(projection: Projection, count: int, spec: ProjectionSpec) -> str | None:
+    _, bias, lora = projection
+    if bias is not None and bias.shape != (count, spec.outputs):
+        return _MISSHAPEN
+    if lora is not None:
+        rank = lora.a.shape[1] if lora.a.ndim == 3 else 0
+        if not rank or lora.a.shape != (count, rank, spec.inputs) or lora.b.shape != (count, rank, spec.outputs):
+            return "an adapter's factors do not have the shapes of its experts (partitioned?)"
     return None
 
 
-def _fits(weights: ExpertWeights, hidden: int) -> bool:
-    if weights.down.ndim != 3 or not weights.down.numel():
-        return False
-    count, width = weights.down.shape[0], weights.down.shape[1 if weights.transposed else 2]
-    if weights.transposed:
-        gate_up, down = (count, hidden, 2 * width), (count, width, hidden)
-    else:
-        gate_up, down = (count, 2 * width, hidden), (count, hidden, width)
-    return (
-        weights.gate_up.shape == gate_up
-        and weights.down.shape == down
-        and (weights.gate_up_bias is None or weights.gate_up_bias.shape == (count, 2 * width))
-        and (weights.down_bias is None or weights.down_bias.shape == (count, hidden))
-    )
-
-
+_MISSHAPEN = "the expert weights do not have the shapes of their layout (partitioned or packed?)"
 _OP = Op("experts", reference, _why_invalid)
-_LISTED = Op("listed_experts", listed_reference, _why_list_invalid)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moepatch import ops
-from moepatch.ops.experts import _activate, _project
+from moepatch.ops.experts import each_expert
 from moepatch.parallel.exchange import Link, RowMap, swap_counts
 from moepatch.parallel.sharding import Layout
 from moepatch.parallel.share import Share
@@ -61,17 +61,14 @@ def run(
     link = Link(share.group, [sum(counts) for counts in sent], [sum(counts) for counts in received])
     rows = link.there(order.row_map(sum(link.sent)).spread(x))
     share.site.count_call("reference")
-    return order.combine(link.back(_run_experts(rows, received, share.weights)), scores)
+    return order.combine(link.back(_run_experts(rows, received, share.experts)), scores)
 
 
-def _run_experts(rows: Tensor, counts: list[list[int]], weights: ops.ExpertWeights) -> Tensor:
+def _run_experts(rows: Tensor, counts: list[list[int]], layer: ops.Experts) -> Tensor:
     """Rows come by rank and then by expert. The counts stand in for the reference op's search, which syncs."""
-    experts = len(weights.down)
+    experts = each_expert(layer)
     pieces = list(rows.split([count for of_rank in counts for count in of_rank]))
-    gate_up, down = ((w.mT if weights.transposed else w).unbind() for w in (weights.gate_up, weights.down))
-    for e in range(experts):
-        z = _project(torch.cat(pieces[e::experts]), e, gate_up[e], weights.gate_up_bias, None)
-        gate, up = (z[:, 0::2], z[:, 1::2]) if weights.interleaved else z.chunk(2, dim=1)
-        y = _project(_activate(gate, up, weights.clamp), e, down[e], weights.down_bias, None).to(rows.dtype)
-        pieces[e::experts] = y.split([of_rank[e] for of_rank in counts])
+    for e, expert in enumerate(experts):
+        y = expert(torch.cat(pieces[e :: len(experts)])).to(rows.dtype)
+        pieces[e :: len(experts)] = y.split([of_rank[e] for of_rank in counts])
     return torch.cat(pieces)

@@ -11,18 +11,20 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from moepatch.errors import OptionError
-from moepatch.hf import interception, recompute
+from moepatch.hf import handover, interception, recompute
+from moepatch.hf.experts import llama4
+from moepatch.hf.lora.stacked import adapters_in
 from moepatch.ops.dispatch import _BACKEND_OF_DEVICE, product_dtype
 from moepatch.ops.experts import reference
 from moepatch.parallel import eager, fused, mc2
 from moepatch.parallel.averaging import Averager, may_be_differentiated
 from moepatch.parallel.modules import NO_ADAPTERS, Found, is_adapter
 from moepatch.parallel.plan import Dispatcher
-from moepatch.parallel.sharding import Layout, local_weights
+from moepatch.parallel.sharding import Layout, local_experts
 from moepatch.parallel.share import Share
 from moepatch.patching import state
 from moepatch.patching.options import Options
-from moepatch.patching.site import Site, site_of
+from moepatch.patching.site import Fallback, Site, site_of
 from moepatch.patching.status import Sharded
 
 _BUILT_IN: dict[str, Callable[[Tensor, Tensor, Tensor, Share], Tensor]] = {
@@ -41,7 +43,7 @@ class ParallelForward:
         averager: Averager, unapplied: Options,
     ) -> None:  # fmt: skip
         """`unapplied` holds the options that count while moepatch is not applied."""
-        self._name, self._module, self._form = found
+        self._found, self._name, self._module = found, found.name, found.module
         self._index, self._layout, self._mesh, self._averager = index, layout, mesh, averager
         self._held = layout.held_by(mesh.get_local_rank())  # `status` may ask after the process group has gone
         self._dispatcher, self._unapplied = dispatcher, unapplied
@@ -52,14 +54,17 @@ class ParallelForward:
 
     @torch.compiler.disable  # the sizes of the exchanges depend on the routing
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        if kwargs or len(args) != 3:
-            if unknown := kwargs.keys() - self.__signature__.parameters.keys():
-                raise OptionError(f"{self._name} was called with {', '.join(sorted(unknown))}, and {NO_ADAPTERS}")
+        received = kwargs.pop(handover.KEYWORD, None)
+        if kwargs.keys() - self.__signature__.parameters.keys() or adapters_in(received):
+            named = ", ".join(sorted(kwargs.keys() - self.__signature__.parameters.keys())) or "an adapter"
+            raise OptionError(f"{self._name} was called with {named}, and {NO_ADAPTERS}")
+        if kwargs or len(args) != len(self.__signature__.parameters):
             args = self.__signature__.bind(*args, **kwargs).args
-        hidden, ids, scores = (args[0], args[2], args[1]) if self._form.ids_last else args
-        x = hidden.flatten(0, -2)
-        if self._form.dense_scores:
-            scores = _chosen_scores(scores, ids)
+        hidden, x = args[0], args[0].flatten(0, -2)
+        chosen = self._found.forward.choices(self._module, hidden, args[1:], received)
+        if isinstance(chosen, Fallback):
+            raise OptionError(f"the expert-parallel {self._name or 'model'} cannot take this call: {chosen.reason}")
+        ids, scores = chosen
         if ids.ndim != 2 or ids.shape != scores.shape or len(ids) != len(x):
             shapes = ", ".join(str(list(tensor.shape)) for tensor in (x, ids, scores))
             raise OptionError(f"{self._name} takes input, ids and scores of [T, H], [T, K] and [T, K], not {shapes}")
@@ -68,9 +73,7 @@ class ParallelForward:
         group = self._mesh.get_group()
         site = self._site(x)
         intercepted = site.backend != "reference" and recompute.declines(site, interception.why_intercepted(_REFERENCE))
-        share = Share(
-            group, self._layout, local_weights(self._module, self._form, self._layout, group), site, intercepted
-        )
+        share = Share(group, self._layout, local_experts(self._found, self._layout, group), site, intercepted)
         if isinstance(self._dispatcher, str):  # under autocast, rows travel in the narrower dtype
             out = _BUILT_IN[self._dispatcher](x.to(product_dtype(x)), ids, scores, share)
         else:
@@ -106,9 +109,16 @@ def refuse_adapters(block: nn.Module, args: object) -> None:
             raise OptionError(f"{type(child).__name__} wraps expert-parallel experts, and {NO_ADAPTERS}")
 
 
-def _chosen_scores(dense: Tensor, ids: Tensor) -> Tensor:
-    """[T, E] -> [T, K]. The score of a slot without an expert is never used."""
-    return dense.gather(1, ids.clamp(0, dense.shape[1] - 1))
+class SparseBlock:
+    """The forward of Llama 4's block around expert-parallel experts, which must be told each row's expert."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._block = block
+
+    def __call__(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        if reason := llama4.why_router_may_choose_more(self._block):
+            raise OptionError(f"Llama 4's expert-parallel experts cannot run: {reason}")
+        return llama4.route_sparsely(self._block, hidden_states)
 
 
 def _name_of(function: object) -> str:

@@ -16,12 +16,13 @@ from moepatch.npu.slots import filler_tokens
 from moepatch.parallel import eager, fused
 from moepatch.parallel.exchange import Link, all_to_all
 from moepatch.parallel.modules import Found
-from moepatch.parallel.sharding import Layout
+from moepatch.parallel.sharding import Layout, whole_spec
 from moepatch.parallel.share import Share
 
 
 def check(found: Found, layout: Layout, mesh: DeviceMesh) -> None:
-    longest_side = max(found.module.get_parameter("gate_up_proj").shape[1:])
+    spec = whole_spec(found)
+    longest_side = max(spec.up.inputs, spec.up.outputs)
     if reason := mc2.layout_problem(mesh.device_type, layout.ranks, layout.experts, longest_side):
         raise OptionError(f'the mc2 dispatcher cannot serve {found.name or "the model"}: {reason}. Use "fused".')
 
@@ -31,7 +32,7 @@ def dispatch(x: Tensor, ids: Tensor, scores: Tensor, share: Share) -> Tensor:
     if site.backend != "npu":
         site.count_fallback(f"the backend is {site.backend}, so the fused dispatcher runs", expected=True)
         return fused.dispatch(x, ids, scores, share)
-    if reason := mc2.call_problem(x, choices, share.weights):
+    if reason := mc2.call_problem(x, choices, share.experts):
         site.count_fallback(f"{reason}, so the fused dispatcher runs")
         return fused.dispatch(x, ids, scores, share)
 
@@ -51,13 +52,12 @@ def dispatch(x: Tensor, ids: Tensor, scores: Tensor, share: Share) -> Tensor:
         return eager.run(x, scores, order, sent.tolist(), received.tolist(), share)[:tokens]
 
     site.count_call("mc2")
-    weights = share.weights
-    if weights.down_bias is not None:
+    layer = share.experts
+    if layer.down.bias is not None:
         each = [layout.per_rank] * layout.ranks
-        weights = weights._replace(
-            down_bias=Link(share.group, each, each).there(weights.down_bias.repeat(layout.ranks, 1))
-        )
+        biases = Link(share.group, each, each).there(layer.down.bias.repeat(layout.ranks, 1))
+        layer = layer._replace(down=layer.down._replace(bias=biases))
     ends = order.counts.flatten().cumsum(0), everyone[:, rank].sum(0).cumsum(0)
     traffic = mc2.Traffic(share.group, sent.flatten().tolist(), received.flatten().tolist(), *ends)
-    rows = mc2.experts(order.row_map(sum(traffic.sent)).spread(x), weights, traffic)
+    rows = mc2.experts(order.row_map(sum(traffic.sent)).spread(x), layer, traffic)
     return order.combine(rows, scores)[:tokens]

@@ -2,69 +2,43 @@
 
 from __future__ import annotations
 
-import inspect
 import re
-import sys
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
-from moepatch import ops
 from moepatch.errors import OptionError
-from moepatch.hf import captures
-from moepatch.hf.forwards import Forward, experts
-from moepatch.hf.forwards.checks import why_experts_decline
+from moepatch.hf import captures, interception
+from moepatch.hf.describe import forward_of, why_experts_decline
+from moepatch.hf.experts import llama4
+from moepatch.hf.experts.description import Description
+from moepatch.hf.experts.stacked import Stacked
 from moepatch.hf.known import KNOWN
-from moepatch.hf.recognise import is_replacement, recognise
-from moepatch.hf.v4 import stacked
-from moepatch.patching.fingerprint import definitions, fingerprint
-from moepatch.patching.gates import Refusal
+from moepatch.hf.recognise import identify, stock_code
+from moepatch.patching.site import Fallback
 
-TENSORS = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
-"""In the order of `ExpertWeights`."""
 NO_ADAPTERS = (
     "expert parallelism does not take adapters on the experts. Leave the experts' tensors out of the adapter's "
     "targets, or merge the adapter before the model is made parallel."
 )
-
-
-class Form(NamedTuple):
-    """How a class of experts modules stores its weights and is called."""
-
-    transposed: bool = False
-    gpt_oss: bool = False
-    """Gate and up are interleaved, there are biases, and the activation is clamped."""
-    dense_scores: bool = False
-    """transformers 4 passes x as [B, S, H], and the scores as [T, E]."""
-    ids_last: bool = False
-
-    @property
-    def tensors(self) -> tuple[str, ...]:
-        return TENSORS if self.gpt_oss else TENSORS[:2]
-
-    def weights(self, module: Any, tensors: Sequence[Tensor]) -> ops.ExpertWeights:
-        if not self.gpt_oss:
-            return ops.ExpertWeights(tensors[0], tensors[1], transposed=self.transposed)
-        gate_up, down, gate_up_bias, down_bias = tensors
-        clamp = ops.Clamp(float(module.alpha), float(module.limit))
-        return ops.ExpertWeights(gate_up, down, gate_up_bias, down_bias, transposed=True, interleaved=True, clamp=clamp)
-
-
-_FORMS: dict[Forward, Form] = {
-    experts.stacked: Form(),
-    experts.gpt_oss: Form(transposed=True, gpt_oss=True),
-    stacked.gpt_oss_experts: Form(transposed=True, gpt_oss=True, dense_scores=True),
-    stacked.qwen3_vl_experts: Form(transposed=True, dense_scores=True, ids_last=True),
-}
+_LIST = "it is a list of experts, as transformers 4 builds them. Use transformers 5, which stacks them."
 
 
 class Found(NamedTuple):
     name: str
     module: nn.Module
-    form: Form
+    forward: Stacked
+    """Its class's fused forward, which knows how it is called."""
+
+    def describe(self) -> Description:
+        """Anew for each call, as in a patch. But the module's own code cannot read shards, so there is no fallback."""
+        found = self.forward.describe(self.module)
+        if isinstance(found, Fallback):
+            raise OptionError(f"the expert-parallel {self.name or 'model'} can no longer run: {found.reason}")
+        return found
 
 
 def find(model: nn.Module, patterns: Sequence[str] | None) -> list[Found]:
@@ -79,27 +53,29 @@ def find(model: nn.Module, patterns: Sequence[str] | None) -> list[Found]:
             raise OptionError(f"the pattern {pattern!r} matches {what}{hint}")
     if not candidates:
         raise OptionError(f"{type(model).__name__} has no experts modules")
-    found, known = [], dict[type, Form | str]()
+    found = []
     for name in candidates:
         if patterns is None or any(fnmatchcase(name, pattern) for pattern in patterns):
             module, wrapper = everything[name], everything.get(name.rpartition(".")[0])
             if is_adapter(module) or is_adapter(wrapper) or parametrize.is_parametrized(module):
                 raise OptionError(f"{name} has an adapter or a parametrization, and {NO_ADAPTERS}")
-            form = known[type(module)] = known.get(type(module)) or _form_of_class(type(module))
-            reason = form if isinstance(form, str) else _why_not_splittable(module, form)
-            if reason or isinstance(form, str):
+            forward = _LIST if isinstance(module, nn.ModuleList) else forward_of(type(module))
+            reason = forward if isinstance(forward, str) else _why_not_splittable(Found(name, module, forward))
+            if isinstance(forward, llama4.ByHandover):
+                reason = reason or _why_block_unknown(wrapper if name else None)
+            if reason or isinstance(forward, str):
                 raise OptionError(f"cannot split {name or 'the model'} ({type(module).__name__}): {reason}")
-            found.append(Found(name, module, form))
+            found.append(Found(name, module, forward))
     _refuse_tied(everything, found)
     return found
 
 
 def _refuse_tied(everything: dict[str, nn.Module], found: list[Found]) -> None:
     """Each module's shards are new parameters, which would train apart."""
-    owners = {id(parameter): one for one in found for parameter in one.module.parameters()}
+    owners = {id(parameter): one for one in found for parameter in one.describe().tensors(one.module)}
     for name, module in everything.items():
         for attribute, parameter in module._parameters.items():
-            if (owner := owners.get(id(parameter))) and owner.module is not module:
+            if (owner := owners.get(id(parameter))) and module not in owner.module.modules():
                 raise OptionError(f"cannot split {owner.name}: one of its tensors is tied to {name}.{attribute}")
 
 
@@ -115,44 +91,36 @@ def is_adapter(module: object) -> bool:
 def _holds_experts(name: str, module: nn.Module) -> bool:
     if isinstance(module, nn.ModuleList) or is_adapter(module):
         return name.rpartition(".")[2] == "experts"
-    stacked = module._parameters.get("gate_up_proj")
+    stacked = module._parameters.get("gate_up_proj", module._parameters.get("up_proj"))
+    if "Shared" in type(module).__name__:  # every token takes these, so they stay whole
+        return False
     return (stacked is not None and stacked.ndim == 3) or bool(re.search("(Experts|NaiveMoe)$", type(module).__name__))
 
 
-def _form_of_class(kind: type) -> Form | str:
-    """By the class's code, as for a patch, but whether or not moepatch is applied."""
-    if issubclass(kind, nn.ModuleList):
-        return "it is a list of experts, as transformers 4 builds them. Use transformers 5, which stacks them."
-    owner: Any = next(base for base in kind.__mro__ if "forward" in vars(base))
-    home, attribute = sys.modules[owner.__module__], f"{owner.__name__}.forward"
-    if is_replacement(owner.forward):  # recognised when it was patched
-        adapter = KNOWN[fingerprint(definitions(inspect.getsource(home)), attribute).digest].forward
-    elif isinstance(recognised := recognise(home, attribute, KNOWN), Refusal):
-        return f"moepatch cannot stand in for {owner.__module__}.{attribute}, because {recognised.reason}"
-    else:
-        adapter = KNOWN[recognised.digest].forward
-    if getattr(kind, "_apply_gate", None) is not getattr(owner, "_apply_gate", None):
-        return "its _apply_gate has been overridden"
-    return _FORMS.get(adapter, "it is not a module of stacked experts")
-
-
-def _why_not_splittable(module: nn.Module, form: Form) -> str | None:
-    state = vars(module)
+def _why_not_splittable(found: Found) -> str | None:
+    module = found.module
     if why := why_experts_decline(module):
-        return why[0]
-    if "forward" in state and getattr(state["forward"], "__func__", None) is not type(module).forward:
+        return why.reason
+    if "forward" in vars(module) and getattr(module.forward, "__func__", None) is not type(module).forward:
         return f"{captures.owner(module)} has set a forward on the instance"
-    if "_apply_gate" in state:
-        return "its _apply_gate has been overridden"
-    flags = {
-        "has_gate": True,
-        "has_post_expert_norm": False,
-        "has_bias": form.gpt_oss,
-        "is_transposed": form.transposed,
-        "is_concatenated": not form.gpt_oss,
-    }
-    if wrong := [flag for flag, value in flags.items() if state.get(flag, value) != value]:
-        return f"its {wrong[0]} is not {flags[wrong[0]]}"
-    if {name for name, _ in module.named_parameters()} != set(form.tensors):
-        return f"its parameters are not exactly {', '.join(form.tensors)}"
+    description = found.describe()
+    parameters = {name for name, _ in module.named_parameters()}
+    # Those of the module's own code stay whole on every rank.
+    if not parameters >= set(description.names) or (
+        parameters > set(description.names) and not description.runs_own_code
+    ):
+        return f"its parameters are not exactly {', '.join(description.names)}"
     return None
+
+
+def _why_block_unknown(block: nn.Module | None) -> str | None:
+    """Llama 4's experts are split together with their block, whose forward is replaced too."""
+    known = block is not None and KNOWN.get(identify(stock_code(type(block).forward))[0])
+    if (
+        block is None
+        or not known
+        or known.forward is not llama4.block
+        or interception.has_own_forward(block, vars(block))
+    ):
+        return "the forward of its block is not one that moepatch knows"
+    return llama4.why_router_may_choose_more(block)

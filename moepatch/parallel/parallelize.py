@@ -12,9 +12,10 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from moepatch.errors import OptionError
+from moepatch.hf.experts import llama4
 from moepatch.parallel import mc2, modules, sharding
 from moepatch.parallel.averaging import Averager
-from moepatch.parallel.layer import ParallelForward, refuse_adapters
+from moepatch.parallel.layer import ParallelForward, SparseBlock, refuse_adapters
 from moepatch.parallel.plan import Plan
 from moepatch.patching import state
 from moepatch.patching.options import resolve
@@ -57,7 +58,10 @@ def expert_parallelize(model: Model, mesh: DeviceMesh, plan: Plan | None = None)
         vars(one.module).update({"forward": forward, state.PARALLEL: forward})
         state.parallel[forward] = None
         if one.name:
-            model.get_submodule(one.name.rpartition(".")[0]).register_forward_pre_hook(refuse_adapters)
+            block = model.get_submodule(one.name.rpartition(".")[0])
+            block.register_forward_pre_hook(refuse_adapters)
+            if isinstance(one.forward, llama4.ByHandover):
+                vars(block)["forward"] = SparseBlock(block)
     state.publish()
     return model
 

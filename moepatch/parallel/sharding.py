@@ -14,8 +14,10 @@ from torch.distributed.tensor import DTensor, Shard
 
 from moepatch import ops
 from moepatch.errors import OptionError
+from moepatch.hf.experts.description import Description
+from moepatch.ops.experts import ExpertsSpec, spec_of
 from moepatch.parallel.exchange import Link, linear
-from moepatch.parallel.modules import Form, Found
+from moepatch.parallel.modules import Found
 
 
 class Layout(NamedTuple):
@@ -37,17 +39,34 @@ class Layout(NamedTuple):
         return range(first, first + self.per_rank)
 
 
+def whole_spec(found: Found) -> ExpertsSpec:
+    """Before the module is sharded."""
+    description = found.describe()
+    tensors = description.tensors(found.module)
+    spec = spec_of(description.experts(tensors), tensors[0].dtype)
+    if spec is None:
+        raise OptionError(
+            f"cannot split {found.name or 'the model'}: its weights do not have the shapes of their layout"
+        )
+    return spec
+
+
 def layout_of(found: Found, ranks: int) -> Layout:
     """Or `OptionError`, if the module cannot be split evenly."""
-    name, down = found.name or "the model", found.module.get_parameter("down_proj")
-    experts, hidden, width = (down.mT if found.form.transposed else down).shape
+    name, description, spec = found.name or "the model", found.describe(), whole_spec(found)
+    experts, hidden, width = spec.experts, spec.hidden, spec.width
     layout = Layout(experts, ranks)
     if max(experts, ranks) % min(experts, ranks):
         raise OptionError(
             f"the {experts} experts of {name} are not divisible by the degree {ranks}; "
             "the number of ranks must divide the number of experts, or be a multiple of it"
         )
-    for what, size in [("expert width", width), *[("hidden size", hidden)] * found.form.gpt_oss]:
+    if layout.slices > 1 and (description.runs_own_code or description.flat_width is not None):
+        raise OptionError(
+            f"the width of the experts of {name} cannot be split, because of their activation, norm or layout; "
+            f"use at most {experts} ranks, one for each expert"
+        )
+    for what, size in [("expert width", width), *[("hidden size", hidden)] * description.biased]:
         if size % layout.slices:
             raise OptionError(
                 f"{ranks} ranks split each of the {experts} experts of {name} {layout.slices} ways, "
@@ -73,9 +92,10 @@ def mesh_for(layout: Layout, mesh: DeviceMesh) -> DeviceMesh:
 
 def shard(found: Found, mesh: DeviceMesh) -> None:
     """Each rank keeps a copy of its own part, and nothing is sent. `mesh` comes from `mesh_for`."""
-    for name in found.form.tensors:
+    description = found.describe()
+    for name in description.names:
         whole = found.module.get_parameter(name)
-        axes = (0, _width_axis(name, found.form))[: mesh.ndim]
+        axes = (0, _width_axis(name, description))[: mesh.ndim]
         part = whole.detach()
         for dim, axis in enumerate(axes):
             part = part.chunk(mesh.size(dim), axis)[mesh.get_local_rank(dim)]
@@ -83,38 +103,38 @@ def shard(found: Found, mesh: DeviceMesh) -> None:
         sharded = nn.Parameter(DTensor.from_local(part, mesh, [Shard(axis) for axis in axes]), whole.requires_grad)
         if hasattr(whole, "_is_hf_initialized"):  # or `init_weights()` would overwrite what was loaded
             sharded._is_hf_initialized = whole._is_hf_initialized  # type: ignore[attr-defined]
-        found.module.register_parameter(name, sharded)
+        child, _, attribute = name.rpartition(".")
+        found.module.get_submodule(child).register_parameter(attribute, sharded)
 
 
-def _width_axis(name: str, form: Form) -> int:
+def _width_axis(name: str, description: Description) -> int:
     """The down bias has no width. It is split along H, so that no two ranks hold the same value."""
     if name.endswith("bias"):
         return 1
-    return 2 if (name == "gate_up_proj") == form.transposed else 1
+    return 2 if (name == description.names[0]) == description.transposed else 1
 
 
-def local_weights(module: nn.Module, form: Form, layout: Layout, group: ProcessGroup) -> ops.ExpertWeights:
-    """Read on every call: FSDP2 swaps the parameters."""
-    tensors = []
-    for name in form.tensors:
-        parameter = getattr(module, name)
+def local_experts(found: Found, layout: Layout, group: ProcessGroup) -> ops.Experts:
+    """Read on every call: FSDP2 swaps the parameters. The result takes ids that count from this rank's first expert."""
+    description, tensors = found.describe(), []
+    for name, parameter in zip(description.names, description.tensors(found.module), strict=True):
         if not isinstance(parameter, DTensor) or parameter.device_mesh.size() != layout.ranks:
             raise OptionError(
                 f"{name} of expert-parallel experts is no longer a DTensor on their mesh. Load weights in place or "
                 "with torch.distributed.checkpoint, and under FSDP2 call the module that was sharded."
             )
         tensors.append(_mean_gradient(parameter.to_local(), layout.ranks))
-    weights = form.weights(module, tensors)
-    if layout.slices == 1:
-        return weights
-    if not weights.interleaved:
-        axis = _width_axis("gate_up_proj", form)
-        weights = weights._replace(gate_up=_pair_up(weights.gate_up, axis, layout, group))
-    if weights.down_bias is not None:
-        size, position = weights.down_bias.shape[1], group.rank() % layout.slices
-        padding = (position * size, (layout.slices - 1 - position) * size)
-        weights = weights._replace(down_bias=F.pad(weights.down_bias, padding))
-    return weights
+    if layout.slices > 1 and description.gated and not description.interleaved:
+        tensors[0] = _pair_up(tensors[0], _width_axis(description.names[0], description), layout, group)
+        if description.biased:
+            tensors[2] = _pair_up(tensors[2], 1, layout, group)
+    if layout.slices > 1 and description.biased:
+        size, position = tensors[3].shape[1], group.rank() % layout.slices
+        tensors[3] = F.pad(tensors[3], (position * size, (layout.slices - 1 - position) * size))
+    if (post_norm := description.post_norm) is not None:  # it is whole on every rank, and takes ids among all experts
+        first = layout.held_by(group.rank()).start
+        description = description._replace(post_norm=lambda rows, ids: post_norm(rows, ids + first))
+    return description.experts(tensors)
 
 
 def _mean_gradient(weight: Tensor, ranks: int) -> Tensor:

@@ -19,7 +19,7 @@ class Share(NamedTuple):
 
     group: ProcessGroup
     layout: Layout
-    weights: ops.ExpertWeights
+    experts: ops.Experts
     site: Site
     intercepted: bool = False
     """Someone must see PyTorch's own operators, so no kernel runs."""
@@ -40,10 +40,10 @@ class Share(NamedTuple):
 
     def run(self, x: Tensor, local_ids: Tensor, scores: Tensor) -> Tensor:
         """A call that the backend declines runs the reference op: the module's own code cannot read shards."""
-        out = None if self.intercepted else ops.experts(self.site, x, local_ids, scores, self.weights)
+        out = None if self.intercepted else ops.experts(self.site, x, local_ids, scores, self.experts)
         if out is None:
             self.site.count_call("reference")
-            out = reference(x, local_ids, scores, self.weights)
+            out = reference(x, local_ids, scores, self.experts)
         return out
 
     def has_triton(self, x: Tensor) -> bool:

@@ -11,6 +11,8 @@ import hashlib
 from typing import NamedTuple
 
 _IGNORED_FIELDS = {"annotation", "returns", "decorator_list", "type_comment", "ctx", "kind"}
+_RECOGNISED_APART = ("._apply_gate", "._apply_post_expert_norm")
+"""The experts' loop is the same whatever these do, and they are recognised or called on their own."""
 
 
 class Fingerprint(NamedTuple):
@@ -21,8 +23,12 @@ class Fingerprint(NamedTuple):
 
 def definitions(source: str) -> dict[str, ast.FunctionDef]:
     """A module's functions and methods, by dotted name."""
+    return definitions_in(ast.parse(source))
+
+
+def definitions_in(tree: ast.Module) -> dict[str, ast.FunctionDef]:
     found = {}
-    for node in ast.parse(source).body:
+    for node in tree.body:
         if isinstance(node, ast.FunctionDef):
             found[node.name] = node
         elif isinstance(node, ast.ClassDef):
@@ -41,7 +47,7 @@ def fingerprint(defined: dict[str, ast.FunctionDef], name: str) -> Fingerprint:
                 helper = f"{owner}.{node.attr}"
             else:
                 continue
-            if helper in defined and helper not in covers:
+            if helper in defined and helper not in covers and not helper.endswith(_RECOGNISED_APART):
                 covers.append(helper)
     text = _spell([defined[part] for part in covers])
     return Fingerprint(hashlib.sha256(text.encode()).hexdigest()[:10], tuple(covers))

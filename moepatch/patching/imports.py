@@ -18,19 +18,19 @@ class ImportWatcher:
 
     def __init__(self, callback: Callable[[str], None]) -> None:
         self._callback = callback
-        self._watched: frozenset[str] = frozenset()
+        self._is_watched: Callable[[str], bool] | None = None
         self._armed: set[str] = set()
 
-    def watch(self, names: frozenset[str]) -> None:
-        """Replace the watched names. With none, this finder leaves `sys.meta_path`."""
-        self._watched = names
-        if names and self not in sys.meta_path:
+    def watch(self, is_watched: Callable[[str], bool] | None) -> None:
+        """Say which names to watch from now on. With `None`, this finder leaves `sys.meta_path`."""
+        self._is_watched = is_watched
+        if is_watched and self not in sys.meta_path:
             sys.meta_path.insert(0, self)
-        elif not names and self in sys.meta_path:
+        elif not is_watched and self in sys.meta_path:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in self._watched or name in self._armed or name in sys.modules:
+        if not (self._is_watched and self._is_watched(name)) or name in self._armed or name in sys.modules:
             return None
         import wrapt
 
@@ -40,5 +40,5 @@ class ImportWatcher:
 
     def _imported(self, module: ModuleType) -> None:
         self._armed.discard(module.__name__)
-        if module.__name__ in self._watched:  # wrapt's hooks cannot be removed
+        if self._is_watched:  # wrapt's hooks cannot be removed
             self._callback(module.__name__)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 import threading
 import warnings
@@ -14,7 +15,7 @@ from moepatch.patching.changes import owner_of
 from moepatch.patching.gates import Gate, Refusal
 from moepatch.patching.imports import ImportWatcher
 from moepatch.patching.options import GROUPS, Options
-from moepatch.patching.patch import Change, Patch, PatchSet
+from moepatch.patching.patch import Change, Finder, Patch, PatchSet
 from moepatch.patching.site import Restore, site_of
 from moepatch.patching.status import PatchStatus
 
@@ -46,6 +47,8 @@ class Entry:
             refusal = self.refusal or (closed and Refusal(closed.reason))
             state = "skipped" if refusal else "pending"
             refusal = refusal or Refusal("its module is not imported yet")
+        elif why := getattr(self.changes[0], "why_skipped", None):  # the change only warns
+            state, refusal = "skipped", Refusal(why)
         elif displacer := self.changes[0].displacer():
             welcome = displacer.partition(".")[0] in self.patch.yields_to
             state, refusal = "displaced", Refusal(f"{displacer} patched over it", None if welcome else _DISPLACED)
@@ -67,7 +70,10 @@ class Manifest:
         self._applied: list[Entry] = []
         self._buried: list[Change] = []
         """Reverted while under someone else's patch: switched off, and removed if they ever come to the top."""
-        self._watcher = ImportWatcher(self._imported)
+        self._modules: set[str] = set()
+        self._finders: list[Finder] = []
+        self._searched: set[str] = set()
+        self._watcher = ImportWatcher(self.imported)
         for patch_set in patch_sets:
             self.add(patch_set)
 
@@ -79,10 +85,7 @@ class Manifest:
     def add(self, patch_set: PatchSet) -> None:
         """Take on more patches, applying them at once if the manifest is on. Known targets are left as they are."""
         with self.lock:
-            new = [Entry(p, patch_set.gates + p.gates) for p in patch_set.patches if p.target not in self._entries]
-            for entry in new:
-                entry.site.on_news, entry.site.snapshot = self._on_news, self.snapshot
-                self._entries[entry.patch.target] = entry
+            new = self._enter(patch_set)
             if self.options is not None:
                 try:
                     self.configure(self.options)
@@ -90,6 +93,10 @@ class Manifest:
                     for entry in new:
                         del self._entries[entry.patch.target]
                     raise
+
+    def add_finder(self, finder: Finder) -> None:
+        """It takes effect with the next `configure`."""
+        self._finders.append(finder)
 
     def configure(self, options: Options | None, *, quiet: bool = False) -> None:
         """Bring every patch in line with `options`, or change nothing and raise. `None` reverts.
@@ -99,6 +106,8 @@ class Manifest:
         with self.lock:
             self._buried = [change for change in self._buried if not change.undo()]
             if options is not None:
+                for module in [name for name in list(sys.modules) if name not in self._searched]:
+                    self._search(module)
                 self._make_changes(list(self._entries.values()), options, quiet)
             # Taking changes back cannot fail, so it comes after all that can.
             leaving = [entry for entry in self._applied[::-1] if options is None or entry.gate(options)]
@@ -108,7 +117,7 @@ class Manifest:
                 self._take_back(entry)
             self.options = options
             self._set_switches()
-            self._watcher.watch(frozenset(e.patch.module for e in self._entries.values() if options))
+            self._watcher.watch(self._is_watched if options else None)
         self._on_news()
 
     def statuses(self) -> list[PatchStatus]:
@@ -132,13 +141,40 @@ class Manifest:
             finally:
                 self.configure(before, quiet=True)
 
-    def _imported(self, module: str) -> None:
+    def imported(self, module: str) -> None:
+        """Patch a module that has just been imported, or run again."""
         with self.lock:
-            if self.options is not None:
-                entries = [entry for entry in self._entries.values() if entry.patch.module == module]
-                self._make_changes(entries, self.options, quiet=False)
-                self._set_switches()
+            if self.options is None:
+                self._searched.discard(module)
+                return
+            self._search(module)
+            if module not in self._modules:
+                return
+            entries = [entry for entry in self._entries.values() if entry.patch.module == module]
+            self._make_changes(entries, self.options, quiet=False)
+            self._set_switches()
         self._on_news()
+
+    def _is_watched(self, module: str) -> bool:
+        return module in self._modules or any(re.fullmatch(finder.modules, module) for finder in self._finders)
+
+    def _search(self, name: str) -> None:
+        module = sys.modules.get(name)
+        for finder in self._finders:
+            if module is not None and re.fullmatch(finder.modules, name):
+                self._enter(finder.find(module))
+        self._searched.add(name)
+
+    def _enter(self, patch_set: PatchSet) -> list[Entry]:
+        """The entries that are new."""
+        new = []
+        for patch in patch_set.patches:
+            if patch.target not in self._entries:
+                entry = self._entries[patch.target] = Entry(patch, patch_set.gates + patch.gates)
+                entry.site.on_news, entry.site.snapshot = self._on_news, self.snapshot
+                self._modules.add(patch.module)
+                new.append(entry)
+        return new
 
     def _make_changes(self, entries: list[Entry], options: Options, quiet: bool) -> None:
         made: dict[Entry, Change] = {}

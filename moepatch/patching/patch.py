@@ -42,3 +42,11 @@ class PatchSet(NamedTuple):
 
     gates: tuple[Gate, ...]
     patches: tuple[Patch, ...]
+
+
+class Finder(NamedTuple):
+    """Gives the patches of modules whose contents are not known until they are imported."""
+
+    modules: str
+    """A regular expression for their names."""
+    find: Callable[[ModuleType], PatchSet]

@@ -103,3 +103,7 @@ def site_of(target: str) -> Site:
     if target not in _sites:
         _sites[target] = Site(target)
     return _sites[target]
+
+
+def has_site(target: str) -> bool:
+    return target in _sites

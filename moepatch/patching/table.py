@@ -50,12 +50,19 @@ def _split(target: str) -> tuple[str, str]:
 
 
 def _family(patch: dict[str, Any]) -> str:
-    """The compat and lora groups patch libraries, not model families."""
-    return patch["target"].partition(".")[0] if patch["group"] in ("compat", "lora") else _split(patch["target"])[0]
+    """Some patches are of a library, and not of a model family."""
+    target = patch["target"]
+    in_library = target.startswith("transformers.") and not target.startswith("transformers.models.")
+    return target.partition(".")[0] if in_library or patch["group"] in ("compat", "lora") else _split(target)[0]
 
 
 def _join(names: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(names))
+
+
+def _some(names: list[str], most: int = 6) -> str:
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def _for_another_release(patch: dict[str, Any]) -> bool:
@@ -78,17 +85,17 @@ def _states(patches: list[dict[str, Any]]) -> list[str]:
     rows = []
     for (state, reason), families in groups.items():
         if state == "pending":
-            rows.append((state, "", f"{_join(families)} (not imported yet)"))
+            rows.append((state, "", f"{_some(list(families))} (not imported yet)"))
         elif reason:
             names = _join(sorted(name for names in families.values() for name in names))
-            rows.append((state, names, f"{_join(families)} ({reason})"))
+            rows.append((state, names, f"{_some(list(families))} ({reason})"))
         else:
             alike: dict[str, list[str]] = {}
             for family, listed in families.items():
                 alike.setdefault(_join(sorted(listed)), []).append(family)
             rows += [(state, names, _join(same)) for names, same in alike.items()]
     if absent:
-        rows.append(("skipped", "", f"{_join(absent)} (need a newer transformers)"))
+        rows.append(("skipped", "", f"{_some(absent)} (need a newer transformers)"))
     if others:
         rows.append(("skipped", "", f"{others} variants of these patches that are for other transformers releases"))
     return columns([("state", "groups", "families"), *rows]) if rows else []
@@ -142,6 +149,5 @@ def _problems(problems: list[dict[str, str]]) -> list[str]:
         )
     rows = []
     for (reason, remedy), names in alike.items():
-        subject = _join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-        rows += [("problem", f"{subject}: {reason}"), ("remedy", remedy)]
+        rows += [("problem", f"{_some(names, 4)}: {reason}"), ("remedy", remedy)]
     return columns(rows) if rows else []

@@ -116,26 +116,26 @@ def spoil_gradient(tensor, change):
 def one_experts_matrix(patch, factor):
     from moepatch.cuda.experts import passes
 
-    right = passes.matrix_grad
+    right = passes.backward_up
 
-    def wrong(sorted_rows, tokens, order, *args, **options):
-        gradient = right(sorted_rows, tokens, order, *args, **options)
-        gradient[order.counts.argmax()] *= factor
-        return gradient
+    def wrong(dz, x, up, order, *rest):
+        grads = right(dz, x, up, order, *rest)
+        grads.matrices[order.counts.argmax()] *= factor
+        return grads
 
-    patch.setattr(passes, "matrix_grad", wrong)
+    patch.setattr(passes, "backward_up", wrong)
 
 
 def routing_weights(patch, factor):
     from moepatch.cuda.experts import passes
 
-    right = passes.back_through_activation
+    right = passes.backward_down
 
-    def wrong(*args, **options):
-        dz, d_scores, weighted = right(*args, **options)
-        return dz, d_scores * factor, weighted
+    def wrong(*args):
+        found = right(*args)
+        return found._replace(scores=found.scores * factor)
 
-    patch.setattr(passes, "back_through_activation", wrong)
+    patch.setattr(passes, "backward_down", wrong)
 
 
 def norm_weight(patch, factor):

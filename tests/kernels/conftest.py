@@ -2,19 +2,24 @@ import pytest
 import torch
 
 from moepatch.cuda import device
-from moepatch.cuda.experts import passes
+from moepatch.cuda.experts import passes, separate
+
+
+def pretend(monkeypatch, **facts):
+    for module in (passes, separate):
+        monkeypatch.setattr(module, "gpu_of", lambda tensor: device.gpu_of(tensor)._replace(**facts))
 
 
 @pytest.fixture
 def portable_tiles(monkeypatch):
     """The pointer path that cards other than Hopper take."""
-    monkeypatch.setattr(passes, "gpu_of", lambda tensor: device.gpu_of(tensor)._replace(capability=80, gluon=False))
+    pretend(monkeypatch, capability=80, gluon=False)
 
 
 @pytest.fixture
 def without_gluon(monkeypatch):
     """The plain kernels, as a release of Triton gets them that the Gluon ones are not known to work on."""
-    monkeypatch.setattr(passes, "gpu_of", lambda tensor: device.gpu_of(tensor)._replace(gluon=False))
+    pretend(monkeypatch, gluon=False)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 usage: python -m tests.kernels.cross_build CAPABILITY [CASE ...]
 
-The real launchers run on uninitialised CPU tensors, with each launch turned into a compilation.
+The real launchers run on CPU tensors, with each launch turned into a compilation.
 """
 
 import json
@@ -18,6 +18,8 @@ from moepatch import ops
 from moepatch.cuda import backend as cuda
 from moepatch.cuda import device
 from moepatch.ops.activation import SWIGLU, Activation
+from moepatch.ops.experts import spec_of
+from tests.kernels.harness import Layer
 
 BF16 = torch.bfloat16
 
@@ -26,18 +28,10 @@ def empty(*shape, dtype=BF16):
     return torch.empty(shape, dtype=dtype, requires_grad=True)
 
 
-def experts(hidden, width, dtype, *, transposed=False, gpt_oss=False, weight_dtype=None, ranks=()):
-    shapes = [(2, 2 * width, hidden), (2, hidden, width)]
-    shapes = [(e, n, m) if transposed else (e, m, n) for e, m, n in shapes]
-    shapes += [(2, 2 * width), (2, hidden)] if gpt_oss else []
-    tensors = [empty(*shape, dtype=weight_dtype or dtype) for shape in shapes]
-    weights = ops.ExpertWeights(
-        *tensors, transposed=transposed, interleaved=gpt_oss, clamp=ops.Clamp(1.702, 7.0) if gpt_oss else None
-    )
-    sizes = zip(ranks, (hidden, width), (2 * width, hidden), strict=False)
-    adapters = ops.Adapters(*[ops.LowRank(empty(2, r, m), empty(2, r, n), 2.0) for r, m, n in sizes])
-    ids = torch.empty(128, 8, dtype=torch.int64)
-    return cuda.experts("build", empty(128, hidden, dtype=dtype), ids, empty(128, 8, dtype=dtype), weights, adapters)
+def experts(hidden, width, dtype, layout="plain", *, weight_dtype=None, ranks=(0, 0)):
+    layer = Layer(128, hidden, width, 2, 2, dtype, layout, weight_dtype, ranks)
+    x, ids, scores, described = layer.arguments(*[tensor.cpu().requires_grad_() for tensor in layer.inputs])
+    return cuda.experts("build", x, ids.cpu().repeat(1, 4), scores.repeat(1, 4), described, spec_of(described, dtype))
 
 
 def small_ops():
@@ -74,11 +68,14 @@ CASES = {
     "plain": lambda: experts(2048, 768, BF16),
     "narrow": lambda: experts(512, 512, BF16),
     "odd_width": lambda: experts(2048, 704, BF16),
-    "gpt_oss": lambda: experts(2880, 2880, BF16, transposed=True, gpt_oss=True),
-    "transposed_autocast": lambda: experts(2048, 768, torch.float16, transposed=True, weight_dtype=torch.float32),
+    "gpt_oss": lambda: experts(2880, 2880, BF16, "gpt_oss"),
+    "transposed_autocast": lambda: experts(2048, 768, torch.float16, "transposed", weight_dtype=torch.float32),
     "fp32": lambda: experts(2048, 768, torch.float32),
     "lora": lambda: experts(2048, 768, BF16, ranks=(64, 16)),
     "odd_lora_fp16": lambda: experts(2048, 704, torch.float16, ranks=(16, 16)),
+    "ungated": lambda: experts(2688, 1856, BF16, "ungated"),
+    "gelu": lambda: experts(2816, 704, BF16, "gelu_tanh"),
+    "own_code": lambda: experts(1024, 512, BF16, "own_gate"),
     "small_ops": small_ops,
 }
 

@@ -1,5 +1,6 @@
 """Run an op on the Triton backend, and judge it by its plain PyTorch definition."""
 
+import functools
 import itertools
 
 import torch
@@ -79,37 +80,76 @@ def assert_matches(op, reference, inputs, *, per_expert=(), autocast=None, upstr
     return ours
 
 
+def _norm_by_expert(weight, rows, ids):
+    exact = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    return (torch.nn.functional.rms_norm(exact, rows.shape[1:], eps=1e-3) * weight[ids]).to(rows.dtype)
+
+
+def _own_gate(z):
+    """Of three parts, and with no value at zero that would hide a row of padding."""
+    first, second, third = z.chunk(3, dim=-1)
+    return first.tanh() * second + third.cos()
+
+
+# Limits are low enough that about a third of the values are clamped.
+ACTIVATIONS = {
+    "gpt_oss": ops.Activation(limit=1.25, alpha=1.702, up_offset=1.0),
+    "clamped": ops.Activation(limit=1.25),
+    "capped_last": ops.Activation(limit=0.75, cap_last=True),
+    "gelu": ops.Activation("gelu"),
+    "gelu_tanh": ops.Activation("gelu_tanh"),
+    "ungated": ops.Activation("relu2"),
+    "own_gate": _own_gate,
+}
+
+
 class Layer:
-    """Random inputs for the experts op. `ranks` are those of the adapters on the up and the down projection."""
+    """Random inputs for the experts op. `ranks` are those of the adapters on the up and the down projection.
+
+    `layout` joins words with "+": a key of `ACTIVATIONS`, transposed, interleaved, biased, listed, paired or post_norm.
+    The inputs are x, the scores, the matrices, any biases, the weight of any norm, and any factors.
+    """
 
     def __init__(self, tokens, hidden, width, count, choices, dtype, layout="plain", weight_dtype=None, ranks=(0, 0)):
-        gpt_oss = layout == "gpt_oss"
-        self.form = {
-            "transposed": gpt_oss or layout == "transposed",
-            "interleaved": gpt_oss or layout == "interleaved",
-            # Low enough that about a third of the values are clamped.
-            "clamp": ops.Clamp(1.702, 1.25) if gpt_oss else None,
-        }
-        kept = weight_dtype or dtype
-        gate_up = randn(count, 2 * width, hidden, dtype=kept, scale=hidden**-0.5)
+        self.words = words = set(layout.replace("gpt_oss", "gpt_oss+transposed+interleaved+biased").split("+"))
+        self.count, self.ranks, kept = count, ranks, weight_dtype or dtype
+        outputs = width * (1 if "ungated" in words else 3 if "own_gate" in words else 2)
+        up = randn(count, outputs, hidden, dtype=kept, scale=hidden**-0.5)
         down = randn(count, hidden, width, dtype=kept, scale=width**-0.5)
-        if self.form["transposed"]:
-            gate_up, down = gate_up.mT.contiguous(), down.mT.contiguous()
-        biases = [randn(count, size, dtype=kept, scale=0.5) for size in (2 * width, hidden)]
+        if "listed" in words:
+            matrices = [m.clone() for w1, w2 in zip(up, down, strict=True) for m in (*w1.chunk(2), w2)]
+        elif "paired" in words:
+            matrices = [m.contiguous() for m in (*up.chunk(2, 1), down.mT)]
+        else:
+            matrices = [m.mT.contiguous() if "transposed" in words else m for m in (up, down)]
+        biases = [randn(count, size, dtype=kept, scale=0.5) for size in (outputs, hidden)]
         top, self.ids = (randn(tokens, count) + 0.5 * randn(count)).topk(choices)
-        self.inputs = [randn(tokens, hidden, dtype=dtype), top.softmax(1).to(dtype), gate_up, down]
-        self.inputs += biases if layout in ("gpt_oss", "biased") else []
-        self.ranks = ranks
-        for rank, sizes in zip(ranks, ((hidden, 2 * width), (width, hidden)), strict=True):
+        self.inputs = [randn(tokens, hidden, dtype=dtype), top.softmax(1).to(dtype), *matrices]
+        self.inputs += biases if "biased" in words else []
+        self.inputs += [1 + randn(count, hidden, dtype=kept, scale=0.2)] if "post_norm" in words else []
+        for rank, sizes in zip(ranks, ((hidden, outputs), (width, hidden)), strict=True):
             if rank:  # b with PEFT's strides
                 self.inputs.append(randn(count, rank, sizes[0], dtype=kept, scale=sizes[0] ** -0.5))
                 self.inputs.append(randn(sizes[1], rank, count, dtype=kept, scale=rank**-0.5).permute(2, 1, 0))
 
     def arguments(self, x, scores, *rest):
-        rest, adapters = list(rest), []
+        rest, adapters, words = list(rest), [], self.words
         for rank, scale in zip(self.ranks[::-1], (0.6, 1.3), strict=True):
             adapters.insert(0, ops.LowRank(rest.pop(-2), rest.pop(), scale) if rank else None)
-        return x, self.ids, scores, ops.ExpertWeights(*rest, **self.form), ops.Adapters(*adapters)
+        norm = functools.partial(_norm_by_expert, rest.pop()) if "post_norm" in words else None
+        biases = [rest.pop(-2), rest.pop()] if "biased" in words else [None, None]
+        if "listed" in words:
+            parts = [m for i, m in enumerate(rest) if i % 3 != 2], rest[2::3]
+            storages = [ops.Listed(tuple(part), self.count) for part in parts]
+        elif "paired" in words:
+            storages = [ops.Paired(rest[0], rest[1]), ops.Dense(rest[2], True)]
+        else:
+            storages = [ops.Dense(tensor, "transposed" in words) for tensor in rest]
+        up, down = [ops.Projection(storages[i], biases[i], adapters[i]) for i in range(2)]
+        named = [activation for word, activation in ACTIVATIONS.items() if word in words]
+        activation = named[0] if named else ops.Activation()
+        experts = ops.Experts(up, down, activation, "ungated" not in words, "interleaved" in words, norm)
+        return x, self.ids, scores, experts
 
     def op(self, site, *inputs):
         return ops.experts(site, *self.arguments(*inputs))
@@ -120,7 +160,11 @@ class Layer:
         return reference(*self.arguments(*inputs))
 
     def check(self, **options):
-        return assert_matches(self.op, self.reference, self.inputs, per_expert=range(2, len(self.inputs)), **options)
+        return assert_matches(self.op, self.reference, self.inputs, per_expert=self.per_expert(), **options)
+
+    def per_expert(self):
+        """The inputs whose first axis is the experts'."""
+        return range(2 + 3 * self.count * ("listed" in self.words), len(self.inputs))
 
     def run(self, upstream=None):
         site = new_site()

@@ -6,12 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moepatch import ops
 from moepatch.cuda import device
-from moepatch.cuda.experts import passes
+from moepatch.cuda.experts import weight_grads
 from moepatch.cuda.tiles import coarse
-from moepatch.ops.experts import listed_reference
-from tests.kernels.harness import Layer, assert_matches, assert_same_bits, new_site, randn
+from tests.kernels.harness import Layer, assert_same_bits, new_site, randn
 from tests.machine import DEVICE, DTYPES, GPU, HALF
 
 TINY = (64, 48, 8, 2)
@@ -151,8 +149,8 @@ def test_fp32_scores_with_16_bit_weights():
 def test_frozen_inputs_cost_no_gradient(trained, monkeypatch):
     layer = Layer(37, *TINY, torch.float32, "biased")
     everything, upstream = layer.run()
-    launched, matrix_grad = [], passes.matrix_grad
-    monkeypatch.setattr(passes, "matrix_grad", lambda *a, **k: launched.append(1) or matrix_grad(*a, **k))
+    launched, matrix_grad = [], weight_grads.matrix_grad
+    monkeypatch.setattr(weight_grads, "matrix_grad", lambda *a, **k: launched.append(1) or matrix_grad(*a, **k))
     leaves = [tensor.clone().requires_grad_(i in trained) for i, tensor in enumerate(layer.inputs)]
     layer.op(new_site(), *leaves).backward(upstream[0])
     assert len(launched) == len({2, 3} & set(trained))
@@ -216,12 +214,8 @@ def test_a_bad_token_stays_with_its_own_output_and_experts(poison):
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
 def test_experts_kept_in_a_list(dtype):
-    layer = Layer(150, *TINY, dtype)
-    x, scores, gate_up, down = layer.inputs
-    matrices = [m.clone() for w1, w2 in zip(gate_up, down, strict=True) for m in (*w1.chunk(2), w2)]
-    results = assert_matches(
-        lambda site, x, scores, *matrices: ops.listed_experts(site, x, layer.ids, scores, list(matrices)),
-        lambda x, scores, *matrices: listed_reference(x, layer.ids, scores, list(matrices)),
-        [x, scores, *matrices],
-    )
-    assert torch.equal(results[0], layer.run()[0][0])
+    results = []
+    for layout in ("listed", "plain"):
+        torch.manual_seed(0)
+        results.append(Layer(150, *TINY, dtype, layout).check()[0])
+    assert torch.equal(*results)

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from moepatch import FallbackError, ops
-from moepatch.ops.experts import listed_reference
-from tests.kernels.harness import Layer, assert_matches, assert_same_bits, differentiate, new_site, relative_error
+from tests.kernels.harness import Layer, assert_same_bits, differentiate, new_site, relative_error
 from tests.machine import DEVICE, GPU, HALF
 from tests.ops.shapes import Shapes
 
@@ -39,9 +38,9 @@ def test_tiles_of_other_cards(layout, portable_tiles, poisoned_memory):
 
 def test_the_definition_is_the_merged_weight():
     layer = Layer(*TINY, torch.float32, ranks=(3, 5))
-    x, ids, scores, weights, adapters = layer.arguments(*layer.inputs)
-    merged = [w + scale * b.mT @ a for w, (a, b, scale) in zip(weights[:2], adapters, strict=True)]
-    truth = ops.experts(new_site("reference"), x, ids, scores, ops.ExpertWeights(*merged))
+    *call, (up, down, *_) = layer.arguments(*layer.inputs)
+    merged = [ops.Projection(ops.Dense(w.tensor + scale * b.mT @ a)) for w, _, (a, b, scale) in (up, down)]
+    truth = ops.experts(new_site("reference"), *call, ops.Experts(*merged))
     assert relative_error(layer.reference(*layer.inputs), truth) < 1e-5
 
 
@@ -79,18 +78,7 @@ def test_repeats_and_grad_modes_give_the_same_bits():
 
 
 def test_experts_kept_in_a_list():
-    layer = Layer(*TINY, torch.float32, ranks=(6, 3))
-    x, scores, gate_up, down, *factors = layer.inputs
-    matrices = [m.clone() for w1, w2 in zip(gate_up, down, strict=True) for m in (*w1.chunk(2), w2)]
-
-    def arguments(x, scores, *rest):
-        return x, layer.ids, scores, list(rest[4:]), layer.arguments(x, scores, gate_up, down, *rest[:4])[-1]
-
-    assert_matches(
-        lambda site, *tensors: ops.listed_experts(site, *arguments(*tensors)),
-        lambda *tensors: listed_reference(*arguments(*tensors)),
-        [x, scores, *factors, *matrices],
-    )
+    Layer(*TINY, torch.float32, "listed", ranks=(6, 3)).check()
 
 
 def test_it_compiles_in_one_graph():

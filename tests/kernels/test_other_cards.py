@@ -3,10 +3,14 @@
 import json
 
 import pytest
+import torch
 import triton
 
-from moepatch.cuda import device, tiles
+from moepatch.cuda import device
+from moepatch.cuda.experts.plan import gluon_supports
 from moepatch.measure.machine import describe_kernels
+from moepatch.ops.activation import SWIGLU
+from moepatch.ops.experts import ExpertsSpec, ProjectionSpec
 from moepatch.patching.gates import satisfies
 from tests.kernels.cross_build import CASES
 from tests.machine import succeed
@@ -83,7 +87,7 @@ def test_the_variable_turns_gluon_off_but_never_forces_it(release, value, gluon,
     monkeypatch.setattr(triton, "__version__", release)
     monkeypatch.setattr(device, "INTERPRETED", False)
     monkeypatch.setenv("MOEPATCH_GLUON", value)
-    assert {tile.gluon for tile in tiles.expert_tiles(device.real_gpu(90, 132), 2048, 768, 2, False)} == {gluon}
+    assert gets_gluon(device.real_gpu(90, 132), 2048, 768, torch.bfloat16) == gluon
     assert ("with Gluon kernels" in describe_kernels(9)) == gluon
 
 
@@ -98,5 +102,10 @@ def test_the_variable_turns_gluon_off_but_never_forces_it(release, value, gluon,
     ],
 )
 def test_which_experts_get_gluon(hidden, width, itemsize, gluon):
-    chosen = tiles.expert_tiles(device.Gpu(90, 132, gluon=True), hidden, width, itemsize, False)
-    assert {tile.gluon for tile in chosen} == {gluon}
+    dtype = torch.bfloat16 if itemsize == 2 else torch.float32
+    assert gets_gluon(device.Gpu(90, 132, gluon=True), hidden, width, dtype) == gluon
+
+
+def gets_gluon(gpu, hidden, width, dtype):
+    up, down = ProjectionSpec(hidden, 2 * width, False, False), ProjectionSpec(width, hidden, False, False)
+    return gluon_supports(ExpertsSpec(8, up, down, SWIGLU, True, False, dtype), gpu)

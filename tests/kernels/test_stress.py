@@ -40,7 +40,7 @@ class Block:
         h = normed + ops.gated_activation(site, q, k)
         logits = h @ router.T
         scores, ids = ops.route(site, logits, ops.RouterSpec(8, renormalize=True), BF16)
-        out = ops.experts(site, h, ids, scores, ops.ExpertWeights(gate_up, down))
+        out = ops.experts(site, h, ids, scores, ops.Experts(*[ops.Projection(ops.Dense(w)) for w in (gate_up, down)]))
         forward = [normed, heads, q, h, logits, scores, out]
         backward = [scores, down, gate_up, logits, router, h, q, heads, narrow, normed, wide, x]
         return *(tensor.detach() for tensor in forward), *torch.autograd.grad(out, backward, x.detach())

@@ -8,12 +8,11 @@ import pytest
 import torch
 
 import moepatch
-from moepatch.hf.families import FAMILIES
 from tests.machine import DEVICE
 from tests.models.checks import assert_same, take_gradients
-from tests.models.zoo import SPECIMENS, cases, only, randomise, text_batch
+from tests.models.zoo import SPECIMENS, ZOO, cases, only, randomise, release, text_batch
 
-FAMILY = {family.name: family for family in FAMILIES}
+FAMILY = {family.name: family for family in ZOO}
 IDS = text_batch()["input_ids"]
 
 
@@ -41,7 +40,9 @@ def assert_fused_like_stock(model, batch):
 def test_every_head(name):
     family, specimen = FAMILY[name], SPECIMENS[name]
     model = specimen.build(**({"logits_scaling": 3.0} if name == "granitemoe" else {}))
-    heads = {part.attribute.format(family.prefix).partition(".")[0] for part in family.parts if part.group == "loss"}
+    heads = {
+        part.attribute.partition(".")[0] for part in family.parts if part.group == "loss" and release(f">={part.since}")
+    }
     count = {"num_items_in_batch": 5} if takes_count(model) else {}
     _, output = assert_fused_like_stock(model, {**specimen.batch(model), **count})
     assert not isinstance(output.logits, torch.Tensor)

@@ -4,17 +4,19 @@ import pytest
 import torch
 
 import moepatch
-from moepatch.hf.families import FAMILIES
 from moepatch.measure.parity import compare_step
 from tests.machine import DEVICE
 from tests.models.checks import assert_fused, assert_parity, assert_same, calls, train_step
-from tests.models.zoo import SPECIMENS, cases, only, release, text_batch
+from tests.models.zoo import SPECIMENS, ZOO, cases, only, text_batch
 from tests.tiny import GROUPS
 
+UNUSED = {"OlmoeMLP", "Qwen3OmniMoeTextTopKRouter"}
+"""Classes that no model builds, or on transformers 4 only as the experts of a list."""
 
-@pytest.mark.parametrize("name", cases(family.name for family in FAMILIES))
+
+@pytest.mark.parametrize("name", cases(family.name for family in ZOO))
 def test_family(name):
-    family = next(family for family in FAMILIES if family.name == name)
+    family = next(family for family in ZOO if family.name == name)
     called = set()
     for specimen in (specimen for specimen in SPECIMENS.values() if specimen.family == name):
         model = specimen.build()
@@ -27,11 +29,13 @@ def test_family(name):
         trained = {n for n in trained if ".experts." not in n}  # some are idle; `assert_parity` has compared them
         assert trained - {n for n, gradient in step.gradients.items() if gradient.any()} == set()
         called |= {patch["target"] for patch in step.status["patches"] if patch["calls"]}
-    parts = [part for part in family.parts if release(part.versions) and part.group != "loss"]
-    assert called == {f"{family.module}.{part.attribute.format(family.prefix)}" for part in parts}
+    active = [
+        p for p in step.status["patches"] if p["target"].startswith(f"{family.module}.") and p["state"] == "active"
+    ]
+    assert {patch["target"].split(".")[4] for patch in active if patch["target"] not in called} <= UNUSED
 
 
-@pytest.mark.parametrize("name", cases(family.name for family in FAMILIES))
+@pytest.mark.parametrize("name", cases(family.name for family in ZOO))
 def test_generation_with_a_cache(name):
     """Decoding takes other branches than training does, with other shapes."""
     model = SPECIMENS[name].build().eval()

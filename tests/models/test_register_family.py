@@ -27,6 +27,7 @@ FAMILY = {family.name: family for family in FAMILIES}
 def own_manifest(monkeypatch):
     """A registration lasts for the process, and would show in the status of every later test."""
     monkeypatch.setattr(state, "manifest", Manifest(patches.built_in()))
+    state.manifest.add_finder(patches.FINDER)
     yield
     moepatch.revert()
 

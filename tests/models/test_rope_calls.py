@@ -1,18 +1,28 @@
 """The RoPE functions, called with the layouts that the towers and the indexer give them."""
 
 import importlib
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import moepatch
-from moepatch.hf.families import FAMILIES
+from moepatch.hf.discovery import targets_in
 from tests.machine import DEVICE, HALF
 from tests.models.checks import assert_same, calls
-from tests.models.zoo import cases, only, release
+from tests.models.zoo import ZOO, cases, only, release
 
-MODULES = {family.name: family.module for family in FAMILIES}
-ROPES = {f.name: [p.attribute for p in f.parts if p.group == "rope" and release(p.versions)] for f in FAMILIES}
+MODULES = {family.name: family.module for family in ZOO}
+
+
+def ropes(name):
+    source = Path(transformers.__file__).parent / "models" / name / f"modeling_{name}.py"
+    found = targets_in(source.read_text(encoding="utf-8")).groups if source.exists() else {}
+    return [attribute for attribute, group in found.items() if group == "rope"]
+
+
+ROPES = {name: ropes(name) for name in MODULES}
 
 
 def randn(*shape, dtype=torch.float32, grad=False):

@@ -1,6 +1,8 @@
 """The family table, against the manual and against the installed release."""
 
+import json
 import re
+import runpy
 import shutil
 import zipfile
 from pathlib import Path
@@ -8,21 +10,17 @@ from pathlib import Path
 import pytest
 import transformers
 
-from moepatch.hf.families import FAMILIES, NEWEST_TESTED, OLDEST
-from moepatch.patching.options import GROUPS
+from moepatch.hf.families import FAMILIES, NEWEST_TESTED, OLDEST, TABLE
 from tests.machine import ROOT, python, succeed
 
 MANUAL = ROOT / "docs" / "models.md"
 TOOL = ROOT / "tools" / "fingerprints.py"
 
 
-def test_the_manual_lists_the_family_table():
-    text = MANUAL.read_text(encoding="utf-8")
-    section = text.partition("## Families")[2].partition("\n## ")[0]
-    rows = re.findall(r"^\| `(\w+)` \| (\S+) \| (.+) \|$", section, re.M)
-    groups = {f.name: ", ".join(g for g in GROUPS if any(part.group == g for part in f.parts)) for f in FAMILIES}
-    assert rows == [(family.name, family.since, groups[family.name]) for family in FAMILIES]
-    assert f"transformers {OLDEST} to {NEWEST_TESTED}." in text
+def test_the_manual_is_generated_from_the_table():
+    manual = runpy.run_path(str(TOOL))["manual"](json.loads(Path(TABLE).read_text(encoding="utf-8")))
+    assert (ROOT / "docs" / "families.md").read_text(encoding="utf-8") == manual
+    assert f"transformers {OLDEST} to {NEWEST_TESTED}." in MANUAL.read_text(encoding="utf-8")
 
 
 @pytest.mark.slow
@@ -33,7 +31,7 @@ def test_the_tool_recognises_the_installed_release():
 @pytest.mark.slow
 def test_the_tool_names_changed_and_missing_targets(tmp_path):
     installed, package = Path(transformers.__file__).parent, tmp_path / "src" / "transformers"
-    for name in ["qwen2", *(family.name for family in FAMILIES)]:
+    for name in [family.name for family in FAMILIES]:
         if (installed / "models" / name).is_dir():
             shutil.copytree(installed / "models" / name, package / "models" / name)
     shutil.copytree(installed / "loss", package / "loss")

@@ -257,6 +257,10 @@ SPECIMENS = {
 }
 
 
+ZOO = [family for family in FAMILIES if family.name in SPECIMENS]
+"""The families that have a whole model here, for every release. `architectures` builds the others."""
+
+
 def cases(names):
     """Names of specimens as parameters, each skipped on the releases before its family."""
     since = {family.name: family.since for family in FAMILIES}

@@ -2,8 +2,6 @@
 
 import torch
 
-from moepatch import ops
-from moepatch.ops.experts import listed_reference
 from tests.kernels import harness
 from tests.kernels.harness import differentiate, relative_error
 
@@ -55,32 +53,10 @@ def saved_by(function):
 
 class Layer(harness.Layer):
     def check(self, **options):
-        return assert_matches(self.op, self.reference, self.inputs, per_expert=range(2, len(self.inputs)), **options)
+        return assert_matches(self.op, self.reference, self.inputs, per_expert=self.per_expert(), **options)
 
     def run(self, upstream=None):
         return differentiate(lambda *tensors: self.op(new_site(), *tensors), self.inputs, upstream)
-
-
-class ListedLayer(Layer):
-    """The same experts, kept as separate gate, up and down matrices."""
-
-    def __init__(self, *args, **options):
-        super().__init__(*args, **options)
-        x, scores, gate_up, down = self.inputs
-        self.inputs = [
-            x,
-            scores,
-            *(m.clone() for w1, w2 in zip(gate_up, down, strict=True) for m in (*w1.chunk(2), w2)),
-        ]
-
-    def op(self, site, x, scores, *matrices):
-        return ops.listed_experts(site, x, self.ids, scores, list(matrices))
-
-    def reference(self, x, scores, *matrices):
-        return listed_reference(x, self.ids, scores, list(matrices))
-
-    def check(self, **options):
-        return assert_matches(self.op, self.reference, self.inputs, **options)
 
 
 LAYOUTS = ["plain", "transposed", "interleaved", "biased", "gpt_oss", "listed"]
@@ -88,6 +64,4 @@ LAYOUTS = ["plain", "transposed", "interleaved", "biased", "gpt_oss", "listed"]
 
 def layer_of(layout, tokens=37, sizes=(64, 48, 8, 2), dtype=torch.float32, **options):
     """`sizes` are H, I, E and K."""
-    if layout == "listed":
-        return ListedLayer(tokens, *sizes, dtype, **options)
     return Layer(tokens, *sizes, dtype, layout, **options)

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
+import moepatch
 from moepatch.npu import products
 from moepatch.npu.slots import scatter
 from tests.kernels.harness import randn
@@ -210,3 +211,14 @@ def test_a_list_gives_the_bits_of_the_stacked_experts():
         layers.append(layer_of(layout, dtype=torch.bfloat16))
     stacked, upstream = layers[0].run()
     assert_same_bits(layers[1].run(upstream)[0][:3], stacked[:3])
+
+
+@pytest.mark.parametrize("layout", ["clamped", "capped_last", "gelu_tanh", "ungated+transposed+biased", "paired"])
+def test_other_activations_and_storage(layout):
+    layer_of(layout).check()
+
+
+@pytest.mark.parametrize(("layout", "reason"), [("own_gate", "activations that it knows"), ("post_norm", "no norm")])
+def test_code_of_the_models_own_is_declined(layout, reason):
+    with pytest.raises(moepatch.FallbackError, match=reason):
+        layer_of(layout).run()

@@ -7,6 +7,7 @@ import moepatch
 from moepatch import ops
 from moepatch.npu.limits import declines
 from moepatch.ops import RopeStyle
+from moepatch.ops.experts import spec_of
 from tests.kernels.harness import randn
 from tests.npu.harness import layer_of, new_site
 
@@ -35,11 +36,11 @@ def test_expert_sizes(layout, largest, too_large, reason):
 
 
 def test_the_slot_limit_counts_the_filler_tokens():
-    weights = ops.ExpertWeights(randn(8, 4, 2), randn(8, 2, 2))
+    experts = ops.Experts(ops.Projection(ops.Dense(randn(8, 4, 2))), ops.Projection(ops.Dense(randn(8, 2, 2))))
 
     def problem(tokens):
         x, ids = randn(1, 2).expand(tokens, 2), torch.zeros(1, 2, dtype=torch.int64).expand(tokens, 2)
-        return declines("experts", [x], (x, ids, x, weights))
+        return declines("experts", [x], (x, ids, x, experts, spec_of(experts, x.dtype)))
 
     assert problem((2**24 - 2) // 2 - 4) is None
     assert "tokens times top-k" in problem((2**24 - 2) // 2 - 3)

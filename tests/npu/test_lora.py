@@ -5,7 +5,7 @@ import torch
 
 from moepatch import ops
 from moepatch.npu import products
-from moepatch.ops.experts import listed_reference, reference
+from moepatch.ops.experts import reference
 from tests.kernels.harness import differentiate, randn
 from tests.npu.harness import DTYPES, LAYOUTS, assert_matches, layer_of, new_site
 from tests.trainers import lora
@@ -17,7 +17,7 @@ class Adapted:
 
     def __init__(self, layout, tokens=37, sizes=(64, 48, 8, 2), dtype=torch.float32, ranks=(3, 5)):
         self.layer, self.ranks = layer_of(layout, tokens, sizes, dtype), ranks
-        self.listed, self.inputs = layout == "listed", self.layer.inputs[:2]
+        self.inputs = self.layer.inputs[:2]
         hidden, width, count, _ = sizes
         for rank, inputs, outputs in zip(ranks, (hidden, width), (2 * width, hidden), strict=True):
             if rank:  # b is strided as PEFT's is
@@ -26,15 +26,15 @@ class Adapted:
 
     def arguments(self, x, scores, *factors):
         pairs, weights = iter(factors), [weight.to(x.dtype) for weight in self.layer.inputs[2:]]
-        adapters = ops.Adapters(*[ops.LowRank(next(pairs), next(pairs), 0.7) if rank else None for rank in self.ranks])
-        weights = weights if self.listed else ops.ExpertWeights(*weights, **self.layer.form)
-        return x, self.layer.ids, scores, weights, adapters
+        up, down = [ops.LowRank(next(pairs), next(pairs), 0.7) if rank else None for rank in self.ranks]
+        *call, experts = self.layer.arguments(x, scores, *weights)
+        return *call, experts._replace(up=experts.up._replace(lora=up), down=experts.down._replace(lora=down))
 
     def op(self, site, *inputs):
-        return (ops.listed_experts if self.listed else ops.experts)(site, *self.arguments(*inputs))
+        return ops.experts(site, *self.arguments(*inputs))
 
     def reference(self, *inputs):
-        return (listed_reference if self.listed else reference)(*self.arguments(*inputs))
+        return reference(*self.arguments(*inputs))
 
     def check(self, **options):
         return assert_matches(self.op, self.reference, self.inputs, per_expert=range(2, len(self.inputs)), **options)

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import moepatch
-from moepatch.hf.families import FAMILIES
 from moepatch.measure.parity import compare_step
 from tests.models.checks import assert_fused, assert_parity, assert_same, calls, train_step
 from tests.models.test_dtypes import MODES, assert_stock_dtypes
@@ -35,10 +34,6 @@ def test_family(name):
     step = fused_step(name, model, SPECIMENS[name].batch(model))
     assert_parity(step)
     assert step.flips == 0
-
-
-def test_every_family_has_a_specimen():
-    assert {specimen.family for specimen in SPECIMENS.values()} == {family.name for family in FAMILIES}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

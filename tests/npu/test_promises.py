@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moepatch import ops
 from moepatch.npu import backend as npu
 from moepatch.ops.activation import Activation
+from moepatch.ops.experts import spec_of
 from moepatch.ops.modes import LetsKernelsRun
 from tests.kernels.harness import randn
 from tests.npu.harness import LAYOUTS, assert_same_bits, layer_of
@@ -27,7 +27,6 @@ CASES = {
 }
 DEFINITIONS = {
     "experts": import_module("moepatch.ops.experts").reference,
-    "listed_experts": import_module("moepatch.ops.experts").listed_reference,
     **{op: import_module(f"moepatch.ops.{op}").reference for op in ("rms_norm", "rope", "gated_activation")},
 }
 
@@ -43,11 +42,8 @@ def prepare(case, device="cpu", dtype=torch.bfloat16, backend=npu):
 
     if op == "experts":
         layer = layer_of(variant)
-        x, scores, *weights = map(leaf, layer.inputs)
-        if variant == "listed":
-            op, args = "listed_experts", (x, layer.ids.to(device), scores, weights, ops.Adapters())
-        else:
-            args = x, layer.ids.to(device), scores, ops.ExpertWeights(*weights, **layer.form), ops.Adapters()
+        x, ids, scores, experts = layer.arguments(*map(leaf, layer.inputs))
+        args = x, ids.to(device), scores, experts, spec_of(experts, dtype)
     elif op == "rms_norm":
         style = NORM_STYLES[variant]
         args = leaf(randn(2, 5, 48)), leaf(randn(48)), 1e-6, style, leaf(randn(2, 5, 48)) if style.gate else None

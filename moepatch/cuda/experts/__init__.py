@@ -1,5 +1,4 @@
-"""The experts op: sort the slots by expert, run grouped products over the sorted rows, and combine per token."""
+"""The experts op: sort the slots by expert, run grouped products over the sorted rows, and combine per token.
 
-from moepatch.cuda.experts.autograd import experts, listed_experts
-
-__all__ = ["experts", "listed_experts"]
+`op` is the entry, `plan` chooses the kernels, and `passes` launches them. A slot is one of a token's K choices.
+"""

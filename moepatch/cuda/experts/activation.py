@@ -1,4 +1,4 @@
-"""The experts' gated activation, and the pass that takes a gradient back through it."""
+"""The pass that takes a gradient back through the experts' activation."""
 
 from __future__ import annotations
 
@@ -6,37 +6,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moepatch.cuda.activation import activate, apply_function, constants
 from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts.blocks import gather_tile, token_rows
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.launch import launch
 from moepatch.cuda.tiles import ROW_TILE, coarse, row_pieces
-from moepatch.ops import Clamp
-
-
-@triton.jit
-def activate(gate, up, ALPHA: tl.constexpr, LIMIT: tl.constexpr):
-    """The activation, and its derivatives by gate and by up. SwiGLU when LIMIT is None, else `ops.Clamp`."""
-    if LIMIT is None:
-        sigmoid = tl.sigmoid(gate)
-        glu = gate * sigmoid
-        by_gate, by_up = up * sigmoid * (1 + gate * (1 - sigmoid)), glu
-    else:
-        gate_capped, up_capped = gate > LIMIT, tl.abs(up) > LIMIT
-        gate = tl.where(gate_capped, LIMIT, gate)
-        up = tl.where(up_capped, tl.where(up > 0, LIMIT, -LIMIT), up) + 1
-        sigmoid = tl.sigmoid(gate * ALPHA)
-        glu = gate * sigmoid
-        by_gate = tl.where(gate_capped, 0.0, up * sigmoid * (1 + gate * ALPHA * (1 - sigmoid)))
-        by_up = tl.where(up_capped, 0.0, glu)
-    return glu * up, by_gate, by_up
+from moepatch.ops import Activation
 
 
 @triton.jit(do_not_specialize=["height"])
 def _backward_kernel(
     g, z, dz, scores, d_scores, d_out, down_bias, slot_of_row, expert_of_tile, first_row, height,
-    E: tl.constexpr, K: tl.constexpr, H: tl.constexpr, I: tl.constexpr, INTERLEAVED: tl.constexpr,
-    ALPHA: tl.constexpr, LIMIT: tl.constexpr, KEEP_ACTIVATION: tl.constexpr,
+    E: tl.constexpr, K: tl.constexpr, H: tl.constexpr, I: tl.constexpr,
+    GATED: tl.constexpr, INTERLEAVED: tl.constexpr, KEEP_ACTIVATION: tl.constexpr,
+    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, CAP_LAST: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, ROW_TILE: tl.constexpr,
 ):  # fmt: skip
     first = tl.program_id(0) * ROWS
@@ -50,13 +34,19 @@ def _backward_kernel(
             real = (slots >= 0)[:, None] & (cols < I)
             grad = tl.load(g + rows * I + cols, mask=real, other=0.0).to(tl.float32)
             gate = tl.load(z + rows * I + cols, mask=real, other=0.0).to(tl.float32)
-            up = tl.load(z + (rows + height) * I + cols, mask=real, other=0.0).to(tl.float32)
-            a, by_gate, by_up = activate(gate, up, ALPHA, LIMIT)
+            if GATED:
+                up = tl.load(z + (rows + height) * I + cols, mask=real, other=0.0).to(tl.float32)
+                a, by_gate, by_up = activate(gate, up, FUNCTION, LIMIT, CAP_LAST, ALPHA, UP_OFFSET)
+                d_up = grad * score * by_up
+            else:
+                a, by_gate = apply_function(gate, FUNCTION, ALPHA)
             d_score += grad * a
             if KEEP_ACTIVATION:
                 tl.store(g + rows * I + cols, a if g.dtype.element_ty == tl.float16 else a * score, mask=cols < I)
-            d_gate, d_up = grad * score * by_gate, grad * score * by_up
-            if INTERLEAVED:
+            d_gate = grad * score * by_gate
+            if not GATED:
+                tl.store(dz + rows * I + cols, d_gate, mask=cols < I)
+            elif INTERLEAVED:
                 pairs = 2 * col + tl.arange(0, 2 * COLS)[None, :]
                 tl.store(dz + rows * (2 * I) + pairs, tl.interleave(d_gate, d_up), mask=pairs < 2 * I)
             else:
@@ -74,22 +64,25 @@ def _backward_kernel(
 
 def activation_backward(
     g: Tensor, z: Tensor, scores: Tensor, d_scores: Tensor, d_out: Tensor, down_bias: Tensor | None, order: Order,
-    *, interleaved: bool, clamp: Clamp | None, keep_activation: bool,
+    *, interleaved: bool, activation: Activation, keep_activation: bool,
 ) -> Tensor:  # fmt: skip
     """From g [rows, I], the unweighted gradient of the activation, and z [2, rows, I], give dz [rows, 2I].
+
+    Experts without a gate have z [1, rows, I] and dz [rows, I].
 
     dz has the column order of the weights. Each routed slot of `d_scores` is filled in. With `keep_activation`,
     g is overwritten by score * activation, from which the down projection's gradient follows; in fp16, by the
     activation alone.
     """
-    height, width = g.shape
-    dz = g.new_empty((height, 2 * width))
+    parts, height, width = z.shape
+    dz = g.new_empty((height, parts * width))
     tile = row_pieces(width, elements=2**15 if coarse(gpu_of(g), d_out.shape[1], width) else 1024, widest=256)
     rows = min(tile.rows, ROW_TILE)
     launch(
         _backward_kernel, (height // rows,),
         g, z, dz, scores, d_scores, d_out, down_bias, order.slot_of_row, order.expert_of_tile, order.first_row,
-        height, order.counts.numel(), scores.shape[1], d_out.shape[1], width, interleaved,
-        *(clamp or (None, None)), keep_activation, rows, tile.cols, ROW_TILE, num_warps=tile.warps,
+        height, order.counts.numel(), scores.shape[1], d_out.shape[1], width,
+        parts == 2, interleaved, keep_activation, *constants(activation),
+        rows, tile.cols, ROW_TILE, num_warps=tile.warps,
     )  # fmt: skip
     return dz

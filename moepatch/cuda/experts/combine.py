@@ -1,4 +1,4 @@
-"""Back from sorted rows to tokens: each token sums its own K rows, in fp32 and in slot order."""
+"""Between sorted rows and slots. On the way back each token sums its own K rows, in fp32 and in slot order."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moepatch.cuda.experts.blocks import gather_tile, token_rows
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.launch import ceil_div, launch
-from moepatch.cuda.tiles import row_pieces
+from moepatch.cuda.tiles import ROW_TILE, row_pieces
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -39,6 +40,33 @@ def _terms_kernel(terms, out, row_of_slot, slots, height, COUNT: tl.constexpr, B
     for term in range(COUNT):
         total += tl.load(terms + term * height.to(tl.int64) + row, mask=row >= 0, other=0.0)
     tl.store(out + slot, total, mask=slot < slots)
+
+
+@triton.jit
+def _to_rows_kernel(
+    by_slot, out, slot_of_row, first_row, E: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
+):
+    ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
+    first, col = tl.program_id(0) // ACROSS * ROWS, tl.program_id(0) % ACROSS * COLS
+    if first < tl.load(first_row + E):
+        rows, cols = first + tl.arange(0, ROWS), col + tl.arange(0, COLS)[None, :]
+        starts, real = token_rows(by_slot, tl.load(slot_of_row + rows), WIDTH, 1)
+        tile = gather_tile(starts, real, col, WIDTH, COLS)
+        tl.store(out + rows.to(tl.int64)[:, None] * WIDTH + cols, tile, mask=cols < WIDTH)
+
+
+def to_rows(by_slot: Tensor, order: Order) -> Tensor:
+    """[T * K, W] -> sorted rows [rows, W], with zeros for padding."""
+    height, width = order.slot_of_row.numel(), by_slot.shape[1]
+    out = by_slot.new_empty((height, width))
+    tile = row_pieces(width, elements=2048, widest=1024)
+    rows = min(tile.rows, ROW_TILE)
+    launch(
+        _to_rows_kernel, (height // rows * ceil_div(width, tile.cols),),
+        by_slot, out, order.slot_of_row, order.first_row, order.counts.numel(), width, rows, tile.cols,
+        num_warps=tile.warps,
+    )  # fmt: skip
+    return out
 
 
 def combine(sorted_rows: Tensor, scores: Tensor | None, order: Order, k: int, dtype: torch.dtype) -> Tensor:

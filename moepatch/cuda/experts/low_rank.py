@@ -6,7 +6,6 @@ The rank is padded with zeros to R, a multiple of the 16 that the tensor cores r
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -34,21 +33,23 @@ class Update(NamedTuple):
         return self.narrow.shape[1]
 
 
-def pack(adapter: LowRank | None, dtype: torch.dtype, transposed: bool) -> list[Tensor]:
-    """a and b as the kernels take them. They are small, so one copy serves the forward and the backward."""
-    if adapter is None:
-        return []
-    a, b, _ = adapter
+def pack(lora: LowRank | None, dtype: torch.dtype, transposed: bool) -> tuple[Tensor | None, Tensor | None]:
+    """a and b as the kernels take them: laid out as two projections of the same kind as the one that they adapt.
+
+    They are small, so one copy serves the forward and the backward.
+    """
+    if lora is None:
+        return None, None
+    a, b, _ = lora
     if padding := -a.shape[1] % 16:
         a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, 0, 0, padding))
     factors = (a.mT, b) if transposed else (a, b.mT)
-    return [f.to(dtype, memory_format=torch.contiguous_format, copy=not f.is_contiguous()) for f in factors]
+    a, b = [f.to(dtype, memory_format=torch.contiguous_format, copy=not f.is_contiguous()) for f in factors]
+    return a, b
 
 
-def unpack(factors: Sequence[Tensor], scale: float | None, transposed: bool) -> LowRank | None:
-    if scale is None:
-        return None
-    a, b = factors
+def unpack(packed: LowRank, transposed: bool) -> LowRank:
+    a, b, scale = packed
     return LowRank(a.mT, b, scale) if transposed else LowRank(a, b.mT, scale)
 
 

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moepatch.cuda.activation import activate, apply_function, constants
 from moepatch.cuda.device import gpu_of
-from moepatch.cuda.experts.activation import activate
 from moepatch.cuda.experts.blocks import (
     gather_tile,
     halves,
@@ -25,15 +25,15 @@ from moepatch.cuda.experts.low_rank import Update
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.launch import Boxes, ceil_div, launch
 from moepatch.cuda.tiles import Tile
-from moepatch.ops import Clamp
+from moepatch.ops import Activation
 
 
 @triton.jit
 def _either(step, own, update, DEPTH: tl.constexpr):
     """Which operand a step of the reduction reads. Past DEPTH come the steps of a LoRA update, if there is one.
 
-    That keeps the update inside the pipelined loop. As a product of its own after it, it makes ptxas wait for every
-    tensor-core instruction of the kernel.
+    That keeps the update inside the pipelined loop. If it were a second product after the loop, ptxas would wait for
+    each of the kernel's tensor-core instructions to finish before it started the next.
     """
     if update is not None:
         if step >= DEPTH:
@@ -92,7 +92,8 @@ def _add_bias(tile, bias, col, WIDTH: tl.constexpr):
 def _up_kernel(
     x, w, narrow, factor, bias, a_out, z_out, slot_of_row, expert_of_tile, first_row, height,
     E: tl.constexpr, K: tl.constexpr, H: tl.constexpr, I: tl.constexpr, RANK: tl.constexpr,
-    DEPTH_LAST: tl.constexpr, INTERLEAVED: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
+    DEPTH_LAST: tl.constexpr, INTERLEAVED: tl.constexpr,
+    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, CAP_LAST: tl.constexpr, ALPHA: tl.constexpr, UP_OFFSET: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     HALF: tl.constexpr = BN // 2
@@ -117,7 +118,7 @@ def _up_kernel(
                 both = _gate_and_up_tile(matrix, expert, k, col, depth, I, BK, BN, DEPTH_LAST, WHOLE)
             acc = multiply_add(rows, both, acc)
 
-        # A counter of its own keeps the stores from tying down the loads, which run ahead into the next tile.
+        # The epilogue counts tiles for itself. If it used `tile`, Triton could not start the next tile's loads early.
         finished += tl.num_programs(0)
         row, col = finished // ACROSS * BM, finished % ACROSS * HALF
         if bias is not None:
@@ -130,23 +131,40 @@ def _up_kernel(
             gate, up = halves(acc)
             if bias is not None:
                 gate, up = _add_bias(gate, biases, col, I), _add_bias(up, biases + I, col, I)
-        if LIMIT is not None:  # so that rounding takes no value back to the limit, where it would have a gradient
-            gate = tl.where(gate > LIMIT, float("inf"), gate)
+        if LIMIT is not None:
+            # Store infinity for a value past the limit. Rounded, it could land on the limit, and so get a gradient.
+            if not CAP_LAST:
+                gate = tl.where(gate > LIMIT, float("inf"), gate)
             up = tl.where(tl.abs(up) > LIMIT, up * float("inf"), up)
         # The activation sees what the backward pass will see, whether or not that is stored.
         gate, up = gate.to(x.dtype.element_ty), up.to(x.dtype.element_ty)
         if z_out is not None:
             store_tile(z_out, 0, row, col, gate, height, I, TMA)
             store_tile(z_out, 1, row, col, up, height, I, TMA)
-        a, _by_gate, _by_up = activate(gate.to(tl.float32), up.to(tl.float32), ALPHA, LIMIT)
+        a, _by_gate, _by_up = activate(
+            gate.to(tl.float32), up.to(tl.float32), FUNCTION, LIMIT, CAP_LAST, ALPHA, UP_OFFSET
+        )
         store_tile(a_out, 0, row, col, a, height, I, TMA)
+
+
+@triton.jit
+def _store_product(
+    out, z_out, row, col, tile, height, WIDTH: tl.constexpr, x, FUNCTION: tl.constexpr, TMA: tl.constexpr
+):
+    """With a FUNCTION, this is the up projection of experts without a gate, whose input is `x`."""
+    if FUNCTION is not None:
+        z = tile.to(x.dtype.element_ty)
+        if z_out is not None:
+            store_tile(z_out, 0, row, col, z, height, WIDTH, TMA)
+        tile, _slope = apply_function(z.to(tl.float32), FUNCTION, 1)
+    store_tile(out, 0, row, col, tile, height, WIDTH, TMA)
 
 
 @triton.jit(do_not_specialize=["height"])
 def _product_kernel(
-    source, w, narrow, factor, bias, out, slot_of_row, expert_of_tile, first_row, height,
+    source, w, narrow, factor, bias, out, z_out, slot_of_row, expert_of_tile, first_row, height,
     E: tl.constexpr, K: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, RANK: tl.constexpr,
-    DEPTH_LAST: tl.constexpr,
+    DEPTH_LAST: tl.constexpr, FUNCTION: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     ACROSS: tl.constexpr = (WIDTH + BN - 1) // BN
@@ -173,13 +191,13 @@ def _product_kernel(
             acc = _add_bias(acc, bias + tl.load(expert_of_tile + finished // ACROSS) * WIDTH, col, WIDTH)
         # Two stores need half the shared memory of one.
         left, right = halves(acc)
-        store_tile(out, 0, row, col, left, height, WIDTH, TMA)
-        store_tile(out, 0, row, col + BN // 2, right, height, WIDTH, TMA)
+        _store_product(out, z_out, row, col, left, height, WIDTH, source, FUNCTION, TMA)
+        _store_product(out, z_out, row, col + BN // 2, right, height, WIDTH, source, FUNCTION, TMA)
 
 
 def project_up(
     x: Tensor, w: Tensor, bias: Tensor | None, z: Tensor | None, order: Order, tile: Tile,
-    *, k: int, depth_last: bool, interleaved: bool, clamp: Clamp | None, update: Update | None = None,
+    *, k: int, depth_last: bool, interleaved: bool, activation: Activation, update: Update | None = None,
 ) -> Tensor:  # fmt: skip
     """Gather x [T, H] into sorted rows and give their activations [rows, I]. Gate and up go to z [2, rows, I]."""
     count, hidden, height = w.shape[0], x.shape[1], order.slot_of_row.numel()
@@ -200,7 +218,7 @@ def project_up(
         x, matrix(w), update and update.narrow, update and matrix(update.factor), bias,
         operand(a, tile.tma, tile.rows, half), None if z is None else operand(z, tile.tma, tile.rows, half),
         order.slot_of_row, order.expert_of_tile, order.first_row, height,
-        count, k, hidden, width, update and update.rank, depth_last, interleaved, *(clamp or (None, None)),
+        count, k, hidden, width, update and update.rank, depth_last, interleaved, *constants(activation),
         tile.rows, tile.cols, tile.depth, tile.tma, tile.persistent, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return a
@@ -208,11 +226,12 @@ def project_up(
 
 def multiply_rows(
     source: Tensor, w: Tensor, order: Order, tile: Tile, *, depth_last: bool, k: int | None = None,
-    bias: Tensor | None = None, update: Update | None = None,
+    bias: Tensor | None = None, update: Update | None = None, function: str | None = None, z: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Each sorted row times its expert's matrix: w is [E, width, depth] if `depth_last`, else [E, depth, width].
 
     `source` is [rows, depth]; or, given the number of choices `k`, it is [T, depth] and is gathered on the way.
+    With a `function` the result is that function of the product, which itself goes to z [1, rows, width], if given.
     """
     height, width = order.slot_of_row.numel(), w.shape[1 if depth_last else 2]
     out, boxed = source.new_empty((height, width)), tile.tma and not k
@@ -222,8 +241,9 @@ def multiply_rows(
         update and operand(update.narrow, boxed, tile.rows, tile.depth),
         update and _weight_operand(update.factor, tile, depth_last),
         bias, operand(out, tile.tma, tile.rows, tile.cols // 2),
+        None if z is None else operand(z, tile.tma, tile.rows, tile.cols // 2),
         order.slot_of_row, order.expert_of_tile, order.first_row, height,
-        w.shape[0], k, source.shape[1], width, update and update.rank, depth_last,
+        w.shape[0], k, source.shape[1], width, update and update.rank, depth_last, function,
         tile.rows, tile.cols, tile.depth, tile.tma, tile.persistent, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out

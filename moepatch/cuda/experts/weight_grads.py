@@ -58,7 +58,7 @@ def _matrix_kernel(
                 right = gather_tile(starts, real, n, H, BN)
             acc = multiply_add(left.T, right, acc)
 
-        # A counter of its own keeps the store from tying down the loads, as in the row products.
+        # The epilogue counts tiles for itself. If it used `tile`, Triton could not start the next tile's loads early.
         finished += PROGRAMS
         _store_in_pieces(out, expert, finished // ACROSS * BM, finished % ACROSS * BN, acc, M, N, TMA, PIECES)
 

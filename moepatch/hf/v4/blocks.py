@@ -78,10 +78,16 @@ def _fuse(site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor, every:
         if listed_lora.SITE.enabled and lists.has_adapters(block.experts):
             counts.left_to_peft(listed_lora.SITE, reason or counts.EXPERTS_DECLINED, expected=True)
         return None
-    matrices, factors = _lent(block, weights, x, None if every else ids) if torch.is_grad_enabled() else weights
+    if torch.is_grad_enabled():
+        weights = _lent(block, weights, x, None if every else ids)
+    matrices, factors, activation = weights
+    up_lora, down_lora = (None, None) if factors is None else listed_lora.stack(factors)
+    count, gates_and_ups = len(matrices) // 3, [matrix for i, matrix in enumerate(matrices) if i % 3 != 2]
+    up = ops.Projection(ops.Listed(tuple(gates_and_ups), count), None, up_lora)
+    down = ops.Projection(ops.Listed(tuple(matrices[2::3]), count), None, down_lora)
+    out = ops.experts(site, x, ids, scores, ops.Experts(up, down, activation))
     if factors is None:
-        return ops.listed_experts(site, x, ids, scores, matrices)
-    out = ops.listed_experts(site, x, ids, scores, matrices, listed_lora.stack(factors))
+        return out
     if out is not None:
         return counts.fused(listed_lora.SITE, out)
     counts.left_to_peft(listed_lora.SITE, counts.EXPERTS_DECLINED, expected=True)
@@ -90,7 +96,7 @@ def _fuse(site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor, every:
 
 def _lent(block: Any, weights: lists.Weights, x: Tensor, ids: Tensor | None) -> lists.Weights:
     """A matrix is copied where stock's backward would not notice a write to it. Stacking copies the factors anyway."""
-    matrices, factors = weights
+    matrices, factors, activation = weights
     count = len(matrices) // 3
     casts: list[torch.dtype | None] = [None] * len(matrices)
     if not is_fsdp_managed(block):
@@ -100,11 +106,11 @@ def _lent(block: Any, weights: lists.Weights, x: Tensor, ids: Tensor | None) -> 
             casts = [matrix.dtype if matrix.requires_grad else None for matrix in matrices]
     matrices = idle.lend(matrices, [i // 3 for i in range(len(matrices))], count, ids, casts)
     if factors is None or ids is None:
-        return lists.Weights(matrices, factors)
+        return lists.Weights(matrices, factors, activation)
     flat = [factor for entry in factors if entry is not None for factor in entry[:2]]
     owners = [i // 3 for i, entry in enumerate(factors) if entry is not None for _ in range(2)]
     lent = iter(idle.lend(flat, owners, count, ids, [None] * len(flat)))
-    return lists.Weights(matrices, [entry and (next(lent), next(lent), entry[2]) for entry in factors])
+    return lists.Weights(matrices, [entry and (next(lent), next(lent), entry[2]) for entry in factors], activation)
 
 
 def call_each(experts: Any, x: Tensor, ids: Tensor, scores: Tensor, every: bool, *, by_slot: bool = True) -> Tensor:

@@ -97,9 +97,9 @@ def why_not_stackable(factors: list[Factors | None], x: Tensor) -> str | None:
     return None
 
 
-def stack(factors: list[Factors | None]) -> ops.Adapters:
-    """`factors` runs gate, up, down for each expert in turn. The stacks are of the adapters' size, not the weights'."""
-    return ops.Adapters(_join(_stack(factors[0::3]), _stack(factors[1::3])), _stack(factors[2::3]))
+def stack(factors: list[Factors | None]) -> tuple[ops.LowRank | None, ops.LowRank | None]:
+    """The up and the down projection's adapters. `factors` runs gate, up, down for each expert in turn."""
+    return _join(_stack(factors[0::3]), _stack(factors[1::3])), _stack(factors[2::3])
 
 
 def _matrix(factor: Any, is_intercepted: Callable[..., bool]) -> Tensor | str:

@@ -6,22 +6,18 @@ reads instance dictionaries: attribute access on an `nn.Module` costs several ti
 
 from __future__ import annotations
 
-import functools
-import inspect
-import textwrap
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from moepatch import ops
 from moepatch.hf import interception
-from moepatch.hf.forwards import mlp
-from moepatch.hf.forwards.checks import why_not_silu
-from moepatch.hf.recognise import is_replacement
+from moepatch.hf.forwards import activations, mlp
+from moepatch.hf.recognise import identify, stock_code
 from moepatch.hf.v4 import listed_lora
 from moepatch.patching.changes import owner_of
-from moepatch.patching.fingerprint import definitions, fingerprint
 
 _MIXTRAL_EXPERT = "6c723c72ad"
 """The fingerprint of the one expert class that is not also a dense MLP."""
@@ -33,6 +29,7 @@ class Weights(NamedTuple):
     """Gate, up and down of each expert in turn."""
     factors: list[listed_lora.Factors | None] | None
     """The LoRA adapter of each matrix. `None` if no adapter is in effect."""
+    activation: ops.Activation
 
 
 def read(experts: nn.ModuleList, *, despite_hooks: bool = False) -> Weights | str:
@@ -42,8 +39,12 @@ def read(experts: nn.ModuleList, *, despite_hooks: bool = False) -> Weights | st
     names = ("w1", "w3", "w2") if "w1" in first._modules else ("gate_proj", "up_proj", "down_proj")
     if reason := _why_forward_unknown(kind.forward):
         return reason
-    if not despite_hooks and (reason := interception.why_not_skippable(interception.LINEAR) or why_not_silu(first)):
-        return reason
+    function = activations.function_of(first.act_fn)
+    if function is None:
+        return f"the activation is {type(first.act_fn).__name__}, for which there is no kernel"
+    if not despite_hooks:
+        if reason := interception.why_not_skippable(interception.LINEAR) or activations.why_must_run(first.act_fn):
+            return reason
     is_intercepted = _never if despite_hooks else interception.is_intercepted
     if kind.__call__ is not nn.Module.__call__:
         return "the experts' class has a __call__ of its own"
@@ -57,9 +58,11 @@ def read(experts: nn.ModuleList, *, despite_hooks: bool = False) -> Weights | st
             return f"an expert module is wrapped or hooked {_CAUSES}"
         children = state["_modules"]
         activation: Any = children.get("act_fn")
-        if type(activation) is not known_activation or is_intercepted(activation, activation.__dict__):
-            if reason := why_not_silu(expert):
-                return reason
+        if type(activation) is not known_activation or function != "silu":  # a GELU's function is set on the instance
+            if activations.function_of(activation) != function:
+                return f"an expert's activation is {type(activation).__name__}, unlike the first one's"
+        if is_intercepted(activation, activation.__dict__) and (reason := activations.why_must_run(activation)):
+            return reason
         for name in names:
             linear, adapter = children.get(name), None
             if type(linear) is not linear_kind:
@@ -83,7 +86,8 @@ def read(experts: nn.ModuleList, *, despite_hooks: bool = False) -> Weights | st
                 return f"an expert's Linear has a bias or a hook {_CAUSES}"
             # FSDP1 keeps views of its flat parameter as plain attributes.
             matrices.append(parameters["weight"] if "weight" in parameters else linear.weight)  # noqa: SIM401
-    return Weights(matrices, factors if any(adapter is not None for adapter in factors) else None)
+    adapted = any(adapter is not None for adapter in factors)
+    return Weights(matrices, factors if adapted else None, ops.Activation(function))
 
 
 def _never(module: nn.Module, state: dict[str, Any]) -> bool:
@@ -100,20 +104,8 @@ def _not_a_linear(module: object) -> str:
 
 @torch.compiler.assume_constant_result
 def _why_forward_unknown(forward: Callable[..., Any]) -> str | None:
-    return _recognise(forward)
-
-
-@functools.lru_cache(maxsize=64, typed=True)
-def _recognise(forward: Any) -> str | None:
     """The block was recognised when it was patched, but the class of its experts is known only now."""
-    if is_replacement(forward):
-        forward = forward.__wrapped__
-    try:
-        defined = definitions(textwrap.dedent(inspect.getsource(forward.__code__)))
-        digest = fingerprint(defined, "forward").digest
-    except (AttributeError, KeyError, OSError, SyntaxError, TypeError):
-        digest = ""
-    # A wrapt proxy shows the code of the function inside it.
-    if digest in (_MIXTRAL_EXPERT, *mlp.FINGERPRINTS.split()) and not hasattr(forward, "__wrapped__"):
+    forward = stock_code(forward)
+    if identify(forward)[0] in (_MIXTRAL_EXPERT, *mlp.FINGERPRINTS.split()):
         return None
     return f"the experts' forward, from {owner_of(forward)}, is not one that moepatch knows"

@@ -7,42 +7,40 @@ from typing import Any
 from torch import Tensor
 
 from moepatch import ops
-from moepatch.hf import recompute
-from moepatch.hf.forwards import Forward, experts, routers
-from moepatch.hf.forwards.checks import why_not_silu
-from moepatch.hf.lora.stacked import Handover
+from moepatch.hf.experts import gates, llama4
+from moepatch.hf.experts.description import Description
+from moepatch.hf.experts.stacked import Batched, Describe
+from moepatch.hf.forwards import Forward, routers
+from moepatch.hf.handover import Handover
 from moepatch.hf.v4 import dense_scores
 from moepatch.hf.v4.blocks import route_plainly
-from moepatch.patching.site import Site
+from moepatch.ops.scalars import not_a_number
+from moepatch.patching.site import Fallback, Site
+
+_EDITED = "the scores were edited, and in eval mode they also weigh experts that were not chosen"
 
 
-def gpt_oss_experts(
-    site: Site, module: Any, x: Tensor, ids: Tensor, dense: Tensor, lora: Handover | None = None
-) -> Tensor | None:
-    return _run_dense(site, module, x, ids, dense, experts.gpt_oss_weights(module), lora)
+class DenseScores(Batched):
+    def __init__(self, describe: Describe, *, ids_last: bool = False) -> None:
+        super().__init__(describe)
+        self.ids_last = ids_last
+
+    def choices(
+        self, module: Any, x: Tensor, routing: tuple[Any, ...], handover: Handover | None
+    ) -> tuple[Tensor, Tensor] | Fallback:
+        ids, dense = routing[::-1] if self.ids_last else routing
+        if ids is None or dense.shape[1] != module.num_experts:
+            return Fallback("the scores do not cover all experts (transformers 4's expert parallelism?)", False)
+        if not module.training and not dense_scores.only_chosen(module, dense, ids):
+            return Fallback(_EDITED, False)
+        return ids, dense.gather(1, ids.clamp(0, dense.shape[1] - 1))  # a slot without an expert uses no score
 
 
-def qwen3_vl_experts(
-    site: Site, module: Any, x: Tensor, dense: Tensor, ids: Tensor, lora: Handover | None = None
-) -> Tensor | None:
-    if recompute.declines(site, why_not_silu(module)):
-        return None
-    weights = ops.ExpertWeights(module.gate_up_proj, module.down_proj, transposed=True)
-    return _run_dense(site, module, x, ids, dense, weights, lora)
-
-
-def _run_dense(
-    site: Site, module: Any, x: Tensor, ids: Tensor, dense: Tensor, weights: ops.ExpertWeights, lora: Handover | None
-) -> Tensor | None:
-    """transformers 4 passes x as [B, S, H], and the scores as [T, E]."""
-    if ids is None or dense.shape[1] != module.num_experts:
-        return ops.decline(site, "the scores do not cover all experts (transformers 4's expert parallelism?)")
-    if not module.training and not dense_scores.only_chosen(module, dense, ids):
-        return ops.decline(
-            site, "the scores were edited, and in eval mode they also weigh experts that were not chosen"
-        )
-    out = experts.fuse(site, module, x.reshape(-1, x.shape[-1]), ids, dense.gather(1, ids), weights, lora)
-    return None if out is None else out.unflatten(0, (x.shape[0], -1))
+def describe_gpt_oss(module: Any) -> Description | Fallback:
+    activation = gates.epilogue(module, gates.GPT_OSS)
+    if not isinstance(activation, ops.Activation):
+        return Fallback(not_a_number("the activation's alpha or limit"), False)
+    return Description(activation, transposed=True, interleaved=True, biased=True)
 
 
 def gpt_oss_router(site: Site, module: Any, x: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -63,7 +61,7 @@ def qwen3_vl_block(site: Site, block: Any, hidden: Tensor) -> tuple[Tensor, Tens
 
 
 KNOWN_EXPERTS: dict[Forward, str] = {
-    gpt_oss_experts: "cfbf2da83c 4fa14a2e02 e86e50077f",
-    qwen3_vl_experts: "cd56cde9f7",
+    DenseScores(describe_gpt_oss): "cfbf2da83c 4fa14a2e02 e86e50077f",
+    DenseScores(llama4.describe, ids_last=True): "cd56cde9f7",  # Qwen3-VL-MoE stores its experts as Llama 4 does
 }
 KNOWN_ROUTERS: dict[Forward, str] = {gpt_oss_router: "01456bf7f2", qwen3_vl_block: "8116775713"}

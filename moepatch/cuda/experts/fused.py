@@ -1,0 +1,96 @@
+"""Experts whose activation has an epilogue: one autograd function from the input to the weighted sum."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from moepatch.cuda.experts import passes
+from moepatch.cuda.experts.operands import Saved
+from moepatch.cuda.experts.packing import grads_of, needs_of, operand_of, tensors_of, to_save, unpacked, without_tensors
+from moepatch.cuda.experts.passes import Call
+from moepatch.cuda.experts.sort import Order, ids_of
+from moepatch.cuda.opaque import applied
+from moepatch.ops import Experts, Projection
+from moepatch.ops.backward import incoming, needs_definition, through_definition
+from moepatch.ops.experts import reference_in
+from moepatch.ops.saving import needs_backward, private
+
+
+def fused_experts(x: Tensor, ids: Tensor, scores: Tensor, layer: Experts, call: Call) -> Tensor:
+    """`scores` is [T, K]; or [T * K, 1], which gives each slot's output."""
+    dtype = call.spec.dtype
+    up, down = tensors_of(layer.up, dtype), tensors_of(layer.down, dtype)
+    if not needs_backward(x, scores, *up, *down):
+        operands = operand_of(layer.up, up), operand_of(layer.down, down)
+        return passes.forward(x.to(dtype), ids, scores, *operands, call, False).out
+    # Eager code saves gathered rows, so its caller is free to overwrite x and the scores.
+    return applied(
+        _Experts, call, without_tensors(layer.up), without_tensors(layer.down),
+        None if x.dtype == dtype else x, private(x, dtype), private(scores), ids, *to_save(up), *to_save(down),
+    )  # fmt: skip
+
+
+class _Experts(torch.autograd.Function):
+    """`up` and `down` hold no tensors: theirs follow the ids.
+
+    `uncast` is the input that autocast made `x` of, if it did. It takes the gradient, unrounded.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: Call, up: Projection, down: Projection,
+        uncast: Tensor | None, x: Tensor, scores: Tensor, ids: Tensor, *tensors: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        cut = 3 + len(up.storage.tensors)
+        operands = operand_of(up, tensors[:cut]), operand_of(down, tensors[cut:])
+        out, saved = passes.forward(x, ids, scores, *operands, call, True)
+        # The weights are saved as given, never a cast or a stack: ZeRO-3 and FSDP refill them before backward.
+        ctx.save_for_backward(x, scores, saved.z, saved.up_narrow, saved.down_narrow, *saved.order, *tensors)
+        ctx.call, ctx.up, ctx.down = call, up, down
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        d_out, call, up, down = incoming(d_out), ctx.call, ctx.up, ctx.down
+        want_uncast, want_x, want_scores, _, *wanted = ctx.needs_input_grad[3:]
+        x, scores, z, up_narrow, down_narrow, *rest = ctx.saved_tensors
+        order, tensors = Order(*rest[: len(Order._fields)]), rest[len(Order._fields) :]
+        if needs_definition(call.target, d_out):
+            definition = functools.partial(_definition, call, up, down, ids_of(order, scores.shape[1]))
+            grads = through_definition(definition, (x, scores, *tensors), (want_x, want_scores, *wanted), [d_out])
+            return None, None, None, None, *grads[:2], None, *grads[2:]
+        if not is_dynamo_compiling():
+            ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `del z` below then frees it
+        cut = 3 + len(up.storage.tensors)
+        of_down, d_scores = passes.backward_down(
+            d_out, scores, operand_of(down, tensors[cut:]), Saved(z, order, up_narrow, down_narrow),
+            call, needs_of(True, wanted[cut:]),
+        )  # fmt: skip
+        del z
+        of_up = passes.backward_up(
+            of_down.input, x, operand_of(up, tensors[:cut]), order, up_narrow, call, needs_of(want_x, wanted[:cut])
+        )
+        return (
+            None, None, None,
+            of_up.input if want_uncast else None,
+            of_up.input if want_x and not want_uncast else None,
+            d_scores if want_scores else None,
+            None, *grads_of(up, of_up, wanted[:cut]), *grads_of(down, of_down, wanted[cut:]),
+        )  # fmt: skip
+
+
+def _definition(
+    call: Call, up: Projection, down: Projection, ids: Tensor, x: Tensor, scores: Tensor, *tensors: Any
+) -> Tensor:
+    spec, cut = call.spec, 3 + len(up.storage.tensors)
+    assert spec.activation is not None
+    projections = unpacked(up, tensors[:cut]), unpacked(down, tensors[cut:])
+    rows = x.to(call.dtype).repeat_interleave(call.choices // scores.shape[1], 0)
+    return reference_in(
+        spec.dtype, rows, ids, scores, Experts(*projections, spec.activation, spec.gated, spec.interleaved)
+    )

@@ -1,0 +1,183 @@
+"""Choose the kernels for a layer's experts. This is the one place that does, and it does so once for each spec and GPU.
+
+Each product runs on the plain kernels, or on those in `hopper`, which are imported only if they run. The two can follow
+each other in any mix: neither needs more of an expert's padding than fills its last 64 rows.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moepatch.cuda.device import Gpu
+from moepatch.cuda.experts import products, weight_grads
+from moepatch.cuda.experts.activation import activation_backward
+from moepatch.cuda.experts.low_rank import Update
+from moepatch.cuda.experts.sort import Order
+from moepatch.cuda.tiles import ExpertTiles, Tile, expert_tiles
+from moepatch.ops.activation import SWIGLU
+from moepatch.ops.experts import ExpertsSpec, ProjectionSpec
+
+
+class Weights(NamedTuple):
+    """The right-hand side of one product."""
+
+    matrices: Tensor
+    bias: Tensor | None = None
+    update: Update | None = None
+
+
+Multiply = Callable[[Tensor, Weights, Order, int | None], Tensor]
+"""(source, weights, order, k) -> [rows, outputs]. `source` is sorted rows; or given k, it is [T, inputs], gathered."""
+MatrixGrad = Callable[[Tensor, Tensor, Order, int, torch.dtype], Tensor]
+"""(sorted rows, tokens to gather, order, k, dtype) -> each expert's product of the two, laid out as its matrix."""
+ActivateUp = Callable[[Tensor, Weights, Order, int, Tensor | None], Tensor]
+"""(x [T, H], weights, order, k, z) -> the activation [rows, I]. The product itself goes to z, if that is given."""
+ThroughActivation = Callable[[Tensor, Weights, Order, Tensor, Tensor, bool], tuple[Tensor, Tensor, Tensor | None]]
+"""(d_out [T, H], the down weights, order, z, scores, keep) -> dz, the scores' gradient, and the activation if `keep`.
+
+That activation is weighted by the score, except in fp16.
+"""
+
+
+class ProjectionPlan(NamedTuple):
+    """A projection whose input is gathered, and whose output's gradient comes as sorted rows."""
+
+    transposed: bool
+    forward: Multiply
+    input_grad: Multiply
+    matrix_grad: MatrixGrad
+
+
+class FusedPlan(NamedTuple):
+    """The products that have the activation as their epilogue, and the down projection beside them."""
+
+    activate_up: ActivateUp
+    down: Multiply
+    through_activation: ThroughActivation
+    down_grad: MatrixGrad
+
+
+class Plan(NamedTuple):
+    up: ProjectionPlan
+    down: ProjectionPlan
+    fused: FusedPlan | None
+    """`None` if the activation is the model's own code, which then runs between `up` and `down`."""
+
+
+def gluon_supports(spec: ExpertsSpec, gpu: Gpu) -> bool:
+    """Whether the products without a bias, and the epilogues of plain SwiGLU, run on the kernels in `hopper`."""
+    sides = spec.hidden, spec.width, spec.up.outputs
+    return gpu.gluon and spec.dtype.itemsize == 2 and all(side % 256 == 0 for side in sides)
+
+
+@functools.cache
+def plan(spec: ExpertsSpec, gpu: Gpu) -> Plan:
+    gluon, up, down = gluon_supports(spec, gpu), spec.up, spec.down
+    of_up, of_down = (_tiles(spec, gpu, transposed) for transposed in (up.transposed, down.transposed))
+    # A matrix gradient gathers the projection's input; but in the fused backward, the down one gathers d_out.
+    lone_down_grad = _tiles(spec, gpu, not down.transposed).down_grad
+    return Plan(
+        _projection(up, gluon, of_up.up if spec.gated else of_up.activation_grad, of_up.input_grad, of_up.gate_up_grad),
+        _projection(down, gluon, of_down.down, of_down.activation_grad, lone_down_grad),
+        None if spec.activation is None else _fused(spec, gluon, of_up, of_down),
+    )
+
+
+def _tiles(spec: ExpertsSpec, gpu: Gpu, transposed: bool) -> ExpertTiles:
+    tiles = expert_tiles(gpu, spec.hidden, spec.width, spec.dtype.itemsize, transposed)
+    if spec.up.outputs * spec.dtype.itemsize % 16:  # a model's own gate may take any width, and TMA needs aligned rows
+        return expert_tiles(gpu._replace(capability=80), spec.hidden, spec.width, spec.dtype.itemsize, transposed)
+    return tiles
+
+
+def _projection(spec: ProjectionSpec, gluon: bool, forward: Tile, input_grad: Tile, grad: Tile) -> ProjectionPlan:
+    return ProjectionPlan(
+        spec.transposed,
+        _multiply(gluon and not spec.biased, forward, depth_last=not spec.transposed),
+        _multiply(gluon, input_grad, depth_last=spec.transposed),
+        _matrix_grad(gluon, grad, hidden_first=spec.transposed),
+    )
+
+
+def _fused(spec: ExpertsSpec, gluon: bool, of_up: ExpertTiles, of_down: ExpertTiles) -> FusedPlan:
+    swiglu = gluon and spec.activation == SWIGLU and spec.gated and not spec.interleaved
+    return FusedPlan(
+        _activate_up(spec, swiglu and not spec.up.biased, of_up.up if spec.gated else of_up.activation_grad),
+        _multiply(gluon and not spec.down.biased, of_down.down, depth_last=not spec.down.transposed),
+        _through_activation(spec, swiglu and not spec.down.biased, gluon, of_down.activation_grad),
+        _matrix_grad(gluon, of_down.down_grad, hidden_first=not spec.down.transposed),
+    )
+
+
+def _multiply(gluon: bool, tile: Tile, *, depth_last: bool) -> Multiply:
+    if gluon:
+        from moepatch.cuda.hopper.products import multiply_rows
+
+        return lambda source, w, order, k: multiply_rows(source, w.matrices, order, depth_last, w.update, k)
+    return lambda source, w, order, k: products.multiply_rows(
+        source, w.matrices, order, tile, depth_last=depth_last, k=k, bias=w.bias, update=w.update
+    )
+
+
+def _matrix_grad(gluon: bool, tile: Tile, *, hidden_first: bool) -> MatrixGrad:
+    def plain(rows: Tensor, tokens: Tensor, order: Order, k: int, dtype: torch.dtype) -> Tensor:
+        return weight_grads.matrix_grad(rows, tokens, order, k, tile, dtype, hidden_first=hidden_first)
+
+    if not gluon:
+        return plain
+    from moepatch.cuda.hopper.weight_grads import matrix_grad
+
+    def either(rows: Tensor, tokens: Tensor, order: Order, k: int, dtype: torch.dtype) -> Tensor:
+        if dtype == tokens.dtype:
+            return matrix_grad(rows, tokens, order, k, hidden_first)
+        return plain(rows, tokens, order, k, dtype)  # fp32 weights under autocast: only these kernels store fp32
+
+    return either
+
+
+def _activate_up(spec: ExpertsSpec, gluon: bool, tile: Tile) -> ActivateUp:
+    depth_last, activation = not spec.up.transposed, spec.activation
+    assert activation is not None
+    if gluon:
+        from moepatch.cuda.hopper.products import project_up
+
+        return lambda x, w, order, k, z: project_up(x, w.matrices, z, order, k, depth_last, w.update)
+    if not spec.gated:
+        return lambda x, w, order, k, z: products.multiply_rows(
+            x, w.matrices, order, tile,
+            depth_last=depth_last, k=k, bias=w.bias, update=w.update, function=activation.function, z=z,
+        )  # fmt: skip
+    return lambda x, w, order, k, z: products.project_up(
+        x, w.matrices, w.bias, z, order, tile,
+        k=k, depth_last=depth_last, interleaved=spec.interleaved, activation=activation, update=w.update,
+    )  # fmt: skip
+
+
+def _through_activation(spec: ExpertsSpec, gluon_epilogue: bool, gluon: bool, tile: Tile) -> ThroughActivation:
+    depth_last, activation = spec.down.transposed, spec.activation
+    assert activation is not None
+    if gluon_epilogue:
+        from moepatch.cuda.hopper.products import back_through_activation
+
+        return lambda d_out, w, order, z, scores, keep: back_through_activation(
+            d_out, w.matrices, z, scores, order, depth_last, w.update, keep
+        )
+    multiply = _multiply(gluon, tile, depth_last=depth_last)
+
+    def in_two_kernels(
+        d_out: Tensor, w: Weights, order: Order, z: Tensor, scores: Tensor, keep: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        d_scores = scores.new_zeros(scores.shape)  # slots without an expert keep this zero
+        g = multiply(d_out, Weights(w.matrices, None, w.update), order, scores.shape[1])
+        dz = activation_backward(
+            g, z, scores, d_scores, d_out, w.bias, order,
+            interleaved=spec.interleaved, activation=activation, keep_activation=keep,
+        )  # fmt: skip
+        return dz, d_scores, g
+
+    return in_two_kernels

@@ -1,0 +1,119 @@
+"""A projection as an autograd function of its own, for experts whose activation runs between the two as PyTorch code.
+
+That code is the model's, and may have parameters. So it gets what transformers' own backends give it: one row for each
+slot, here in slot order, and never a row of padding.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moepatch.cuda.device import gpu_of
+from moepatch.cuda.experts import passes
+from moepatch.cuda.experts.combine import combine, to_rows
+from moepatch.cuda.experts.operands import Grads, Needs, Operand, aligned, dense, empty_narrow
+from moepatch.cuda.experts.packing import grads_of, needs_of, operand_of, tensors_of, to_save, unpacked, without_tensors
+from moepatch.cuda.experts.passes import Call
+from moepatch.cuda.experts.plan import ProjectionPlan, plan
+from moepatch.cuda.experts.sort import Order, empty_order, ids_of, sort_slots
+from moepatch.cuda.opaque import applied, count, opaque
+from moepatch.ops import Projection
+from moepatch.ops.backward import incoming, needs_definition, through_definition
+from moepatch.ops.experts import each_product
+from moepatch.ops.saving import needs_backward, private
+
+
+class _Product(NamedTuple):
+    by_slot: Tensor
+    narrow: Tensor
+
+
+@opaque("experts_sort", lambda ids, experts, target: empty_order(ids, experts))
+def start(ids: Tensor, experts: int, target: str) -> Order:
+    """The order that all of a call's projections share. It also counts the call."""
+    count(target)
+    return sort_slots(aligned(ids), experts)
+
+
+def project(x: Tensor, projection: Projection, order: Order, call: Call, *, down: bool) -> Tensor:
+    """x [n, inputs] -> [n * call.choices, outputs] in the products' dtype, with zeros for a slot without an expert."""
+    dtype = call.spec.dtype
+    tensors = tensors_of(projection, dtype)
+    if not needs_backward(x, *tensors):
+        return _forward(x.to(dtype), operand_of(projection, tensors), order, call, down).by_slot
+    # The down projection's input is the activation, which nobody else holds.
+    copy = x.to(dtype) if down else private(x, dtype)
+    return applied(_Project, call, down, without_tensors(projection), copy, *order, *to_save(tensors))
+
+
+def _kernels(x: Tensor, call: Call, down: bool) -> ProjectionPlan:
+    chosen = plan(call.spec, gpu_of(x))
+    return chosen.down if down else chosen.up
+
+
+def _fake_forward(x: Tensor, operand: Operand, order: Order, call: Call, down: bool) -> _Product:
+    transposed = (call.spec.down if down else call.spec.up).transposed
+    by_slot = x.new_empty((order.row_of_slot.shape[0], operand.matrices.shape[2 if transposed else 1]))
+    return _Product(by_slot, empty_narrow(x, order.slot_of_row.shape[0], operand, transposed))
+
+
+@opaque("projection_forward", _fake_forward)
+def _forward(x: Tensor, operand: Operand, order: Order, call: Call, down: bool) -> _Product:
+    x, kernels = dense(x, x.dtype), _kernels(x, call, down)
+    weights, narrow = passes.weights_for(x, operand, order, kernels.transposed, call.choices)
+    return _Product(combine(kernels.forward(x, weights, order, call.choices), None, order, 1, x.dtype), narrow)
+
+
+@opaque("projection_backward", lambda *args: passes.fake_backward_up(*args[:-1]))
+def _backward(
+    d_out: Tensor,
+    x: Tensor,
+    operand: Operand,
+    order: Order,
+    narrow: Tensor | None,
+    call: Call,
+    needs: Needs,
+    down: bool,
+) -> Grads:
+    d_rows = to_rows(dense(d_out, x.dtype), order)
+    return passes.through_projection(_kernels(x, call, down), d_rows, x, operand, order, narrow, call, needs)
+
+
+class _Project(torch.autograd.Function):
+    """After x come the order's tensors, and then the projection's."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, down: bool, projection: Projection, x: Tensor, *rest: Any) -> Tensor:
+        order, tensors = Order(*rest[: len(Order._fields)]), rest[len(Order._fields) :]
+        by_slot, narrow = _forward(x, operand_of(projection, tensors), order, call, down)
+        ctx.save_for_backward(x, narrow, *rest)
+        ctx.call, ctx.down, ctx.projection = call, down, projection
+        return by_slot
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        d_out, call, projection, fields = incoming(d_out), ctx.call, ctx.projection, len(Order._fields)
+        want_x, wanted = ctx.needs_input_grad[3], ctx.needs_input_grad[4 + fields :]
+        x, narrow, *rest = ctx.saved_tensors
+        order, tensors = Order(*rest[:fields]), rest[fields:]
+        if needs_definition(call.target, d_out):
+            definition = functools.partial(_definition, call, projection, ids_of(order, 1).flatten())
+            dx, *grads = through_definition(definition, (x, *tensors), (want_x, *wanted), [d_out])
+        else:
+            found = _backward(
+                d_out, x, operand_of(projection, tensors), order, narrow, call, needs_of(want_x, wanted), ctx.down
+            )
+            dx, grads = found.input if want_x else None, grads_of(projection, found, wanted)
+        return None, None, None, dx, *[None] * fields, *grads
+
+
+def _definition(call: Call, projection: Projection, ids: Tensor, x: Tensor, *tensors: Any) -> Tensor:
+    slots = [torch.where(ids == e)[0] for e in range(call.spec.experts)]
+    with torch.autocast(x.device.type, x.dtype, enabled=x.dtype != torch.float32):
+        products = zip(each_product(unpacked(projection, tensors)), slots, strict=True)
+        rows = torch.cat([product(x[slot // call.choices]) for product, slot in products]).to(x.dtype)
+    return rows.new_zeros((len(ids), rows.shape[1])).index_copy(0, torch.cat(slots), rows)

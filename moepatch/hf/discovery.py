@@ -1,0 +1,73 @@
+"""Find what to patch in a modeling module by reading its source. No list of architectures is involved."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+from typing import NamedTuple
+
+from moepatch.hf.head.flow import follow
+from moepatch.hf.known import KNOWN
+from moepatch.hf.v4.blocks import Block
+from moepatch.patching.fingerprint import definitions_in, fingerprint
+
+_EXPERTS = re.compile(r"(?<!Shared)(Experts|NaiveMoe)$")
+_LIST_OF_EXPERTS = re.compile(r"self\.experts = (\w+\.)*Module(List|Dict)\(")
+
+
+class Targets(NamedTuple):
+    """Dotted names within one module."""
+
+    groups: dict[str, str]
+    """The group of each target, in the order of the source."""
+    unfused: frozenset[str]
+    """The targets that run experts with code that moepatch does not know. Their patch only warns."""
+
+    @property
+    def has_experts(self) -> bool:
+        return "experts" in self.groups.values()
+
+
+@functools.lru_cache(maxsize=128)
+def targets_in(source: str) -> Targets:
+    tree = ast.parse(source)
+    defined = definitions_in(tree)
+    classes = [node for node in tree.body if isinstance(node, ast.ClassDef) and f"{node.name}.forward" in defined]
+    groups = {}
+    for name in defined:
+        if known := KNOWN.get(fingerprint(defined, name).digest):
+            groups[name] = known.group
+            if isinstance(known.forward, Block):  # it routes for itself, after its Linear `gate`
+                groups[name.removesuffix("forward") + "gate"] = "router"
+    for node in classes:
+        forward = f"{node.name}.forward"
+        if _has_decorator(node):
+            groups[forward] = "experts"
+        elif any(isinstance(n, ast.Attribute) and n.attr == "lm_head" for n in ast.walk(defined[forward])):
+            flow = follow(defined, forward)
+            if flow.callees and not flow.unknown:
+                groups[forward] = "loss"
+    if "import Qwen2RMSNorm\n" in source:  # Qwen2.5-VL borrows it from transformers 4.56 to 5.1
+        groups["Qwen2RMSNorm.forward"] = "rms_norm"
+    fused = {name.partition(".")[0] for name, group in groups.items() if group == "experts"}
+    unfused = [f"{name}.forward" for name in _other_experts(classes, fused)]
+    return Targets({**groups, **dict.fromkeys(unfused, "experts")}, frozenset(unfused))
+
+
+def _has_decorator(node: ast.ClassDef) -> bool:
+    """Whether transformers' own experts backends run the class."""
+    decorators = [ast.unparse(decorator) for decorator in node.decorator_list]
+    return any("use_experts_implementation" in text and "experts_interface" not in text for text in decorators)
+
+
+def _other_experts(classes: list[ast.ClassDef], fused: set[str]) -> list[str]:
+    """The classes that are experts, or hold a list of them. Failing both, the MoE blocks."""
+    others = [node for node in classes if fused.isdisjoint([node.name, *map(ast.unparse, node.bases)])]
+    found = [node.name for node in others if _EXPERTS.search(node.name) or _holds_list_of_experts(node)]
+    return found if found or fused else [node.name for node in others if node.name.endswith(("MoE", "Moe"))]
+
+
+def _holds_list_of_experts(node: ast.ClassDef) -> bool:
+    constructors = [method for method in node.body if getattr(method, "name", None) == "__init__"]
+    return any(_LIST_OF_EXPERTS.search(ast.unparse(method)) for method in constructors)

@@ -1,0 +1,62 @@
+"""What a module of stacked experts computes, and where its parameters are."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from moepatch import ops
+from moepatch.ops.experts import Gate, PostNorm
+
+
+class Description(NamedTuple):
+    """It holds no tensor. Those are read on every call: FSDP regathers them, and PEFT substitutes its own."""
+
+    activation: ops.Activation | Gate
+    gated: bool = True
+    transposed: bool = False
+    """The matrices are [E, inputs, outputs]."""
+    interleaved: bool = False
+    biased: bool = False
+    post_norm: PostNorm | None = None
+    flat_width: int | None = None
+    """DBRX's I. Its gate, up and down matrices are three tensors of [E x I, H], in a child module."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the parameters within the module: the up matrices, the down matrices, and then any others."""
+        if self.flat_width is not None:
+            return "mlp.w1", "mlp.w2", "mlp.v1"
+        up = "gate_up_proj" if self.gated else "up_proj"
+        return (up, "down_proj", f"{up}_bias", "down_proj_bias") if self.biased else (up, "down_proj")
+
+    @property
+    def runs_own_code(self) -> bool:
+        return self.post_norm is not None or not isinstance(self.activation, ops.Activation)
+
+    def tensors(self, module: Any) -> list[Any]:
+        """In the order of `names`, with `None` for one that the module lacks."""
+        if self.flat_width is not None:
+            return [module.mlp.w1, module.mlp.w2, module.mlp.v1]
+        return [getattr(module, name, None) for name in self.names]
+
+    def experts(
+        self, tensors: Sequence[Tensor], up_lora: ops.LowRank | None = None, down_lora: ops.LowRank | None = None
+    ) -> ops.Experts:
+        """What the op takes, given `tensors` or a rank's shares of them."""
+        if self.flat_width is not None:
+            gate, down, up = [_by_expert(tensor, self.flat_width) for tensor in tensors]
+            projections = ops.Projection(ops.Paired(gate, up)), ops.Projection(ops.Dense(down, True))
+        else:
+            projections = (
+                ops.Projection(ops.Dense(tensors[0], self.transposed), tensors[2] if self.biased else None, up_lora),
+                ops.Projection(ops.Dense(tensors[1], self.transposed), tensors[3] if self.biased else None, down_lora),
+            )
+        return ops.Experts(*projections, self.activation, self.gated, self.interleaved, self.post_norm)
+
+
+def _by_expert(flat: Tensor, width: int) -> Tensor:
+    """A tensor that is partitioned stays as it is, and the op declines it."""
+    return flat.unflatten(0, (-1, width)) if flat.ndim == 2 and flat.shape[0] % width == 0 else flat

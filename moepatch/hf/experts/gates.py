@@ -1,0 +1,104 @@
+"""The code between the experts' two products: an epilogue where it is known, and else the module's own.
+
+Sampling a function could not prove that it has no clamp, so a gate gets an epilogue only by its fingerprint.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from moepatch import ops
+from moepatch.hf import interception
+from moepatch.hf.forwards import activations
+from moepatch.hf.recognise import identify
+from moepatch.ops.experts import Gate
+from moepatch.ops.scalars import as_float
+
+
+class KnownGate(NamedTuple):
+    function: str | None = None
+    """`None` if it calls the module's `act_fn`."""
+    limit: str | None = None
+    """Like `alpha`, the name of the module's attribute."""
+    alpha: str | None = None
+    up_offset: float = 0.0
+    cap_last: bool = False
+    interleaved: bool = False
+
+
+class Found(NamedTuple):
+    activation: ops.Activation | Gate
+    interleaved: bool = False
+
+
+PLAIN = KnownGate()
+GPT_OSS = KnownGate("silu", "limit", "alpha", 1.0, interleaved=True)
+_DEFAULT = "2888d50e2f"
+_KNOWN = {
+    _DEFAULT: PLAIN,
+    "ca69ae30ce": PLAIN,  # Beam, which computes it in fp32 as the kernels do
+    "97a8dd0777": GPT_OSS,
+    "ad2a480e3b": GPT_OSS._replace(interleaved=False),
+    "5f80444518": KnownGate("silu", "swiglu_limit", "swiglu_alpha", 1.0),  # MiniMax-M3
+    "9913c21b9e": KnownGate(limit="limit"),  # DeepSeek-V4
+    "a815d7f977": KnownGate("silu", "swiglu_limit"),  # GLM-5-Next
+    "0d3e84e31e": KnownGate(limit="limit", cap_last=True),  # Step-3.7, whose limit may be None
+}
+
+
+def of_apply_gate(module: Any) -> Found | str:
+    """For a module whose `_apply_gate` is what runs. A string says why it cannot be fused at all."""
+    digest, key = identify(type(module)._apply_gate)
+    known = None if "_apply_gate" in module.__dict__ else _KNOWN.get(digest)
+    activation = None if known is None else epilogue(module, known)
+    if known is None or activation is None:
+        return why_children_must_run(module) or Found(module._apply_gate)
+    if isinstance(activation, str):
+        return activation
+    return interception.code_of(key).why_replaced() or Found(activation, known.interleaved)
+
+
+def of_act_fn(module: Any, act_fn: Any, *, gated: bool) -> Found | str:
+    """For code that is `act_fn(gate) * up`, or without a gate just `act_fn`."""
+    function = activations.function_of(act_fn)
+    if function is None:
+        return why_children_must_run(module) or Found(functools.partial(_gated, act_fn) if gated else act_fn)
+    return activations.why_must_run(act_fn) or Found(ops.Activation(function))
+
+
+def has_default_gate(module: Any) -> bool:
+    gate = getattr(type(module), "_apply_gate", None)
+    return "_apply_gate" not in module.__dict__ and (gate is None or identify(gate)[0] == _DEFAULT)
+
+
+def epilogue(module: Any, known: KnownGate) -> ops.Activation | str | None:
+    """`None` if no kernel has its function, or its settings are not plain numbers. A string is a reason to decline."""
+    function = known.function or activations.function_of(module.act_fn)
+    if function is None:
+        return None
+    if known.function is None and (reason := activations.why_must_run(module.act_fn)):
+        return reason
+    if known.limit is None or (known.cap_last and getattr(module, known.limit) is None):
+        return ops.Activation(function)
+    limit = as_float(getattr(module, known.limit))
+    alpha = 1.0 if known.alpha is None else as_float(getattr(module, known.alpha))
+    if limit is None or alpha is None or not limit > 0:
+        return None
+    return ops.Activation(function, None if limit == math.inf else limit, known.cap_last, alpha, known.up_offset)
+
+
+def why_children_must_run(module: Any) -> str | None:
+    """The module's own code does run, but on its rows in another order and grouping than stock's."""
+    for child in module.modules():
+        if child is not module and interception.has_listener(child):
+            return "a module inside the experts has a hook, which would see other rows than in stock"
+    return None
+
+
+def _gated(act_fn: Any, z: Tensor) -> Tensor:
+    gate, up = z.chunk(2, dim=-1)
+    return act_fn(gate) * up

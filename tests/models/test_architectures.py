@@ -1,0 +1,169 @@
+"""Every MoE architecture of the installed transformers, found by reading it, against unpatched eager code."""
+
+import importlib
+import inspect
+import warnings
+
+import pytest
+import torch
+
+import moepatch
+from moepatch.hf.discovery import targets_in
+from moepatch.measure.models import use_experts_backend
+from moepatch.measure.parity import compare_step
+from tests.machine import DEVICE, GPU
+from tests.models import architectures
+from tests.models.checks import assert_parity, assert_same, calls, take_gradients, train_step
+from tests.models.zoo import only
+
+KINDS = {
+    "deepseek_v3": "a sigmoid router with groups",
+    "minimax_m2": "a sigmoid router whose bias is an argument",
+    "deepseek_v2": "a softmax router with groups",
+    "deepseek_v4": "a clamp before the activation, sqrt-softplus scores and hash layers",
+    "step3p7": "a cap after the activation",
+    "minimax_m3_vl": "gpt-oss's gate, not interleaved",
+    "gemma4": "GELU",
+    "nemotron_h": "squared ReLU without a gate",
+    "aria": "transposed weights",
+    "inkling2": "a gate of its own",
+    "muse_spark": "a norm after the experts",
+    "ergo": "a norm for each expert, after experts without a gate",
+    "llama4": "scores that weigh the input",
+    "dbrx": "flat weights",
+}
+pytestmark = only(">=5.17", "the tiny models need its config classes")
+
+
+def ran(report):
+    """The backends of each group that was called."""
+    found = {}
+    for patch in report["patches"]:
+        for backend in patch["calls"]:
+            found.setdefault(patch["group"], set()).add(backend)
+    return found
+
+
+def test_each_is_tested_here_or_named_as_unsupported():
+    assert set(architectures.all_moe_modules()) == {*architectures.names(), *architectures.UNSUPPORTED}
+
+
+@pytest.mark.parametrize("name", architectures.names())
+def test_output_and_every_gradient(name):
+    """The interpreter is slow, so without a GPU it runs whole models of each kind, and the others' experts alone."""
+    backend = "triton" if GPU or name in KINDS else "reference"
+    model = architectures.build(name)
+    batch = architectures.batch(name, model)
+    experts = [module for module in model.modules() if type(module).__name__.endswith("Experts")]
+    with moepatch.patched(strict=True):
+        step = compare_step(model, batch, backend=backend)
+    assert_parity(step)
+    assert step.status["problems"] == []
+    assert [patch for patch in step.status["patches"] if patch["group"] == "experts" and patch["fallbacks"]] == []
+    assert [module for module in step.status["unreached"] if module["type"].endswith("Experts")] == []
+    assert "experts" in ran(step.status) and set().union(*ran(step.status).values()) == {backend}
+    assert any(grad.any() for key, grad in step.gradients.items() if ".experts." in key or "_experts." in key)
+    if backend != "triton":
+        assert_experts_alone(next(module for module in experts if hasattr(module, "is_transposed")))
+
+
+def assert_experts_alone(experts):
+    hidden = experts.down_proj.shape[2 if experts.is_transposed else 1]
+    x = torch.randn(5, hidden, device=DEVICE, requires_grad=True)
+    scores, ids = torch.rand(5, len(experts.down_proj), device=DEVICE).topk(2)
+    scores, upstream = scores.requires_grad_(), torch.randn_like(x)
+
+    def run():
+        out = experts(x, ids, scores)
+        grads = torch.autograd.grad(out, [x, scores, *experts.parameters()], upstream)
+        return dict(enumerate([out, *grads]))
+
+    moepatch.revert()
+    with moepatch.patched(disable="all", enable="experts", backend="triton", strict=True):
+        fused = run()
+        assert ran(moepatch.status().to_dict()) == {"experts": {"triton"}}
+    use_experts_backend(experts, "eager")
+    assert_same(fused, run())
+
+
+@pytest.mark.parametrize("name", architectures.cases(KINDS))
+def test_each_kind_under_the_eager_implementation_and_checkpointing(name):
+    model = architectures.build(name)
+    batch = architectures.batch(name, model)
+    use_experts_backend(model, "eager")
+    stock = train_step(model, batch)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    moepatch.apply(disable="all", enable="experts", backend="reference", strict=True)
+    assert_same(train_step(model, batch), stock)
+    assert calls("experts")
+
+
+@pytest.mark.parametrize("name", architectures.cases(["gemma4", "nemotron_h", "inkling2", "ergo", "llama4", "aria"]))
+def test_lora_on_each_kind(name):
+    peft = pytest.importorskip("peft")
+    model = architectures.build(name)
+    batch = architectures.batch(name, model)
+    stacked = {
+        ".".join(key.split(".")[-2:]) for key, p in model.named_parameters() if p.ndim == 3 and ".experts." in key
+    }
+    config = peft.LoraConfig(r=3, target_modules=[], target_parameters=sorted(stacked), init_lora_weights=False)
+    model = peft.inject_adapter_in_model(config, model)
+    stock = train_step(model, batch)
+    moepatch.apply(disable="all", enable="experts,lora", backend="triton", strict=True)
+    assert_same(train_step(model, batch), stock)
+    assert calls("lora") == calls("experts") > 0
+
+
+@pytest.mark.parametrize("name", architectures.cases(["gemma4", "nemotron_h", "inkling2", "ergo", "llama4", "dbrx"]))
+def test_each_kind_of_experts_compiles_as_one_graph(name):
+    model = architectures.build(name)
+    block = next(module for module in model.modules() if "experts" in module._modules)
+    module, seen = block if name == "llama4" else block.experts, []
+    handle = module.register_forward_pre_hook(lambda _, args: seen.extend(arg.detach() for arg in args))
+    model(**architectures.batch(name, model))
+    handle.remove()
+    x, *routing = seen[:3]
+
+    def run(function):
+        out = function(x.requires_grad_(), *routing)
+        out = out[0] if isinstance(out, tuple) else out
+        out.square().sum().backward()
+        grad, x.grad = x.grad, None
+        return {"out": out, "x": grad, **take_gradients(module)}
+
+    stock = run(module)
+    moepatch.apply(disable="all", enable="experts", backend="triton", strict=True)
+    torch.compiler.reset()
+    assert_same(run(torch.compile(module, fullgraph=True, backend="aot_eager")), stock)
+    assert calls("experts") == 1
+
+
+@pytest.mark.parametrize("name", architectures.UNSUPPORTED)
+def test_unsupported_experts_have_a_patch_that_warns(name):
+    module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+    unfused = {f"{module.__name__}.{attribute}" for attribute in targets_in(inspect.getsource(module)).unfused}
+    patches = moepatch.apply(strict=True).to_dict()["patches"]
+    reasons = {patch["reason"] for patch in patches if patch["target"] in unfused}
+    assert reasons == {"its code is not one that moepatch knows"}
+
+
+def test_a_model_whose_experts_run_unfused_warns_once_and_raises_when_strict():
+    import transformers
+
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "kv_channels": 8, "num_key_value_heads": 1}
+    model = transformers.JetMoeForCausalLM(transformers.JetMoeConfig(num_hidden_layers=2, **sizes)).to(DEVICE)
+    ids = torch.arange(6, device=DEVICE)[None]
+    stock = model(ids).logits
+    moepatch.apply(backend="reference")
+    assert {module["type"] for module in moepatch.status(model).to_dict()["unreached"]} >= {"JetMoeParallelExperts"}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            torch.testing.assert_close(model(ids).logits, stock)
+    (message,) = [str(warning.message) for warning in caught if warning.category is moepatch.MoepatchWarning]
+    assert "JetMoeParallelExperts.forward runs the original code" in message
+    moepatch.apply(strict=True)
+    with pytest.raises(moepatch.FallbackError, match="JetMoeParallelExperts"):
+        model(ids)
+    with pytest.raises(moepatch.PatchError, match="not one that moepatch knows"):
+        moepatch.attach(model)
