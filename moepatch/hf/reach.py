@@ -27,6 +27,7 @@ from moepatch.patching.status import Unreached
 _LOOKS_PATCHABLE = re.compile(
     r"((?P<experts>Experts?|NaiveMoe)|(?P<rms_norm>RMSNorm(Gated)?)|(?P<router>Router|Gating)|(?P<mlp>SwiGLUMLP))$"
 )
+_QUANTISED = re.compile(r"quantiz|^transformers\.integrations|bitsandbytes|torchao")
 _FRAMEWORKS = ("transformers.", "kernels.", "moepatch.")
 _MODULE_WRAPPERS = ("peft.", "torch.")
 
@@ -108,8 +109,12 @@ def _modules(model: nn.Module, manifest: Manifest) -> Iterator[tuple[str, nn.Mod
     interface = next((entry for entry in manifest.entries if entry.site is handover.INTERFACE), None)
     for name, module in model.named_modules():
         keys = (key for kind in type(module).__mro__ for key in (kind, (kind.__module__, kind.__name__)))
-        other = interface if handover.is_left_to_interface(type(module).forward) else None
-        yield name, module, other or next((entries[key] for key in keys if key in entries), None)
+        found = next((entries[key] for key in keys if key in entries), None)
+        if _QUANTISED.search(type(module).__module__) and (found is None or found.patch.group == "experts"):
+            found = None  # its patch, if it has one, only warns
+        elif handover.is_left_to_interface(type(module).forward):
+            found = interface
+        yield name, module, found
 
 
 def _still_patched(entry: Entry) -> bool:
@@ -132,8 +137,9 @@ def _why_no_target(module: nn.Module, homes: set[str], options: Options) -> tupl
     if kind.__module__ in homes and kind.__module__.startswith("transformers.models."):
         return None if match["experts"] else ("its code is not one that moepatch knows", True)
     dtypes = ", ".join(sorted({str(p.dtype) for p in module.parameters()}))
-    quantised = re.search(r"quantiz|integrations|bitsandbytes|torchao", kind.__module__)
-    what = "quantised, and is left alone" if quantised else "not a class that moepatch patches"
+    what = "not patched; moepatch.register_family can add its module"
+    if _QUANTISED.search(kind.__module__):
+        what = "quantised, and is left alone"
     reason = f"{kind.__module__}.{kind.__name__} is {what}" + (f" (weights in {dtypes})" if dtypes else "")
     return reason, any(options.why_off(group) for group, suffix in match.groupdict().items() if suffix)
 

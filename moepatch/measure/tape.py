@@ -140,7 +140,9 @@ class _OnDecision(TorchFunctionMode, LetsKernelsRun):
         if kind in ("max", "comparison") and caller.f_code.co_name != "sparsemixer":
             return result
         # A fused forward may look up what a stock router has chosen. Stock has no such call.
-        if kind == "topk" and caller.f_globals.get("__name__", "").startswith("moepatch.hf.forwards."):
+        if kind == "topk" and caller.f_globals.get("__name__", "").startswith(
+            ("moepatch.hf.forwards.", "moepatch.hf.experts.")
+        ):
             return result
         place = 2 if kind == "topk" else 1
         return self._handler(kind, args[0], args[place] if len(args) > place else (kwargs or {}).get("dim", -1), result)

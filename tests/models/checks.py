@@ -9,14 +9,14 @@ from moepatch.measure.parity import FP32_LIMIT
 
 
 def assert_fused(report, calls, backend="triton"):
-    """Exactly these calls, by group, and nothing on the original code but the sigmoid routers."""
+    """Exactly these calls, by group, and nothing on the original code."""
     ran = Counter()
     for patch in report["patches"]:
         assert patch["fallbacks"] == {}, patch
         ran.update({(patch["group"], name): count for name, count in patch["calls"].items()})
     assert dict(ran) == {(group, backend): count for group, count in calls.items()}
     assert report["problems"] == []
-    assert [module for module in report["unreached"] if module["reason"] != "sigmoid routers stay stock"] == []
+    assert report["unreached"] == []
 
 
 def assert_parity(step):

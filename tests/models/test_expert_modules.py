@@ -99,11 +99,11 @@ def test_transformers_own_backends_are_replaced(name, backend):
 @only(">=4.55", "the first release with gpt-oss")
 def test_mxfp4_experts_are_left_alone_and_reported_with_their_dtype():
     quantised = importlib.import_module("transformers.integrations.mxfp4").Mxfp4GptOssExperts
-    forward = quantised.forward
     model = SPECIMENS["gpt_oss"].build(intermediate_size=32)
     model.model.layers[0].mlp.experts = quantised(model.config)
     moepatch.apply(backend="triton", strict=True)
-    assert quantised.forward is forward
+    with pytest.raises(moepatch.FallbackError, match="quantised"):
+        moe_block(model).experts(torch.zeros(1, HIDDEN, device=DEVICE))
     (reason,) = reasons(model, "")
     assert "Mxfp4GptOssExperts is quantised" in reason and "torch.uint8" in reason
     with pytest.raises(moepatch.PatchError, match="quantised"):
@@ -134,6 +134,10 @@ def test_fp8_experts_are_left_alone_and_reported_with_their_dtype():
     moepatch.apply(backend="triton")
     (reason,) = reasons(model, "layers.1.mlp")
     assert "quantised" in reason and "float8_e4m3fn" in reason
+    if release(">=5.4"):
+        moepatch.apply(strict=True)
+        with pytest.raises(moepatch.FallbackError, match="quantised"):
+            moe_block(model)(torch.randn(1, 3, HIDDEN, device=DEVICE))
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e4m3fn], ids=str)

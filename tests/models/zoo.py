@@ -244,7 +244,7 @@ SPECIMENS = {
     "gpt_oss": _causal("gpt_oss", {**_LOCAL, "sliding_window": 4}, **_TWO_MOE, rms_norm=5, rope=2),
     "mixtral": _causal("mixtral", _LOCAL, **_TWO_MOE, rms_norm=5, rope=2),
     "olmoe": _causal("olmoe", {**_ROUTED, "num_experts": EXPERTS}, **_TWO_MOE, rms_norm=9, rope=2),
-    "deepseek_v3": _causal("deepseek_v3", {**_SIGMOID, **_LATENT}, experts=1, rms_norm=9, rope=2, mlp=2),
+    "deepseek_v3": _causal("deepseek_v3", {**_SIGMOID, **_LATENT}, **_ONE_MOE, rms_norm=9, rope=2, mlp=2),
     "deepseek_v3-half_split": _causal(
         "deepseek_v3",
         {**_SIGMOID, **_LATENT, "rope_interleave": False, "num_hidden_layers": 1},
@@ -252,7 +252,7 @@ SPECIMENS = {
         rope=1,
         mlp=1,
     ),
-    "glm4_moe": _causal("glm4_moe", _GLM, experts=1, rms_norm=9, rope=2, mlp=2),
+    "glm4_moe": _causal("glm4_moe", _GLM, **_ONE_MOE, rms_norm=9, rope=2, mlp=2),
     "granitemoe": _causal("granitemoe", _GRANITE, **_TWO_MOE, rms_norm=5, rope=2),
 }
 
