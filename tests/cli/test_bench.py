@@ -151,6 +151,14 @@ def test_a_folder_is_read_even_if_it_has_a_presets_name(cli, tmp_path, monkeypat
     assert [row["what"] for row in report["results"]] == ["layer", "step"]
 
 
+@pytest.mark.parametrize("name", architectures.cases(architectures.KINDS))
+def test_each_kind_of_experts_gives_its_rows(name, cli, tmp_path):
+    architectures.config(name).save_pretrained(tmp_path)
+    result = cli(*QUICK, "--model", tmp_path, "--tokens", 8, "--json")
+    assert result.code == 0, result.err
+    assert [(row["what"], row["speedup"] > 0) for row in result.json["results"]] == [("layer", True), ("step", True)]
+
+
 def test_a_dense_model_has_no_layer_to_time(cli, tmp_path):
     models.preset_config(PRESETS["tiny"]._replace(family="qwen3"), 1).save_pretrained(tmp_path)
     result = cli(*QUICK, "--model", tmp_path)

@@ -276,6 +276,14 @@ def test_one_layer_is_a_layer_of_experts(folder, cli, saved):
     assert report["passed"] and groups_run(report, "reference") == GROUPS - {"mlp"}
 
 
+@pytest.mark.parametrize("name", architectures.cases(architectures.KINDS))
+def test_each_kind_of_experts_passes(name, cli, tmp_path):
+    architectures.config(name).save_pretrained(tmp_path)
+    report = cli("verify", tmp_path, "--layers", 2, *REFERENCE, "--json").json
+    assert (report["passed"], report["failures"]) == (True, [])
+    assert "experts" in groups_run(report, "reference")
+
+
 # One for each way in which a config says which layers have experts, or ties a layer to another.
 LAYOUTS = {
     "deepseek_v3": {"num_hidden_layers": 5, "first_k_dense_replace": 3},

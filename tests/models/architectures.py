@@ -19,6 +19,18 @@ from tests.models import zoo
 from tests.models.shrinking import shrink
 
 OWN_LAYOUT = ("dbrx", "llama4")
+KINDS = (
+    "deepseek_v3",  # a sigmoid router with groups
+    "deepseek_v4",  # a clamped gate, and hash layers
+    "gemma4",  # GELU, and no MoE block
+    "nemotron_h",  # no gate
+    "inkling2",  # a gate of its own
+    "step3p7",  # a cap after the activation, in a model with a vision tower
+    "ergo",  # a norm after the expert, with a weight for each expert
+    "muse_spark",  # a latent width
+    "diffusion_gemma",  # no loss of its own
+    *OWN_LAYOUT,
+)
 UNSUPPORTED = {
     "doge": "its experts are single rows of two embedding tables",
     "jetmoe": "its experts are split by sizes that the host reads, in the attention too",
