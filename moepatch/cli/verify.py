@@ -197,8 +197,8 @@ def _train(model: Any, steps: int, tokens: int, backend: str) -> dict[str, Any]:
     for number in range(1, steps + 1):
         # Special tokens, which may stand for images, have the highest ids.
         ids = torch.randint(model.config.get_text_config().vocab_size * 9 // 10, (1, tokens), device=like.device)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", moepatch.MoepatchWarning)  # the report has them
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", moepatch.MoepatchWarning)  # the report has them
             step = compare_step(model, models.text_batch(model, ids), backend=backend, loss_scale=scale)
         _require_finite_stock(step, like.dtype)
         rows.append(_summarise(number, step))
@@ -209,7 +209,8 @@ def _train(model: Any, steps: int, tokens: int, backend: str) -> dict[str, Any]:
         status = step.status
         _descend(model, step.gradients)
         del step
-    failures += _not_fused(status, backend, has_experts=bool(models.moe_blocks(model)))
+    warned = "\n".join(str(warning.message) for warning in caught)
+    failures += _not_fused(status, backend, warned, has_experts=bool(models.moe_blocks(model)))
     return {"passed": not failures, "failures": failures, "steps": rows, "status": status}
 
 
@@ -234,26 +235,25 @@ def _summarise(number: int, step: Step) -> dict[str, Any]:
     }
 
 
-def _not_fused(status: dict[str, Any], backend: str, has_experts: bool) -> list[str]:
-    """Stock agreeing with stock proves nothing."""
+def _not_fused(status: dict[str, Any], backend: str, warned: str, has_experts: bool) -> list[str]:
+    """Stock agreeing with stock proves nothing. A fallback that gave no warning is by design, and is no failure."""
     patches = status["patches"]
-    failures = [f"{p['target']} ran the original code: {why}" for p in patches for why in p["fallbacks"]]
+    failures = [
+        f"{p['target']} ran the original code: {why}" for p in patches for why in p["fallbacks"] if why in warned
+    ]
     failures += [f"{problem['what']} is not patched: {problem['reason']}" for problem in status["problems"]]
     if not any(p["calls"].get(backend) for p in patches):
         why = "" if status["environment"]["groups"] else ": MOEPATCH_DISABLE turns every group off"
         failures.append(f"nothing ran on backend {backend}{why}")
         return failures
     groups = status["environment"]["groups"]
-    if has_experts and "experts" in groups and not any(p["group"] == "experts" and _ran(p) for p in patches):
+    fused = any(patch["calls"] for patch in patches if patch["group"] == "experts")
+    if has_experts and "experts" in groups and not fused and not failures:
         reasons = [module["reason"] for module in status["unreached"] if module["module"].endswith("experts")]
         failures.append(": ".join(["the experts did not run fused", *reasons[:1]]))
     if "loss" in groups and not _fused_loss(status):
         failures.append("the loss group is on, and the model's loss did not go through it")
     return failures
-
-
-def _ran(patch: dict[str, Any]) -> bool:
-    return bool(patch["calls"] or patch["fallbacks"])
 
 
 def _fused_loss(status: dict[str, Any]) -> bool:
@@ -269,7 +269,7 @@ def _as_text(report: dict[str, Any]) -> str:
             (str(step["step"]), f"{step['loss']:.5f}", f"{step['stock_loss']:.5f}", flips, str(step["checks"]), closest)
         )
     status = report["status"]
-    used = [patch for patch in status["patches"] if _ran(patch)]
+    used = [patch for patch in status["patches"] if patch["calls"] or patch["fallbacks"]]
     failures = report["failures"]
     compared = "the fused loss" if _fused_loss(status) else "the loss, the logits"
     verdict = [f"PASSED: {compared} and every gradient match stock transformers."]

@@ -284,6 +284,20 @@ def test_each_kind_of_experts_passes(name, cli, tmp_path):
     assert "experts" in groups_run(report, "reference")
 
 
+@pytest.mark.parametrize("name", architectures.cases(["mistral_large4"]))
+def test_a_fallback_by_design_is_no_failure(name, cli, tmp_path):
+    architectures.config(name).save_pretrained(tmp_path)
+    report = cli("verify", tmp_path, "--layers", 1, *REFERENCE, "--json").json
+    assert report["passed"]
+    assert [patch["group"] for patch in report["status"]["patches"] if patch["fallbacks"]] == ["rope"]
+
+
+def test_it_fails_when_everything_but_the_experts_is_fused(cli, monkeypatch):
+    monkeypatch.setattr(ops, "experts", lambda site, *args: ops.decline(site, "by design", expected=True))
+    report = cli("verify", "--layers", 2, *REFERENCE, "--json").json
+    assert [failure.partition(":")[0] for failure in report["failures"]] == ["the experts did not run fused"]
+
+
 # One for each way in which a config says which layers have experts, or ties a layer to another.
 LAYOUTS = {
     "deepseek_v3": {"num_hidden_layers": 5, "first_k_dense_replace": 3},
