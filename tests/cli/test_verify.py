@@ -185,13 +185,12 @@ def test_it_fails_when_nothing_is_fused(cli, monkeypatch):
     assert "FAILED:\n  nothing ran on backend triton: MOEPATCH_DISABLE" in result.out
 
 
-def test_it_fails_when_a_call_falls_back(cli, saved, tmp_path):
-    config = transformers.AutoConfig.from_pretrained(saved, hidden_act="gelu")
-    config.save_pretrained(tmp_path)
-    result = cli("verify", tmp_path, "--layers", 2, *REFERENCE, "--json")
+def test_it_fails_when_a_call_falls_back(cli, monkeypatch):
+    monkeypatch.setattr(ops, "rms_norm", lambda site, *args, **options: ops.decline(site, "it is too wide"))
+    result = cli("verify", "--layers", 2, *REFERENCE, "--json")
     assert result.code == 1
-    assert result.json["failures"]
-    assert all("ran the original code" in failure for failure in result.json["failures"])
+    (failure,) = result.json["failures"]
+    assert failure.endswith("RMSNorm.forward ran the original code: it is too wide")
 
 
 def test_three_steps_by_default(cli):
