@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib.util
+import inspect
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,7 @@ from moepatch.patching.table import columns
 if TYPE_CHECKING:
     import torch
 
-    from moepatch.routing import LoadReport
+    from moepatch.routing import Load, LoadReport
 
 TO_SAVE_MEMORY = "try a shorter --length, fewer --tokens, a 16-bit --dtype or a smaller model"
 _FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
@@ -78,9 +79,9 @@ def _profile(source: str, pieces: Iterator[corpus.Piece], args: argparse.Namespa
     dtype = getattr(torch, args.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
     config = models.read_config(source)
     skeleton = models.skeleton(config, dtype)  # before any weights are downloaded
-    stacks = layers.find(skeleton)
+    stacks = [stack for stack in layers.find(skeleton) if _reads_text(stack.path[-1])]
     if not stacks:
-        raise moepatch.OptionError(f"{args.model} has no MoE layers, so there is nothing to draw")
+        raise moepatch.OptionError(f"{args.model} has no MoE layers that read text, so there is nothing to draw")
     if device.type == "cpu":
         needed = sum(parameter.numel() for parameter in skeleton.parameters()) * dtype.itemsize
         machine.require_memory(needed, "cpu", "try a 16-bit --dtype or a smaller model")
@@ -89,7 +90,7 @@ def _profile(source: str, pieces: Iterator[corpus.Piece], args: argparse.Namespa
     # The decoder alone runs, for the logits would take most of the memory. So a checkpoint needs no head.
     name = next(name for name, module in skeleton.named_modules() if module is stacks[0].path[-1])
     model = _load(source, config, dtype, device, name)
-    for layer in layers.find(model)[0].layers:
+    for layer in (layer for stack in layers.find(model) for layer in stack.layers):
         layer.router.register_forward_hook(functools.partial(_require_finite, layer.number, dtype))
     with LoadMonitor(model) as monitor, torch.inference_mode(), machine.within_free_memory(device.type):
         for sequence in sequences:
@@ -97,6 +98,11 @@ def _profile(source: str, pieces: Iterator[corpus.Piece], args: argparse.Namespa
             with blamed(f"transformers cannot run {args.model}"):
                 model.get_submodule(name)(input_ids=ids, use_cache=False)
     return monitor.read(evaluation=True, local=True)
+
+
+def _reads_text(tower: Any) -> bool:
+    """A vision tower may have experts too."""
+    return "input_ids" in inspect.signature(type(tower).forward).parameters
 
 
 def _sequences(source: str, config: Any, pieces: Iterator[corpus.Piece], args: argparse.Namespace) -> tokens.Sequences:
@@ -139,7 +145,10 @@ def _require_finite(number: int, dtype: torch.dtype, router: Any, inputs: tuple[
 
 
 def _as_text(report: LoadReport) -> str:
-    load = next(iter(report.values()))
+    return "\n\n".join(_table(load) for load in report.values() if load.counts.any())
+
+
+def _table(load: Load) -> str:
     rows = [["layer", "peak/mean", "entropy", "dead", "busiest expert"]]
     statistics = (load.peak_to_mean, load.entropy, load.dead_experts, load.counts.argmax(1))
     for layer, peak, entropy, dead, busiest in zip(load.layers, *(s.tolist() for s in statistics), strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import numbers
@@ -41,6 +42,11 @@ class Controls(Handle):
         if any(tower.has(CONTROL) for tower in towers):
             raise OptionError("the model is already configured; call remove() on that handle first")
         self._control = _Control(config, group)
+        if self._control.needs_one_visit and any(tower.modality is not None for tower in towers):
+            raise OptionError(
+                "balance_scope='ranks' needs all ranks to run the same layers, and those for images run only on the "
+                "ranks that have an image"
+            )
         self._claimed: weakref.WeakSet[losses.Scale] = weakref.WeakSet()
         if config == RoutingConfig():
             return
@@ -121,6 +127,7 @@ class _Control(Tool):
         self._config, self._group = config, group
         self.needs_router_input = config.jitter > 0
         self.needs_logits = config.balance_loss > 0 or config.z_loss > 0
+        self.needs_one_visit = config.balance_loss > 0 and config.balance_scope == "ranks"
         self.gradient_scale = config.expert_grad_scale
         self.open_scales: weakref.WeakSet[losses.Scale] = weakref.WeakSet()
         """Of the forwards that `add_to` has not claimed. Each lives as long as its graph."""
@@ -159,7 +166,8 @@ class _Control(Tool):
     def route(self, forward: Forward, layer: Layer, slot: int, routing: Routing) -> Routing:
         config, (ids, weights, _) = self._config, routing
         if config.weight_norm is not None:
-            weights = (_normalize(weights.float(), config.weight_norm) * layer.scale).to(weights.dtype)
+            normalize = functools.partial(_normalize, p=config.weight_norm)
+            weights = layer.weighing.renormalized(weights.float(), ids, normalize).to(weights.dtype)
         if config.capacity_factor is not None and forward.training:
             over = capacity.overflow(ids, weights, forward.real(ids), layer.experts, config.capacity_factor)
             # The id stays, as stock's experts know no id for "none".
@@ -177,7 +185,7 @@ class _Control(Tool):
             if slot not in counts or not (config.balance_scope == "ranks" and checkpoints.in_backward()):
                 local = forward.count(ids, ids.new_zeros(layer.experts, layer.top_k, dtype=torch.int64)).sum(1)
                 counts[slot] = ranks.total(local, self._group) if config.balance_scope == "ranks" else local
-            terms["balance_loss"] = losses.balance(layer.probabilities(logits), counts[slot], real)
+            terms["balance_loss"] = losses.balance(layer.weighing.probabilities(logits), counts[slot], real)
         if config.z_loss:
             terms["z_loss"] = losses.z(logits, real)
         if not checkpoints.in_backward():

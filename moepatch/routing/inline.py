@@ -7,8 +7,6 @@ order, or moepatch's where that is applied, so that watching changes no number.
 from __future__ import annotations
 
 import functools
-import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,13 +15,11 @@ from torch import Tensor
 
 from moepatch import ops
 from moepatch.hf import interception, recompute
-from moepatch.hf.known import KNOWN
-from moepatch.hf.recognise import is_replacement
 from moepatch.hf.v4 import blocks
 from moepatch.patching.changes import owner_of
-from moepatch.patching.fingerprint import definitions, fingerprint
 from moepatch.patching.site import site_of
 from moepatch.routing.layers import Layer, unsupported
+from moepatch.routing.weighing import known_code, stock_function
 
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 """(x [T, H], ids [T, K], weights [T, K]) -> [T, H]"""
@@ -32,9 +28,8 @@ RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 class InlineBlock:
     def __init__(self, layer: Layer) -> None:
         block = layer.block
-        function = type(block).forward
-        function = function.__wrapped__ if is_replacement(function) else function  # type: ignore[attr-defined]
-        self._fused = _fused_forward_of(function)
+        function = stock_function(type(block).forward)
+        self._fused = known_code(function)
         if not isinstance(self._fused, blocks.Block):
             raise unsupported(block, f"its forward, from {owner_of(function)}, is not one that moepatch knows")
         own = vars(block).get("_old_forward", vars(block).get("forward"))
@@ -60,14 +55,3 @@ class InlineBlock:
     def _choose(self, logits: Tensor, dtype: torch.dtype, fused: bool) -> tuple[Tensor, Tensor]:
         site, choice = site_of(f"{self._target}.gate"), (logits, self._fused.spec(self._layer.block), dtype)
         return (ops.route(site, *choice) if fused and site.enabled else None) or blocks.route_plainly(*choice)
-
-
-@functools.lru_cache(maxsize=64)
-def _fused_forward_of(function: Any) -> Any:
-    if hasattr(function, "__wrapped__"):
-        return None
-    try:
-        defined = definitions(inspect.getsource(sys.modules[function.__module__]))
-        return KNOWN[fingerprint(defined, function.__qualname__).digest].forward
-    except (AttributeError, KeyError, OSError, SyntaxError, TypeError):
-        return None

@@ -7,16 +7,16 @@ import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 import transformers
 from torch import Tensor, nn
 
 from moepatch.errors import OptionError
-from moepatch.hf.families import FAMILIES
 from moepatch.patching.gates import satisfies
+from moepatch.routing import weighing
 
-_BUILT_IN = frozenset(family.module for family in FAMILIES)
 _WRAPPER_ATTRIBUTES = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
+_MODALITIES = ("text_moe", "vision_moe")
+"""Ernie-VL has these two blocks in each layer, and sends each token to one of them."""
 
 
 class Style(enum.Enum):
@@ -26,6 +26,8 @@ class Style(enum.Enum):
     METHOD = "it passes them to its `moe` method (sigmoid routers on transformers 4)"
     INLINE = "it chooses and loops over a list of experts inside its forward (transformers 4)"
     SORTED = "its router returns tokens sorted by expert (Granite before transformers 5.13)"
+    ROUTER = "only its router returns the real ids (LongCat, which renames those of its zero experts)"
+    DENSE = "its router returns a score for every expert, and the experts get their input scaled by it (Llama 4)"
 
 
 class Routing(NamedTuple):
@@ -40,50 +42,40 @@ class Routing(NamedTuple):
 class Layer:
     """One MoE block. Wrappers come and go around its router and experts, so those are looked up when needed."""
 
-    def __init__(self, block: nn.Module, number: int) -> None:
+    def __init__(self, block: nn.Module, number: int, modality: int | None = None) -> None:
         self.block = block
         self.number = number
         """Its place among the tower's decoder layers, dense ones included."""
+        self.modality = modality
+        """0 if it routes only text tokens, 1 if only the others, and `None` if all."""
         self.router_name = "gate" if "gate" in block._modules else "router"
-        self.style = _style(block)
-        self.experts: int = self._setting("num_experts", "n_routed_experts", "out_features")
-        self.top_k: int = self._setting("top_k")
+        self.style = _style(block, unwrapped(self.router))
+        self.experts: int = self._setting("n_routed_experts", "num_experts", "out_features")
+        """All that the router chooses from, LongCat's zero experts included."""
+        self.top_k: int = self._setting("top_k", "top_k_experts")
         if not isinstance(self.experts, int) or not isinstance(self.top_k, int):
             raise unsupported(block, "its router does not say how many experts there are and how many it chooses")
-        self.sigmoid = self._setting("e_score_correction_bias") is not None
-        renormalize = self._setting("norm_topk_prob")
-        self.renormalize = renormalize is None or bool(renormalize)
-        self.scale = float(self._setting("routed_scaling_factor") or 1.0)
-        self.built_in = any(kind.__module__ in _BUILT_IN for kind in type(block).__mro__)
 
     @property
     def router(self) -> nn.Module:
         return self.block.get_submodule(self.router_name)
 
-    def weigh(self, logits: Tensor, ids: Tensor) -> Tensor:
-        """The weights that this router would give to `ids`, had it chosen them: [T, K] in fp32."""
-        logits = logits.float()
-        if self.sigmoid:
-            weights = logits.gather(1, ids).sigmoid()
-            if self.renormalize:
-                weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        else:
-            weights = logits.gather(1, ids).softmax(1) if self.renormalize else logits.softmax(1).gather(1, ids)
-        return weights if self.scale == 1 else weights * self.scale
-
-    def probabilities(self, logits: Tensor) -> Tensor:
-        """[T, E] in fp32, each row summing to 1."""
-        logits = logits.float()
-        return (torch.nn.functional.logsigmoid(logits) if self.sigmoid else logits).softmax(1)
+    @property
+    def weighing(self) -> weighing.Weighing:
+        """Looked up anew, since someone may replace the router's code while a tool is attached."""
+        return weighing.of(self.block, unwrapped(self.router), self._setting)
 
     def _setting(self, *names: str) -> Any:
-        holders = [*unwrapped(self.router).modules(), self.block]  # PEFT's wrapper has a `num_experts` of its own
+        router = unwrapped(self.router)  # PEFT's wrapper has a `num_experts` of its own
+        holders = [*router.modules(), self.block]
+        if "top_k_experts" in names:  # Gemma 4 reads it from its config
+            holders.append(getattr(router, "config", router))
         found = (getattr(holder, name, None) for name in names for holder in holders)
         return next((value for value in found if value is not None), None)
 
 
 class Stack(NamedTuple):
-    """The MoE layers of one tower."""
+    """The MoE layers of one tower, or those among them that are alike, if they differ."""
 
     name: str
     path: tuple[nn.Module, ...]
@@ -113,11 +105,22 @@ def find(model: nn.Module) -> list[Stack]:
         if end > 1 and type(modules[end - 2]).__module__.startswith("peft.tuners."):
             end -= 1  # older tuners call their model's `forward` directly, which runs no hooks
         layers = stacks[modules[end - 1]].layers if modules[end - 1] in stacks else ()
-        layer = Layer(modules[-1], number)
-        if layers and (layer.experts, layer.top_k) != (layers[0].experts, layers[0].top_k):
-            raise unsupported(layer.block, f"the layers of {name} differ in their number of experts or their top-k")
+        own_name = next((name for name, _ in reversed(trail) if name not in _WRAPPER_ATTRIBUTES), "")
+        modality = _MODALITIES.index(own_name) if lists and own_name in _MODALITIES else None
+        layer = Layer(modules[-1], number, modality)
         stacks[modules[end - 1]] = Stack(name, tuple(modules[:end]), depth, (*layers, layer))
-    return list(stacks.values())
+    return [part for stack in stacks.values() for part in _alike(stack)]
+
+
+def _alike(stack: Stack) -> list[Stack]:
+    """A table of loads has one number of experts and one top-k, and counts one set of tokens."""
+    parts: dict[str, list[Layer]] = {}
+    for layer in stack.layers:
+        kind = f"top_{layer.top_k}_of_{layer.experts}" if layer.modality is None else _MODALITIES[layer.modality]
+        parts.setdefault(kind, []).append(layer)
+    if len(parts) == 1:
+        return [stack]
+    return [stack._replace(name=f"{stack.name}.{kind}", layers=tuple(layers)) for kind, layers in parts.items()]
 
 
 def unsupported(block: nn.Module, reason: str) -> OptionError:
@@ -145,12 +148,16 @@ def _blocks(trail: list[tuple[str, nn.Module]]) -> Iterator[list[tuple[str, nn.M
         yield from _blocks([*trail, (name, child)])
 
 
-def _style(block: nn.Module) -> Style:
+def _style(block: nn.Module, router: nn.Module) -> Style:
     experts = block._modules.get("experts")
     if experts is None:
         return Style.SORTED
     if isinstance(experts, nn.ModuleList):
         return Style.METHOD if hasattr(block, "moe") else Style.INLINE
+    if getattr(block, "zero_expert_num", 0):
+        return Style.ROUTER
+    if any(kind.__name__ == "Llama4Router" for kind in type(router).__mro__):
+        return Style.DENSE
     if len(inspect.signature(type(unwrapped(experts)).forward).parameters) < 3:
         raise unsupported(block, "it does not pass expert ids to its experts")
     return Style.MODULE

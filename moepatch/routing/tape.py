@@ -22,13 +22,28 @@ NO_RECORD = -1
 _SIGNED = (torch.int16, torch.int32, torch.int64)
 
 
+class _Columns:
+    """Where a tower's layers lie along the ids' third dimension. A layer's blocks for text and images share a place."""
+
+    def __init__(self, parts: list[Tower]) -> None:
+        every = [layer for part in parts for layer in part.layers]
+        self.layers = sorted((layer for layer in every if not layer.modality), key=lambda layer: layer.number)
+        self.of = {layer: place for place, layer in enumerate(self.layers)}
+        by_number = {layer.number: place for layer, place in self.of.items()}
+        self.of.update({layer: by_number[layer.number] for layer in every if layer.modality})
+        self.experts = [layer.experts for layer in self.layers]
+        self.depth, self.top_k = parts[0].depth, parts[0].top_k
+
+
 class Recording(Handle):
     """What `record` returns."""
 
-    def __init__(self, tower: Tower) -> None:
+    def __init__(self, parts: list[Tower]) -> None:
         super().__init__()
-        self._recorder, self._experts = _Recorder(tower), tower.experts
-        self._attach(tower, self._recorder)
+        columns = _Columns(parts)
+        self._recorder, self._experts = _Recorder(columns), columns.experts
+        for part in parts:
+            self._attach(part, self._recorder)
 
     @property
     def ids(self) -> Tensor:
@@ -39,12 +54,14 @@ class Recording(Handle):
 class Replay(Handle):
     """What `replay` returns."""
 
-    def __init__(self, tower: Tower, ids: Recording | Tensor | ArrayLike) -> None:
+    def __init__(self, parts: list[Tower], ids: Recording | Tensor | ArrayLike) -> None:
         super().__init__()
-        if tower.has(REPLAY):
+        if any(part.has(REPLAY) for part in parts):
             raise OptionError("the model is already replaying; end that replay first")
-        self._player = _Player(tower, _accept(ids, tower), _lengths(ids))
-        self._attach(tower, self._player)
+        columns = _Columns(parts)
+        self._player = _Player(columns, _accept(ids, columns), _lengths(ids))
+        for part in parts:
+            self._attach(part, self._player)
 
     @property
     def mismatch(self) -> float:
@@ -96,8 +113,11 @@ def mismatch(totals: Tensor) -> float:
 
 
 class _Recorder(Tool):
-    def __init__(self, tower: Tower) -> None:
-        self._pieces: list[list[Tensor]] = [[] for _ in tower.layers]
+    needs_one_visit = True
+
+    def __init__(self, columns: _Columns) -> None:
+        self._columns = columns
+        self._pieces: list[list[Tensor]] = [[] for _ in columns.layers]
         """For each layer, [batch, seq, K] from each forward."""
         self._length = 0
 
@@ -113,10 +133,16 @@ class _Recorder(Tool):
             )
 
     def route(self, forward: Forward, layer: Layer, slot: int, routing: Routing) -> Routing:
-        ids, shape = routing.ids, forward.shape
+        ids, shape, place = routing.ids.to(torch.int16), forward.shape, self._columns.of[layer]
+        if layer.modality and forward.rows is not None:  # the block for text has run, and left these rows open
+            self._pieces[place][-1].view(-1, layer.top_k)[forward.rows.to(ids.device)] = ids
+            return routing
+        if forward.rows is not None:
+            rows = forward.rows.to(ids.device)
+            ids = ids.new_full((len(rows), layer.top_k), NO_RECORD).masked_scatter_(rows[:, None], ids)
         batch = shape[0] if shape is not None and shape[0] * shape[1] == len(ids) else 1
-        self._pieces[slot].append(ids.to(torch.int16).view(batch, -1, layer.top_k))
-        self._length += len(ids) // batch if slot == 0 else 0
+        self._pieces[place].append(ids.view(batch, -1, layer.top_k))
+        self._length += len(ids) // batch if place == 0 else 0
         return routing
 
     def collect(self) -> Tensor:
@@ -131,11 +157,12 @@ class _Recorder(Tool):
 class _Player(Tool):
     stage = REPLAY
     needs_logits = True
+    needs_one_visit = True
 
-    def __init__(self, tower: Tower, ids: Tensor, lengths: list[int] | None) -> None:
-        self._ids, self._lengths, self._layers = ids, lengths, len(tower.layers)
+    def __init__(self, columns: _Columns, ids: Tensor, lengths: list[int] | None) -> None:
+        self._ids, self._lengths, self._columns = ids, lengths, columns
         self.tallies: dict[int, Tensor] = {}
-        """By slot: how many rows differed, and how many had a record."""
+        """By column: how many rows differed, and how many had a record."""
 
     def begin(self, forward: Forward) -> None:
         given = tuple(self._ids.shape[:-2])
@@ -148,37 +175,45 @@ class _Player(Tool):
         free, logits = routing.ids, routing.logits
         assert logits is not None
         if self not in forward.notes:
-            forward.notes[self] = self._lay_out(forward, free)
-        forced = forward.notes[self][:, slot].to(free.device, torch.int64)
+            forward.notes[self] = self._rows_for(forward, free)
+        place = self._columns.of[layer]
+        forced = forward.notes[self][:, place].to(free.device, torch.int64)
         recorded = forced[:, 0] >= 0
         differs = recorded & (forced[:, :, None] != free[:, None, :]).all(2).any(1)
         if not checkpoints.in_backward():
             rows, real = torch.stack([differs, recorded]), forward.real(free)
-            self.tallies[slot] = (rows if real is None else rows & real).sum(1) + self.tallies.get(slot, 0)
+            self.tallies[place] = (rows if real is None else rows & real).sum(1) + self.tallies.get(place, 0)
         # Where the router agrees, its own weights stay, so that replaying a model's own choices changes no bit.
         ids = torch.where(differs[:, None], forced, free)
-        weights = torch.where(differs[:, None], layer.weigh(logits, ids).to(routing.weights.dtype), routing.weights)
+        weights = layer.weighing.weigh(logits, ids).to(routing.weights.dtype)
+        weights = torch.where(differs[:, None], weights, routing.weights)
         return Routing(ids.to(free.dtype), weights, logits)
 
     def totals(self) -> Tensor:
-        totals = torch.zeros(self._layers, 2, dtype=torch.int64, device="cpu")
-        for slot, tally in self.tallies.items():
-            totals[slot] = tally
+        totals = torch.zeros(len(self._columns.layers), 2, dtype=torch.int64, device="cpu")
+        for place, tally in self.tallies.items():
+            totals[place] = tally
         return totals
 
-    def _lay_out(self, forward: Forward, free: Tensor) -> Tensor:
+    def _rows_for(self, forward: Forward, free: Tensor) -> Tensor:
         """[T, layers, K], beside the tokens that the first layer routes."""
         ids = self._ids.flatten(0, -3).to(free.device, non_blocking=self._ids.is_cpu)
+        if forward.rows is None:
+            return self._lay_out(ids, forward, len(free), None if len(ids) == len(free) else forward.real(free))
+        real = None if forward.unpadded is None else forward.unpadded.to(free.device)
+        return self._lay_out(ids, forward, len(forward.rows), real)[forward.rows.to(free.device)]
+
+    def _lay_out(self, ids: Tensor, forward: Forward, tokens: int, real: Tensor | None) -> Tensor:
+        """A row for each of the forward's `tokens`, padding included."""
         rows = forward.shape[0] if forward.shape else 1
-        if len(ids) == len(free):
-            self._check_lengths([len(free) // rows] * rows)
+        if len(ids) == tokens:
+            self._check_lengths([tokens // rows] * rows)
             return ids
-        real = forward.real(free)
         if self._ids.ndim == 3 and real is not None and sum(kept := real.view(rows, -1).sum(1).tolist()) == len(ids):
             self._check_lengths(kept)
-            return ids.new_full((len(free), *ids.shape[1:]), NO_RECORD).masked_scatter_(real[:, None, None], ids)
+            return ids.new_full((tokens, *ids.shape[1:]), NO_RECORD).masked_scatter_(real[:, None, None], ids)
         without = "" if real is None else f" ({int(real.sum())} without padding)"
-        raise OptionError(f"the ids are for {len(ids)} tokens, but the forward has {len(free)}{without}")
+        raise OptionError(f"the ids are for {len(ids)} tokens, but the forward has {tokens}{without}")
 
     def _check_lengths(self, found: list[int]) -> None:
         """A row that packs several sequences does not show their lengths."""
@@ -190,12 +225,12 @@ def _lengths(given: Any) -> list[int] | None:
     return [len(row) for row in given.unbind()] if isinstance(given, Tensor) and given.is_nested else None
 
 
-def _accept(given: Any, tower: Tower) -> Tensor:
+def _accept(given: Any, columns: _Columns) -> Tensor:
     """int16 [..., MoE layers, K] of our own, with `NO_RECORD` in the rows that route freely."""
     if isinstance(given, Recording):
-        ids = _with_layers(given.ids, tower)
+        ids = _with_layers(given.ids, columns)
         # A recording's values need no check, which would wait for the device.
-        return ids if given._experts == tower.experts else _with_values(ids, tower)
+        return ids if given._experts == columns.experts else _with_values(ids, columns)
     try:
         if isinstance(given, Tensor):
             ids = given.contiguous().values() if given.is_nested and given.layout == torch.jagged else given
@@ -206,34 +241,34 @@ def _accept(given: Any, tower: Tower) -> Tensor:
         raise OptionError(f"ids must be a Recording or an array of integers, not {type(given).__name__}") from error
     if not integers:
         raise OptionError(f"ids must be integers in a dense or jagged tensor, not {ids.dtype}")
-    return _with_values(_with_layers(ids if ids.dtype in _SIGNED else ids.long(), tower), tower)
+    return _with_values(_with_layers(ids if ids.dtype in _SIGNED else ids.long(), columns), columns)
 
 
-def _with_layers(ids: Tensor, tower: Tower) -> Tensor:
-    count = len(tower.layers)
-    if ids.ndim not in (3, 4) or ids.shape[-2] not in (count, tower.depth) or ids.shape[-1] != tower.top_k:
-        layers = count if count == tower.depth else f"{count} or {tower.depth}"
+def _with_layers(ids: Tensor, columns: _Columns) -> Tensor:
+    count = len(columns.layers)
+    if ids.ndim not in (3, 4) or ids.shape[-2] not in (count, columns.depth) or ids.shape[-1] != columns.top_k:
+        layers = count if count == columns.depth else f"{count} or {columns.depth}"
         raise OptionError(
-            f"ids must be [batch, seq, layers, k] or [tokens, layers, k] with {layers} layers and k = {tower.top_k}, "
+            f"ids must be [batch, seq, layers, k] or [tokens, layers, k] with {layers} layers and k = {columns.top_k}, "
             f"not {list(ids.shape)}"
         )
     if ids.shape[-2] == count:
         return ids
-    return torch.stack([ids[..., layer.number, :] for layer in tower.layers], -2)
+    return torch.stack([ids[..., layer.number, :] for layer in columns.layers], -2)
 
 
-def _with_values(ids: Tensor, tower: Tower) -> Tensor:
+def _with_values(ids: Tensor, columns: _Columns) -> Tensor:
     low, high = ids.amin(-1), ids.amax(-1)
-    empty = (low == high) & ((low == NO_RECORD) | ((low == 0) & (tower.top_k > 1)))
-    outside = (low < 0) | (high >= tower.experts)
+    empty = (low == high) & ((low == NO_RECORD) | ((low == 0) & (columns.top_k > 1)))
+    outside = (low < 0) | (high >= torch.tensor(columns.experts, device=ids.device))
     repeats = torch.zeros_like(empty)
-    for shift in range(1, tower.top_k):
+    for shift in range(1, columns.top_k):
         repeats |= (ids[..., shift:] == ids[..., :-shift]).any(-1)
     wrong = (outside | repeats) & ~empty
     if wrong.any():
         *position, slot = where = tuple(wrong.nonzero()[0].tolist())
-        what = f"an expert outside 0 to {tower.experts - 1}" if outside[where] else "an expert twice"
+        what = f"an expert outside 0 to {columns.experts[slot] - 1}" if outside[where] else "an expert twice"
         raise OptionError(
-            f"the ids at {position}, layer {tower.layers[slot].number}, name {what}: {ids[where].tolist()}"
+            f"the ids at {position}, layer {columns.layers[slot].number}, name {what}: {ids[where].tolist()}"
         )
     return ids.to(torch.int16).masked_fill(empty[..., None], NO_RECORD)

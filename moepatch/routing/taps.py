@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from moepatch.hf.forwards.routers.description import Step
 from moepatch.hf.v4 import dense_scores
 from moepatch.patching import state
 from moepatch.patching.gates import satisfies
@@ -20,9 +21,6 @@ from moepatch.routing.layers import Layer, Routing, Style, unsupported, unwrappe
 from moepatch.routing.noise import Draw
 from moepatch.routing.tools import Forward
 
-_checked: set[tuple[type, bool, bool, float]] = set()
-"""The blocks outside the built-in families that have been seen to weigh their experts as `Layer.weigh` does."""
-
 
 class Tap:
     """`current` gives the forward that is under way, or `None` if no tool takes part in it."""
@@ -31,8 +29,6 @@ class Tap:
         self._layer, self._slot, self._current, self._draw = layer, slot, current, draw
         self._inline = InlineBlock(layer) if layer.style is Style.INLINE else None
         self._version_4 = satisfies(transformers.__version__, "<5")
-        # Until 5.6 most router modules return probabilities, or nothing like logits at all.
-        self._old_routers = satisfies(transformers.__version__, "<5.6") and layer.style is not Style.SORTED
         self._undo: list[hooks.Undo] = []
         self._children: list[nn.Module | None] = []
         self._needs = (False, False, False)
@@ -56,14 +52,20 @@ class Tap:
         if layer.style is Style.SORTED:
             add(hooks.after(layer.router, self._resort))
             if gradient:
-                add(hooks.before(block.get_submodule("input_linear"), self._before_projection))
+                add(hooks.before(block.get_submodule("input_linear"), self._scale_inputs))
                 add(hooks.after(block.get_submodule("output_linear"), self._after_experts))
             return
+        if layer.style is Style.DENSE:
+            add(hooks.after(layer.router, self._rescore))
+        elif layer.style is Style.ROUTER:
+            add(hooks.after(layer.router, self._reroute))
+        if layer.style in (Style.DENSE, Style.ROUTER):
+            if gradient:
+                add(hooks.before(block.get_submodule("experts"), self._scale_inputs))
+                add(hooks.after(block.get_submodule("experts"), self._after_experts))
+            return
         if logits:
-            inner = unwrapped(layer.router)
-            # An adapter on a router's weight is in effect only inside its wrapper.
-            inside = self._old_routers and not isinstance(inner, nn.Linear)
-            add(hooks.after(inner if inside else layer.router, self._after_router))
+            add(self._hook_logits())
         if layer.style is Style.INLINE:
             add(hooks.around(block, "forward", self._instead_of_block))
         elif layer.style is Style.METHOD:
@@ -82,18 +84,25 @@ class Tap:
         forward = self._current()
         return None if forward is None else ((forward.router_input(args[0], self._draw), *args[1:]), kwargs)
 
-    def _after_router(self, router: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    def _hook_logits(self) -> hooks.Undo:
+        router, weighing = self._layer.router, self._layer.weighing
+        if weighing.returns_logits:
+            return hooks.after(router, functools.partial(self._keep_logits, None))
+        if (child := weighing.linear_child) is not None:
+            return hooks.after(child, functools.partial(self._keep_logits, None))
+        # They are computed again. An adapter on a router's weight is in effect only inside its wrapper.
+        return hooks.after(unwrapped(router), functools.partial(self._keep_logits, weighing.description.logits))
+
+    def _keep_logits(self, again: Step | None, module: Any, args: tuple[Any, ...], kwargs: Any, output: Any) -> None:
         forward = self._current()
         if forward is None or not forward.needs_logits:
             return
         if isinstance(output, Tensor):
             logits = output
-        elif not self._old_routers:
+        elif again is None:
             logits = output[0] if output[0].is_floating_point() else output[-1]
-        elif self._layer.sigmoid:
-            logits = F.linear(args[0].float(), router.weight.float())
         else:
-            logits = F.linear(args[0], router.weight, getattr(router, "bias", None))
+            logits = again(module, args[0])
         self._logits = logits.reshape(-1, logits.shape[-1])
 
     def _route(self, forward: Forward, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,12 +116,41 @@ class Tap:
         layer = self._layer
         if routing.logits is None or routing.logits.shape != (len(routing.ids), layer.experts):
             raise unsupported(layer.block, "it does not get one logit per token and expert from its router module")
-        key = type(layer.block), layer.sigmoid, layer.renormalize, layer.scale
-        if not layer.built_in and key not in _checked:
-            expected = layer.weigh(routing.logits.detach(), routing.ids.long())
-            if not torch.allclose(routing.weights.float(), expected, rtol=0.02, atol=1e-4):  # bf16 rounds by 0.4%
-                raise unsupported(layer.block, "its routing weights are not a softmax or a sigmoid of its logits")
-            _checked.add(key)
+        weighing = layer.weighing
+        if not weighing.known and (reason := weighing.why_wrong(routing.logits, routing.ids, routing.weights)):
+            raise unsupported(layer.block, reason)
+
+    def _reroute(self, router: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        forward = self._current()
+        if forward is None:
+            return None
+        if len(output) != 3 or not _is_ids(output[2]):
+            raise unsupported(self._layer.block, "its router does not return logits, weights and ids")
+        self._logits = output[0]
+        ids, weights = self._route(forward, output[2], output[1])
+        return output[0], weights, ids
+
+    def _rescore(self, router: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        forward = self._current()
+        if forward is None:
+            return None
+        if len(output) != 2 or output[0].shape != output[1].shape:
+            raise unsupported(self._layer.block, "its router does not return a score and a logit for each expert")
+        scores, logits = output
+        # The experts that have a score were chosen. The logits find those whose score was rounded to 0.
+        free = logits.detach().masked_fill(scores != 0, torch.inf).topk(self._layer.top_k).indices
+        chosen, self._logits = scores.gather(1, free), logits
+        ids, weights = self._route(forward, free, chosen)
+        if ids is free and weights is chosen:
+            return None
+        return torch.zeros_like(scores).scatter(1, ids, weights), logits
+
+    def _scale_inputs(self, experts: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Takes back, for all that leads up to the experts, the scale that `_after_experts` gives their gradient."""
+        forward = self._current()
+        if forward is None:
+            return None
+        return tree_map_only(Tensor, lambda value: _scale_gradient(value, 1 / forward.gradient_scale), (args, kwargs))
 
     def _before_experts(self, experts: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         forward = self._current()
@@ -170,10 +208,6 @@ class Tap:
         order = ids.flatten().argsort(stable=True)
         sizes = ids.flatten().bincount(minlength=layer.experts).tolist()
         return order, order // layer.top_k, weights.flatten()[order], sizes, logits
-
-    def _before_projection(self, linear: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        forward = self._current()
-        return None if forward is None else ((_scale_gradient(args[0], 1 / forward.gradient_scale), *args[1:]), kwargs)
 
 
 def _is_ids(value: object) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moepatch.errors import MoepatchError, MoepatchWarning
 from moepatch.routing import checkpoints
-from moepatch.routing.layers import Layer, Routing
+from moepatch.routing.layers import Layer, Routing, unsupported
 from moepatch.routing.noise import Draw
 
 REPLAY, CONTROL, OBSERVE = range(3)
@@ -22,6 +22,8 @@ class Tool:
     stage = OBSERVE
     needs_router_input = False
     needs_logits = False
+    needs_one_visit = False
+    """It keeps one value for each layer, which a model that loops over its layers would mix up."""
     gradient_scale = 1.0
 
     def begin(self, forward: Forward) -> None:
@@ -45,6 +47,7 @@ class Forward:
         shape: tuple[int, ...] | None = None,
         real: Tensor | None = None,
         cache: Any = None,
+        rows: Tensor | None = None,
     ) -> None:
         self.tools = tools
         self._differentiated = checkpoints.gradient_wanted()
@@ -55,15 +58,20 @@ class Forward:
         """(batch, sequence), where the call shows them."""
         self.cache = cache
         """The call's key-value cache, if any."""
+        self.rows = rows
+        """bool [batch * sequence]: the tokens that this tower routes, if not all."""
+        self.unpadded = real
+        """bool [batch * sequence], where the call shows padding."""
         self.notes: dict[Tool, Any] = {}
         """What each tool keeps for the layers and their recomputations."""
-        self.routed = False
+        self.visited: set[int] = set()
+        """The slots of the layers that have routed."""
         self.dropped: Tensor | None = None
         """bool [T, K]: the slots that the present layer has dropped."""
         self.needs_logits = any(tool.needs_logits for tool in tools)
         self.only_watched = tools[0].stage == OBSERVE and not self.needs_logits
         self.gradient_scale = next((tool.gradient_scale for tool in tools if tool.stage == CONTROL), 1.0)
-        self._real = real
+        self._real = real if real is None or rows is None else real[rows.to(real.device)]
         self._counted: Tensor | None = None
         for tool in tools:
             tool.begin(self)
@@ -95,8 +103,14 @@ class Forward:
         return x
 
     def route(self, layer: Layer, slot: int, routing: Routing) -> Routing:
-        self.routed, self.dropped = True, None
-        recomputing = checkpoints.in_backward()
+        self.dropped, recomputing = None, checkpoints.in_backward()
+        if slot in self.visited and not recomputing and any(tool.needs_one_visit for tool in self.tools):
+            if self.shape is None or len(routing.ids) == self.shape[0] * self.shape[1]:  # else it runs in chunks
+                raise unsupported(
+                    layer.block,
+                    "it runs more than once in a forward, which record, replay and balance_scope='ranks' do not allow",
+                )
+        self.visited.add(slot)
         if self._differentiated and self.tools[0].stage != OBSERVE and not checkpoints.gradient_wanted():
             raise MoepatchError(
                 "a layer runs without gradients inside a forward that has them, as under a checkpointer other than "

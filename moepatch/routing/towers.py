@@ -38,7 +38,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _lock = threading.RLock()
-_known: weakref.WeakValueDictionary[int, Tower] = weakref.WeakValueDictionary()
+_known: weakref.WeakValueDictionary[tuple[int, int], Tower] = weakref.WeakValueDictionary()
 _hooked: weakref.WeakSet[Tower] = weakref.WeakSet()
 
 
@@ -46,6 +46,7 @@ class Tower:
     def __init__(self, stack: layers.Stack) -> None:
         self.module, self.depth, self.layers = stack.path[-1], stack.depth, stack.layers
         self.experts, self.top_k = stack.layers[0].experts, stack.layers[0].top_k
+        self.modality = stack.layers[0].modality
         self._taps = [Tap(layer, slot, self._current, self._draw) for slot, layer in enumerate(stack.layers)]
         self._arguments = list(inspect.signature(type(self.module).forward).parameters)[1:]
         self._present = _State()
@@ -56,9 +57,10 @@ class Tower:
     @staticmethod
     def of(stack: layers.Stack) -> Tower:
         """Tools that were attached through different wrappers of a model meet in one tower."""
-        tower = _known.get(id(stack.path[-1]))
+        key = id(stack.path[-1]), id(stack.layers[0].block)
+        tower = _known.get(key)
         if tower is None or [layer.block for layer in tower.layers] != [layer.block for layer in stack.layers]:
-            tower = _known[id(stack.path[-1])] = Tower(stack)
+            tower = _known[key] = Tower(stack)
         return tower
 
     @property
@@ -155,7 +157,9 @@ class Tower:
         if real is None and shape is not None and isinstance(mask, Tensor) and mask.ndim == 2:
             real = (mask[:, -shape[1] :] != 0).flatten()  # with a cache, the mask covers the past too
         cache = given.get("cache") if given.get("past_key_values") is None else given["past_key_values"]
-        state.forward = Forward(state.tools, module.training, shape, real, cache)
+        types = None if self.modality is None else given.get("moe_mm_token_type_ids")
+        rows = None if types is None else (types.flatten() != 0) == bool(self.modality)
+        state.forward = Forward(state.tools, module.training, shape, real, cache, rows)
         state.forward.cache = None  # recomputations must not keep it alive
 
     def _end(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
@@ -163,7 +167,8 @@ class Tower:
         if state is None:
             return
         forward, state.forward = state.forward, None
-        if output is not None and forward is not None and not forward.routed:
+        for_images = self.modality == 1  # these do not run on a batch of text
+        if output is not None and forward is not None and not forward.visited and not for_images:
             raise MoepatchError(
                 f"no layer of {type(module).__name__} reached its experts module, so moepatch.routing saw nothing: "
                 "another library has replaced the MoE blocks, or they were compiled before the tool was attached"
@@ -171,7 +176,7 @@ class Tower:
 
 
 def _shape(given: dict[str, Any], args: tuple[Any, ...]) -> tuple[int, ...] | None:
-    for value in (given.get("input_ids"), given.get("inputs_embeds"), given.get("hidden_states"), *args[:1]):
+    for value in (*map(given.get, ("input_ids", "decoder_input_ids", "inputs_embeds", "hidden_states")), *args[:1]):
         if isinstance(value, Tensor) and value.ndim == 2 + value.is_floating_point():
             return tuple(value.shape[:2])
     return None
@@ -216,14 +221,17 @@ class _Loan:
 _binding = checkpoints.Binding(_capture)
 
 
-def only_tower(model: nn.Module, action: str) -> Tower:
+def only_tower(model: nn.Module, action: str) -> list[Tower]:
+    """The parts of the model's one tower: several if its layers differ."""
     stacks = layers.find(model)
     if not stacks:
         raise OptionError(f"{type(model).__name__} has no MoE layers, so there is nothing to {action}")
-    if len(stacks) > 1:
+    if len({stack.path[-1] for stack in stacks}) > 1:
         names = ", ".join(stack.name for stack in stacks)
         raise OptionError(f"the model has several MoE towers ({names}); pass the submodule of the one to {action}")
-    return Tower.of(stacks[0])
+    if len({stack.layers[0].top_k for stack in stacks}) > 1:
+        raise OptionError(f"the layers of {type(model).__name__} differ in their top-k, so their ids form no array")
+    return [Tower.of(stack) for stack in stacks]
 
 
 def recompile(model: nn.Module) -> None:

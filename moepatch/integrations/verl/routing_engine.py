@@ -25,7 +25,7 @@ _SOURCES = {
 class EngineRouting:
     def __init__(self, engine: Any, mode: str, count: bool) -> None:
         self.module, self._mode = engine.module, mode
-        self._towers = [only_tower(self.module, "replay")] if mode else [*map(Tower.of, layers.find(self.module))]
+        self._towers = only_tower(self.module, "replay") if mode else [*map(Tower.of, layers.find(self.module))]
         self._monitor = LoadMonitor(self.module) if count and not engine.engine_config.forward_only else None
         self._adapter = next((module for module in self.module.modules() if "_disable_adapters" in vars(module)), None)
         self._tallies: list[Tensor] = []
@@ -43,9 +43,9 @@ class EngineRouting:
             for tower in self._towers:
                 stack.enter_context(tower.padding(layout.real()))
             if mode == "R2" and forward_only:
-                recording = stack.enter_context(Recording(self._towers[0]))
+                recording = stack.enter_context(Recording(self._towers))
             elif mode:
-                replaying = stack.enter_context(Replay(self._towers[0], layout.for_model(self._given(batch, layout))))
+                replaying = stack.enter_context(Replay(self._towers, layout.for_model(self._given(batch, layout))))
             loss, output = run()
         if recording is not None:
             output["model_output"][_KEY] = layout.for_verl(recording.ids)

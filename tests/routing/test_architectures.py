@@ -1,0 +1,216 @@
+"""The tools on every MoE architecture in the installed transformers, against its own code with forced choices."""
+
+import functools
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+import moepatch
+from moepatch.routing import LoadMonitor, RoutingConfig, configure, layers, record, replay
+from tests.machine import DEVICE
+from tests.models import architectures
+from tests.models.zoo import only
+from tests.routing.harness import assert_identical, assert_same, gradients
+
+REFUSED = {
+    "inkling": "may depend on global_scale",  # its weights are normalised together with the shared experts'
+    "phimoe": "not a softmax or a sigmoid",
+    "zaya": "one logit per token and expert",  # it has one more, for skipping the experts
+}
+LOOPED = "inkling2_loop"
+
+
+def having(*names):
+    return [pytest.param(n, marks=pytest.mark.elsewhere(n not in architectures.names(), reason="newer")) for n in names]
+
+
+def step(model, batch):
+    torch.manual_seed(0)  # some routers draw noise
+    loss = model(**batch).loss
+    return {"loss": loss.detach(), **gradients(model, loss)}
+
+
+class Choices(TorchFunctionMode):
+    """Notes the ids that each layer uses. With `force`, by layer, it makes the router's own code choose those."""
+
+    def __init__(self, stacks, force=None):
+        super().__init__()
+        self.ids, self._force, self._layer, self._handles = {}, force or {}, None, []
+        for layer in (layer for stack in stacks for layer in stack.layers):
+            self._handles.append(layer.router.register_forward_pre_hook(functools.partial(self._begin, layer)))
+            if layer.style is layers.Style.MODULE:
+                self._handles.append(layer.block.experts.register_forward_pre_hook(self._at_experts))
+
+    def _begin(self, layer, router, args):
+        self._layer = layer
+        self.ids.setdefault(layer, []).append(None)
+
+    def _at_experts(self, experts, args):
+        self.ids[self._layer][-1] = args[1]
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result, layer = func(*args, **(kwargs or {})), self._layer
+        if layer is None or self.ids[layer][-1] is not None:
+            return result
+        if func is torch.Tensor.__getitem__ and args[0] is getattr(layer.router, "tid2eid", None):
+            return self._force.get(layer, result)
+        if func in (torch.topk, torch.Tensor.topk) and args[0].shape[1:] == (layer.experts,):
+            ids = self.ids[layer][-1] = self._force.get(layer, result.indices)
+            return torch.return_types.topk((args[0].gather(1, ids), ids))
+        return result
+
+    def __exit__(self, *error):
+        for handle in self._handles:
+            handle.remove()
+        return super().__exit__(*error)
+
+
+def rows_of(layer, batch):
+    """Which of the batch's tokens the layer routes."""
+    if layer.modality is None:
+        return torch.ones_like(batch["input_ids"], dtype=torch.bool).flatten()
+    return batch["moe_mm_token_type_ids"].flatten() == layer.modality
+
+
+def assert_counts(report, stacks, choices, batch):
+    for stack in stacks:
+        for layer, counts in zip(stack.layers, report[stack.name].counts, strict=True):
+            real = batch["attention_mask"].flatten().bool()[rows_of(layer, batch)]
+            if "decoder_input_ids" in batch and stack is stacks[-1]:  # the mask is the encoder's
+                real = torch.ones_like(real)
+            used = torch.cat([ids[real] for ids in choices.ids[layer]])
+            assert torch.equal(counts, used.flatten().bincount(minlength=layer.experts).cpu())
+
+
+def assert_replay_weighs_as_the_router(model, batch, tower):
+    parts = layers.find(tower)
+    every = [layer for part in parts for layer in part.layers]
+    fewest = min(layer.experts for layer in every)
+    ids = torch.rand(batch["input_ids"].numel(), parts[0].depth, fewest, device=DEVICE).argsort(2)[
+        ..., : every[0].top_k
+    ]
+    with Choices(parts, {layer: ids[rows_of(layer, batch), layer.number] for layer in every}):
+        expected = step(model, batch)
+    with replay(tower, ids) as replaying:
+        assert_same(step(model, batch), expected)
+    assert replaying.mismatch > 0.5
+
+
+@pytest.mark.parametrize("name", architectures.names())
+def test_the_tools_follow_the_architecture(name):
+    model = architectures.build(name)
+    batch, stacks = architectures.batch(name, model), layers.find(model)
+    tower = stacks[-1].path[-1]
+    with Choices(stacks) as choices:
+        expected = step(model, batch)
+    with LoadMonitor(model) as monitor, configure(model, RoutingConfig(capacity_factor=0.5)):
+        torch.manual_seed(0)
+        assert model(**batch).loss != expected["loss"]
+    assert all(load.dropped.all() for load in monitor.read().values())
+    if name == LOOPED:
+        with LoadMonitor(model) as monitor:
+            model(**batch)
+        assert_counts(monitor.read(), stacks, choices, batch)
+        with record(model), pytest.raises(moepatch.OptionError, match="more than once in a forward"):
+            model(**batch)
+        return
+    with LoadMonitor(model) as monitor, record(tower) as recording:
+        torch.manual_seed(0)
+        model(**batch)
+    assert_counts(monitor.read(), stacks, choices, batch)
+    if name in REFUSED:
+        for tool in (lambda: replay(model, recording), lambda: configure(model, RoutingConfig(z_loss=0.1))):
+            with pytest.raises(moepatch.OptionError, match=REFUSED[name]), tool():
+                model(**batch)
+        return
+    assert all(layer.weighing.known for stack in stacks for layer in stack.layers)
+    with replay(tower, recording) as replaying:
+        assert_identical(step(model, batch), expected)
+    assert replaying.mismatch == 0
+    assert_replay_weighs_as_the_router(model, batch, tower)
+
+
+@pytest.mark.parametrize("name", having("gemma4", "longcat_flash", "llama4", "dbrx", "deepseek_v4", "ernie4_5_vl_moe"))
+@pytest.mark.parametrize("patched", [False, True], ids=["stock", "patched"])
+def test_the_controls_on_blocks_of_their_own_kind(name, patched):
+    model = architectures.build(name)
+    batch, stacks = architectures.batch(name, model), layers.find(model)
+    every = [layer for stack in stacks for layer in stack.layers]
+    logits, tape = {}, Choices(stacks)
+
+    def keep(layer, module, args, output):
+        logits[layer] = output if isinstance(output, torch.Tensor) else output[name == "llama4"]
+
+    sources = {layer: getattr(layer.router, "proj", layer.router) for layer in every}
+    if name == "longcat_flash":  # older releases do not return them
+        keep = lambda layer, router, args, _: logits.update({layer: router.classifier(args[0].flatten(0, -2))})  # noqa: E731
+    handles = [source.register_forward_hook(functools.partial(keep, layer)) for layer, source in sources.items()]
+    with tape:
+        torch.manual_seed(0)
+        loss = total = model(**batch).loss
+    for handle, layer in zip(handles, every, strict=True):
+        handle.remove()
+        real = batch["attention_mask"].flatten().bool()[rows_of(layer, batch)]
+        own, ids = logits[layer][real], tape.ids[layer][0][real]
+        scores = {"llama4": torch.sigmoid, "deepseek_v4": getattr(layer.router, "score_fn", None)}.get(name, torch.exp)(
+            own
+        )
+        shares = ids.flatten().bincount(minlength=layer.experts) / ids.numel()
+        total = total + 0.3 * layer.experts * shares @ (scores / scores.sum(1, keepdim=True)).mean(0)
+        total = total + 0.05 * own.logsumexp(1).square().mean()
+    expected = {key: grad * (0.25 if ".experts." in key else 1) for key, grad in gradients(model, total).items()}
+    if patched:
+        moepatch.apply(backend="reference")
+    with configure(model, RoutingConfig(balance_loss=0.3, z_loss=0.05, expert_grad_scale=0.25)):
+        assert_same(step(model, batch), {"loss": loss.detach(), **expected})
+    if patched:
+        ids = torch.rand(14, stacks[0].depth, 8, device=DEVICE).argsort(2)[..., : every[0].top_k]
+        with replay(model, ids):
+            fused = step(model, batch)
+            moepatch.revert()
+            assert_same(fused, step(model, batch))
+
+
+@pytest.mark.parametrize("name", having("gemma4"))
+def test_the_norm_comes_before_gemmas_scale_for_each_expert(name):
+    model = architectures.build(name)
+    batch = architectures.batch(name, model)
+    expected = step(model, batch)
+    with configure(model, RoutingConfig(weight_norm=1)):  # which is the router's own norm
+        assert_same(step(model, batch), expected)
+
+
+@pytest.mark.parametrize("name", having("ernie4_5_vl_moe"))
+def test_a_batch_of_text_leaves_the_experts_for_images_idle(name):
+    model = architectures.build(name)
+    batch = architectures.batch(name, model)
+    del batch["moe_mm_token_type_ids"]
+    with LoadMonitor(model) as monitor, record(model) as recording:
+        model(**batch)
+    tokens = {key.rpartition(".")[2]: load.tokens.tolist() for key, load in monitor.read().items()}
+    assert tokens == {"text_moe": [12], "vision_moe": [0]}
+    assert recording.ids.shape == (2, 7, 1, 2) and recording.ids.min() >= 0
+    with pytest.raises(moepatch.OptionError, match="only on the ranks that have an image"):
+        configure(model, RoutingConfig(balance_loss=0.1, balance_scope="ranks"))
+
+
+@only(">=5.17", "the tiny architectures")
+def test_layers_that_differ_are_counted_apart_and_replayed_together():
+    name = "hunyuan_v1_moe"
+    model = architectures.build(name)
+    blocks = [layer.mlp for layer in architectures.build(name, num_experts=5).model.layers]
+    model.model.layers[1].mlp = blocks[1]
+    batch = architectures.batch(name, model)
+    with LoadMonitor(model) as monitor, record(model) as recording:
+        model(**batch)
+    shapes = {key: (load.layers, load.counts.shape[1]) for key, load in monitor.read().items()}
+    assert shapes == {"model.top_2_of_8": ((0,), 8), "model.top_2_of_5": ((1,), 5)}
+    assert_replay_weighs_as_the_router(model, batch, model)
+    ids = recording.ids.clone()
+    ids[0, 0, 1] = torch.tensor([0, 5])
+    with pytest.raises(moepatch.OptionError, match="layer 1, name an expert outside 0 to 4"):
+        replay(model, ids)
+    blocks[1].gate.top_k = 3
+    with pytest.raises(moepatch.OptionError, match="differ in their top-k"):
+        record(model)
