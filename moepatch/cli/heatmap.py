@@ -153,5 +153,5 @@ def _table(load: Load) -> str:
     statistics = (load.peak_to_mean, load.entropy, load.dead_experts, load.counts.argmax(1))
     for layer, peak, entropy, dead, busiest in zip(load.layers, *(s.tolist() for s in statistics), strict=True):
         rows.append([str(layer), f"{peak:.2f}", f"{entropy:.3f}", str(dead), str(busiest)])
-    heading = f"{int(load.tokens.max()):,} tokens, top-{load.top_k} of {load.counts.shape[1]} experts"
+    heading = f"{int(load.tokens.min()):,} tokens, top-{load.top_k} of {load.counts.shape[1]} experts"
     return "\n".join([heading, "", *columns(rows)])

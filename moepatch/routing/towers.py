@@ -10,10 +10,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from moepatch.errors import MoepatchError, OptionError
 from moepatch.routing import checkpoints, hooks, layers, noise
@@ -28,6 +29,8 @@ class _State:
     tools: tuple[Tool, ...] = ()
     forward: Forward | None = None
     real: Tensor | None = None
+    outer_mask: Any = None
+    """The attention mask of the call under way of the model around the tower."""
     link: noise.Link = field(default_factory=noise.Link)
 
 
@@ -50,6 +53,8 @@ class Tower:
         self._taps = [Tap(layer, slot, self._current, self._draw) for slot, layer in enumerate(stack.layers)]
         self._arguments = list(inspect.signature(type(self.module).forward).parameters)[1:]
         self._present = _State()
+        self._outer: nn.Module | None = None
+        """A multimodal model may turn its 2-D mask into 4-D ones before it calls the tower."""
         self._holds: dict[object, tuple[Tool, ...]] = {}
         self._needs = (False, False, False)
         self._undo: list[hooks.Undo] = []
@@ -61,6 +66,12 @@ class Tower:
         tower = _known.get(key)
         if tower is None or [layer.block for layer in tower.layers] != [layer.block for layer in stack.layers]:
             tower = _known[key] = Tower(stack)
+        models = [module for module in stack.path[:-1] if isinstance(module, PreTrainedModel)]
+        if models and tower._outer is None:
+            with _lock:
+                tower._outer = models[-1]
+                if tower._undo:
+                    tower._hook_outer()
         return tower
 
     @property
@@ -114,6 +125,7 @@ class Tower:
             return
         if not self._undo:
             self._undo = [hooks.before(self.module, self._begin), hooks.after(self.module, self._end, always=True)]
+            self._hook_outer()
             _hooked.add(self)
             _binding.install()
         self._needs = (
@@ -123,6 +135,18 @@ class Tower:
         )
         for tap in self._taps:
             tap.fit(self._needs)
+
+    def _hook_outer(self) -> None:
+        if self._outer is None:
+            return
+        names = list(inspect.signature(type(self._outer).forward).parameters)[1:]
+
+        def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *output: Any) -> None:
+            if (state := self._state()) is not None:
+                given = {} if output else {**dict(zip(names, args, strict=False)), **kwargs}
+                state.outer_mask = given.get("attention_mask")
+
+        self._undo += [hooks.before(self._outer, note), hooks.after(self._outer, note, always=True)]
 
     def _state(self) -> _State | None:
         if _thread.restored is not None:
@@ -153,8 +177,10 @@ class Tower:
             tap.fit(self._needs)
         given = {**dict(zip(self._arguments, args, strict=False)), **kwargs}
         shape = _shape(given, args)
-        mask, real = given.get("attention_mask"), state.real
-        if real is None and shape is not None and isinstance(mask, Tensor) and mask.ndim == 2:
+        mask, real = given.get("attention_mask", given.get("decoder_attention_mask")), state.real
+        if given.get("attention_mask") is not None and not _is_2d(mask):
+            mask = state.outer_mask
+        if real is None and shape is not None and _is_2d(mask):
             real = (mask[:, -shape[1] :] != 0).flatten()  # with a cache, the mask covers the past too
         cache = given.get("cache") if given.get("past_key_values") is None else given["past_key_values"]
         types = None if self.modality is None else given.get("moe_mm_token_type_ids")
@@ -173,6 +199,10 @@ class Tower:
                 f"no layer of {type(module).__name__} reached its experts module, so moepatch.routing saw nothing: "
                 "another library has replaced the MoE blocks, or they were compiled before the tool was attached"
             )
+
+
+def _is_2d(mask: object) -> TypeGuard[Tensor]:
+    return isinstance(mask, Tensor) and mask.ndim == 2
 
 
 def _shape(given: dict[str, Any], args: tuple[Any, ...]) -> tuple[int, ...] | None:
