@@ -10,10 +10,10 @@ from typing import NamedTuple
 from moepatch.hf.head.flow import follow
 from moepatch.hf.known import KNOWN
 from moepatch.hf.v4.blocks import Block
-from moepatch.patching.fingerprint import definitions_in, fingerprint
+from moepatch.patching.fingerprint import definitions, fingerprint, parse
 
 _EXPERTS = re.compile(r"(?<!Shared)(Experts|NaiveMoe)$")
-_LIST_OF_EXPERTS = re.compile(r"self\.experts = (\w+\.)*Module(List|Dict)\(")
+_LIST_OF_EXPERTS = re.compile(r"self\.experts\s*=\s*(\w+\.)*Module(List|Dict)\(")
 
 
 class Targets(NamedTuple):
@@ -31,11 +31,12 @@ class Targets(NamedTuple):
 
 @functools.lru_cache(maxsize=128)
 def targets_in(source: str) -> Targets:
-    tree = ast.parse(source)
-    defined = definitions_in(tree)
+    tree, defined = parse(source), definitions(source)
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef) and f"{node.name}.forward" in defined]
-    groups = {}
-    for name in defined:
+    groups, lines = {}, source.split("\n")
+    for name, function in defined.items():
+        if function.args.kwarg or function.name.startswith("_"):
+            continue  # none that is known looks like this, and these are most of a module's code
         if known := KNOWN.get(fingerprint(defined, name).digest):
             groups[name] = known.group
             if isinstance(known.forward, Block):  # it routes for itself, after its Linear `gate`
@@ -44,14 +45,14 @@ def targets_in(source: str) -> Targets:
         forward = f"{node.name}.forward"
         if _has_decorator(node):
             groups[forward] = "experts"
-        elif any(isinstance(n, ast.Attribute) and n.attr == "lm_head" for n in ast.walk(defined[forward])):
+        elif "self.lm_head" in _text(defined[forward], lines):
             flow = follow(defined, forward)
             if flow.callees and not flow.unknown:
                 groups[forward] = "loss"
     if "import Qwen2RMSNorm\n" in source:  # Qwen2.5-VL borrows it from transformers 4.56 to 5.1
         groups["Qwen2RMSNorm.forward"] = "rms_norm"
     fused = {name.partition(".")[0] for name, group in groups.items() if group == "experts"}
-    unfused = [f"{name}.forward" for name in _other_experts(classes, fused)]
+    unfused = [f"{name}.forward" for name in _other_experts(classes, fused, lines)]
     return Targets({**groups, **dict.fromkeys(unfused, "experts")}, frozenset(unfused))
 
 
@@ -61,13 +62,12 @@ def _has_decorator(node: ast.ClassDef) -> bool:
     return any("use_experts_implementation" in text and "experts_interface" not in text for text in decorators)
 
 
-def _other_experts(classes: list[ast.ClassDef], fused: set[str]) -> list[str]:
+def _other_experts(classes: list[ast.ClassDef], fused: set[str], lines: list[str]) -> list[str]:
     """The classes that are experts, or hold a list of them. Failing both, the MoE blocks."""
     others = [node for node in classes if fused.isdisjoint([node.name, *map(ast.unparse, node.bases)])]
-    found = [node.name for node in others if _EXPERTS.search(node.name) or _holds_list_of_experts(node)]
+    found = [node.name for node in others if _EXPERTS.search(node.name) or _LIST_OF_EXPERTS.search(_text(node, lines))]
     return found if found or fused else [node.name for node in others if node.name.endswith(("MoE", "Moe"))]
 
 
-def _holds_list_of_experts(node: ast.ClassDef) -> bool:
-    constructors = [method for method in node.body if getattr(method, "name", None) == "__init__"]
-    return any(_LIST_OF_EXPERTS.search(ast.unparse(method)) for method in constructors)
+def _text(node: ast.stmt, lines: list[str]) -> str:
+    return "\n".join(lines[node.lineno - 1 : node.end_lineno])

@@ -34,7 +34,7 @@ _ROUTING_TOOLS = ("moepatch.routing.", "contextlib")
 """In a copy of a model, a tool's hook is a method of `contextlib`'s that does nothing."""
 _SAME_ARITHMETIC = ("deepspeed.runtime.zero.", "torch_npu.")
 """ZeRO-3 replaces `F.linear` so that it can free the weight, and torch_npu wraps functions to rename their device."""
-_STOCK = ("builtins.", "torch.", "transformers.utils.", "peft.")
+_STOCK = ("builtins.", "torch.", "transformers.utils.", "peft.", "moepatch.ops.")
 _DECORATORS = ("functools", "contextlib", "torch._tensor", "transformers.utils.", "transformers.integrations.")
 _ALIASES = {"torch": torch, "nn": nn, "F": F}
 _TENSORS_OWN = vars(Tensor).keys()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import inspect
 import sys
@@ -160,13 +159,8 @@ def _as_written(home: ModuleType, attribute: str) -> FunctionType | Refusal:
     return function
 
 
-@functools.lru_cache(maxsize=512)
+@functools.lru_cache(maxsize=2048)
 def _fingerprint(source: str, attribute: str) -> Fingerprint | None:
-    """Kept, so that applying again after a revert parses nothing. The syntax trees are too large to keep."""
-    defined = _definitions(source)
+    """Kept, so that applying again after a revert parses nothing."""
+    defined = definitions(source)
     return fingerprint(defined, attribute) if attribute in defined else None
-
-
-@functools.lru_cache(maxsize=2)
-def _definitions(source: str) -> dict[str, ast.FunctionDef]:
-    return definitions(source)

@@ -14,6 +14,7 @@ from moepatch.errors import OptionError
 from moepatch.hf import handover, interception, recompute
 from moepatch.hf.experts import llama4
 from moepatch.hf.lora.stacked import adapters_in
+from moepatch.ops.activation import activate
 from moepatch.ops.dispatch import _BACKEND_OF_DEVICE, product_dtype
 from moepatch.ops.experts import reference
 from moepatch.parallel import eager, fused, mc2
@@ -32,7 +33,7 @@ _BUILT_IN: dict[str, Callable[[Tensor, Tensor, Tensor, Share], Tensor]] = {
     "eager": eager.dispatch,
     "mc2": mc2.dispatch,
 }
-_REFERENCE = interception.BypassedCode("the experts' definition", reference)
+_REFERENCE = interception.BypassedCode("the experts' definition", reference, activate)
 
 
 class ParallelForward:
@@ -73,7 +74,9 @@ class ParallelForward:
         group = self._mesh.get_group()
         site = self._site(x)
         intercepted = site.backend != "reference" and recompute.declines(site, interception.why_intercepted(_REFERENCE))
-        share = Share(group, self._layout, local_experts(self._found, self._layout, group), site, intercepted)
+        description = self._found.describe()
+        experts = local_experts(self._module, description, self._layout, group)
+        share, x = Share(group, self._layout, experts, site, intercepted), x.float() if description.in_fp32 else x
         if isinstance(self._dispatcher, str):  # under autocast, rows travel in the narrower dtype
             out = _BUILT_IN[self._dispatcher](x.to(product_dtype(x)), ids, scores, share)
         else:

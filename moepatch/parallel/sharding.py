@@ -114,10 +114,10 @@ def _width_axis(name: str, description: Description) -> int:
     return 2 if (name == description.names[0]) == description.transposed else 1
 
 
-def local_experts(found: Found, layout: Layout, group: ProcessGroup) -> ops.Experts:
+def local_experts(module: nn.Module, description: Description, layout: Layout, group: ProcessGroup) -> ops.Experts:
     """Read on every call: FSDP2 swaps the parameters. The result takes ids that count from this rank's first expert."""
-    description, tensors = found.describe(), []
-    for name, parameter in zip(description.names, description.tensors(found.module), strict=True):
+    tensors = []
+    for name, parameter in zip(description.names, description.tensors(module), strict=True):
         if not isinstance(parameter, DTensor) or parameter.device_mesh.size() != layout.ranks:
             raise OptionError(
                 f"{name} of expert-parallel experts is no longer a DTensor on their mesh. Load weights in place or "

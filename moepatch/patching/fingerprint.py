@@ -7,6 +7,7 @@ It ignores comments, layout, docstrings, annotations and decorators, and is the 
 from __future__ import annotations
 
 import ast
+import functools
 import hashlib
 from typing import NamedTuple
 
@@ -21,14 +22,16 @@ class Fingerprint(NamedTuple):
     """Dotted names of the function and its helpers."""
 
 
+@functools.lru_cache(maxsize=2)
+def parse(source: str) -> ast.Module:
+    """Each target of a module is read in turn. Syntax trees are too large to keep for longer."""
+    return ast.parse(source)
+
+
 def definitions(source: str) -> dict[str, ast.FunctionDef]:
     """A module's functions and methods, by dotted name."""
-    return definitions_in(ast.parse(source))
-
-
-def definitions_in(tree: ast.Module) -> dict[str, ast.FunctionDef]:
     found = {}
-    for node in tree.body:
+    for node in parse(source).body:
         if isinstance(node, ast.FunctionDef):
             found[node.name] = node
         elif isinstance(node, ast.ClassDef):

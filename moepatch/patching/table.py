@@ -60,7 +60,8 @@ def _join(names: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(names))
 
 
-def _some(names: list[str], most: int = 6) -> str:
+def _some(names: list[str], most: int = 8) -> str:
+    """The JSON has them all."""
     names = list(dict.fromkeys(names))
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
@@ -93,11 +94,11 @@ def _states(patches: list[dict[str, Any]]) -> list[str]:
             alike: dict[str, list[str]] = {}
             for family, listed in families.items():
                 alike.setdefault(_join(sorted(listed)), []).append(family)
-            rows += [(state, names, _join(same)) for names, same in alike.items()]
+            rows += [(state, names, _some(same)) for names, same in alike.items()]
     if absent:
         rows.append(("skipped", "", f"{_some(absent)} (need a newer transformers)"))
     if others:
-        rows.append(("skipped", "", f"{others} variants of these patches that are for other transformers releases"))
+        rows.append(("skipped", "", f"variants of these patches that are for other transformers releases: {others}"))
     return columns([("state", "groups", "families"), *rows]) if rows else []
 
 

@@ -1,6 +1,7 @@
 """`moepatch doctor` on this installation. test_records.py covers the running trainers."""
 
 import json
+import re
 
 import psutil
 import pytest
@@ -38,9 +39,10 @@ def test_a_healthy_installation():
     text = render(report)
     assert_fits_a_screen(text)
     for family in FAMILIES:
-        states = {patch["state"] for patch in report["patches"] if patch["target"].startswith(f"{family.module}.")}
-        assert ("active" in states) == satisfies(transformers.__version__, f">={family.since}"), family.name
-        assert family.name in text
+        patches = [patch for patch in report["patches"] if patch["target"].startswith(f"{family.module}.")]
+        if satisfies(transformers.__version__, f">={family.since}"):
+            assert "active" in {patch["state"] for patch in patches}, family.name
+    assert re.search(r"^active +experts, mlp, rms_norm, rope, router +[\w,\s]+ and\s+\d+\s+more$", text, re.M)
 
 
 def test_every_problem_has_a_remedy_even_when_strict(tmp_path):

@@ -48,12 +48,14 @@ class Loop(NamedTuple):
 
     flags: Flags = Flags()
     calls_apply_gate: bool = False
+    in_fp32: bool = False
 
 
 LOOPS = {
     Loop(): "22bd16e65a 60b5cc2ef6",
     Loop(calls_apply_gate=True): "3e20be6c41 1eae916ae5 241362cf11 d27008cdc2",
     Loop(Flags(has_bias=True, is_transposed=True), calls_apply_gate=True): "17da83bf56",
+    Loop(Flags(has_bias=True, is_transposed=True), calls_apply_gate=True, in_fp32=True): "ae1fa60725",
     Loop(Flags(is_transposed=True)): "79d7a7c697",
     Loop(Flags(has_gate=False)): "56330e10b5 2d3055ec59 a30e607ac6",
     Loop(Flags(has_post_expert_norm=True)): "639785e0fc ee8ae1c329",
@@ -88,7 +90,8 @@ def describe(loop: Loop | None, module: Any) -> Description | Fallback:
         reason = gates.why_children_must_run(module)
     if reason is not None:
         return Fallback(reason, False)
-    if flags.has_gate and (name != "eager" or (loop is not None and loop.calls_apply_gate)):
+    eager = loop if name == "eager" else None
+    if flags.has_gate and (eager is None or eager.calls_apply_gate):
         gate = gates.of_apply_gate(module)
     else:
         gate = gates.of_act_fn(module, module.act_fn, gated=flags.has_gate)
@@ -96,8 +99,9 @@ def describe(loop: Loop | None, module: Any) -> Description | Fallback:
         return Fallback(gate, False)
     post_norm = functools.partial(_post_norm, module) if flags.has_post_expert_norm else None
     return Description(
-        gate.activation, flags.has_gate, flags.is_transposed, gate.interleaved, flags.has_bias, post_norm
-    )
+        gate.activation, flags.has_gate, flags.is_transposed, gate.interleaved, flags.has_bias, post_norm,
+        in_fp32=eager is not None and eager.in_fp32,
+    )  # fmt: skip
 
 
 def _post_norm(module: Any, rows: Tensor, ids: Tensor) -> Tensor:

@@ -21,6 +21,8 @@ class Description(NamedTuple):
     interleaved: bool = False
     biased: bool = False
     post_norm: PostNorm | None = None
+    in_fp32: bool = False
+    """The module widens its input and its weights to fp32."""
     flat_width: int | None = None
     """DBRX's I. Its gate, up and down matrices are three tensors of [E x I, H], in a child module."""
 
@@ -46,6 +48,8 @@ class Description(NamedTuple):
         self, tensors: Sequence[Tensor], up_lora: ops.LowRank | None = None, down_lora: ops.LowRank | None = None
     ) -> ops.Experts:
         """What the op takes, given `tensors` or a rank's shares of them."""
+        if self.in_fp32:
+            tensors = [tensor.float() for tensor in tensors]
         if self.flat_width is not None:
             gate, down, up = [_by_expert(tensor, self.flat_width) for tensor in tensors]
             projections = ops.Projection(ops.Paired(gate, up)), ops.Projection(ops.Dense(down, True))

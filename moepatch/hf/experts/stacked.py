@@ -43,8 +43,8 @@ class Stacked:
         layer = _read(module, found, x, handover)
         if layer is None:
             return ops.decline(site, f"the module lacks one of {', '.join(found.names)}, which its flags call for")
-        out = ops.experts(site, self.rows(x), *chosen, layer)
-        return None if out is None else self.shaped(out, x)
+        out = ops.experts(site, self.rows(x.float() if found.in_fp32 else x), *chosen, layer)
+        return None if out is None else self.shaped(out.to(x.dtype) if found.in_fp32 else out, x)
 
     def choices(
         self, module: Any, x: Tensor, routing: tuple[Any, ...], handover: Handover | None

@@ -19,9 +19,10 @@ from moepatch.hf.head.checks import Passage, why_caller_needs_logits, why_head_m
 from moepatch.hf.head.flow import Flow, follow
 from moepatch.hf.head.pending import HeadCall, PendingLogits
 from moepatch.hf.head.withheld import WithheldLogits
-from moepatch.hf.recognise import _as_written, _definitions
+from moepatch.hf.recognise import _as_written
 from moepatch.ops.modes import why_mode_intercepts
 from moepatch.patching.changes import BodyChange, ForwardChange, owner_of
+from moepatch.patching.fingerprint import definitions
 from moepatch.patching.gates import Refusal
 from moepatch.patching.patch import Change
 from moepatch.patching.site import Site
@@ -97,7 +98,7 @@ def _read(module: ModuleType, attribute: str) -> tuple[FunctionType, Flow] | Ref
 
 @functools.lru_cache(maxsize=512)
 def _flow(source: str, attribute: str) -> Flow:
-    return follow(_definitions(source), attribute)
+    return follow(definitions(source), attribute)
 
 
 def _wrap(original: Callable[..., Any], site: Site, written: FunctionType, flow: Flow) -> Callable[..., Any]:

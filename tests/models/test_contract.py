@@ -1,0 +1,188 @@
+"""Experts that moepatch has never seen: a user's class under `use_experts_implementation`, and a future release's."""
+
+import inspect
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import moepatch
+from moepatch.hf.experts import contract
+from tests.machine import DEVICE, succeed
+from tests.models.checks import assert_same, calls, take_gradients
+from tests.models.zoo import only
+
+pytestmark = only(">=5.3", "the decorator has all the flags that these need")
+E, H, I = 3, 16, 8
+
+
+def experts_class(**flags):
+    from transformers.integrations import use_experts_implementation
+
+    @use_experts_implementation(**flags)
+    class Experts(nn.Module):
+        """Its gate has a parameter, and its eager code is not its backends' arithmetic."""
+
+        def __init__(self, config):
+            super().__init__()
+            up, outputs = ("gate_up_proj", 2 * I) if flags.get("has_gate", True) else ("up_proj", I)
+            for name, shape in ((up, (outputs, H)), ("down_proj", (H, I))):
+                shape = shape[::-1] if flags.get("is_transposed") else shape
+                setattr(self, name, nn.Parameter(torch.randn(E, *shape) / 4))
+            if flags.get("has_bias"):
+                setattr(self, f"{up}_bias", nn.Parameter(torch.randn(E, outputs)))
+                self.down_proj_bias = nn.Parameter(torch.randn(E, H))
+            self.num_experts, self.act_fn = E, nn.PReLU()
+
+        def _apply_gate(self, gate_up):
+            gate, up = gate_up.chunk(2, dim=-1)
+            return self.act_fn(gate).clamp(max=0.9) * F.softsign(up)
+
+        def forward(self, hidden_states, top_k_index, top_k_weights):
+            return hidden_states * self.act_fn.weight
+
+    return Experts
+
+
+def build(implementation="grouped_mm", **flags):
+    return experts_class(**flags)(SimpleNamespace(_experts_implementation=implementation)).to(DEVICE)
+
+
+def step(module, function=None):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(9, H, generator=generator).to(DEVICE).requires_grad_()
+    scores, ids = torch.rand(9, E, generator=generator).to(DEVICE).topk(2)
+    out = (module if function is None else function)(x, top_k_weights=scores.requires_grad_(), top_k_index=ids)
+    out.square().sum().backward()
+    return {"out": out.detach(), "x": x.grad, **take_gradients(module)}
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, {"has_bias": True, "is_transposed": True}, {"has_gate": False, "has_bias": True}], ids=str
+)
+def test_a_users_class_is_fused_by_its_flags_and_its_own_gate(flags):
+    module = build(**flags)
+    stock = step(module)
+    moepatch.apply(backend="triton", strict=True)
+    assert_same(step(module), stock)
+    assert calls("experts") == 1
+    assert moepatch.attach(module).to_dict()["unreached"] == []
+    moepatch.revert()
+    assert all(map(torch.equal, step(module).values(), stock.values()))
+
+
+def test_it_compiles_as_one_graph():
+    module = build()
+    stock = step(module)
+    moepatch.apply(backend="triton", strict=True)
+    assert_same(step(module, torch.compile(module, fullgraph=True, backend="aot_eager")), stock)
+    assert calls("experts") == 1
+
+
+def test_lora_on_it_is_fused():
+    peft = pytest.importorskip("peft")
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=targets, init_lora_weights=False)
+    block = peft.inject_adapter_in_model(config, nn.ModuleDict({"experts": build()}))
+    stock = step(block.experts)
+    moepatch.apply(backend="triton", strict=True)
+    assert_same(step(block.experts), stock)
+    assert (calls("experts"), calls("lora")) == (1, 1)
+
+
+def test_eager_code_that_is_not_known_runs_as_written():
+    module = build("eager")
+    stock = step(module)
+    moepatch.apply(backend="triton")
+    with pytest.warns(moepatch.MoepatchWarning, match="eager code is not one that moepatch knows"):
+        assert_same(step(module), stock)
+    assert calls("experts") == 0
+
+
+def test_a_hook_inside_the_gate_sees_what_it_sees_in_stock():
+    module, seen = build(), []
+    module.act_fn.register_forward_hook(lambda _, args, output: seen.append(args[0].detach()))
+    step(module)
+    moepatch.apply(backend="triton")
+    with pytest.warns(moepatch.MoepatchWarning, match="hook"):
+        step(module)
+    assert torch.equal(*seen)
+
+
+def test_a_flag_that_a_newer_release_adds_stops_only_the_modules_that_set_it(monkeypatch):
+    assert contract._new_attributes() == ()
+    source = inspect.getsource(inspect.getmodule(experts_class().forward.__code__))
+    newer = source.replace("    # Sort by expert", "    if self.has_input_scale: ...\n    # Sort by expert")
+    monkeypatch.setattr(inspect, "getsource", lambda _: newer)
+    found = contract._new_attributes.__wrapped__()
+    monkeypatch.undo()
+    monkeypatch.setattr(contract, "_new_attributes", lambda: found)
+    module = build()
+    moepatch.apply(backend="reference", strict=True)
+    module.has_input_scale = False
+    step(module)
+    module.has_input_scale = True
+    with pytest.raises(moepatch.FallbackError, match="has_input_scale"):
+        step(module)
+
+
+NEXT_MONTH = """
+import json, pathlib, re, shutil, sys, warnings
+import torch, transformers.models, moepatch
+home, folder = pathlib.Path(transformers.models.__path__[0]), pathlib.Path(sys.argv[1]) / "novel"
+folder.mkdir()
+source = (home / "qwen3_moe" / "modeling_qwen3_moe.py").read_text()
+source = source.replace("from .configuration_", "from ..qwen3_moe.configuration_").replace("current_state", "rows")
+source = re.sub("Qwen3Moe(?!Config)", "Novel", source).replace(".pow(2)", ".square()")
+(folder / "modeling_novel.py").write_text(re.sub(r"^ *@auto_docstring\\n", "", source, flags=re.M))
+transformers.models.__path__.append(sys.argv[1])
+warnings.simplefilter("error", moepatch.MoepatchWarning)
+moepatch.apply(backend="reference", strict=True)
+from transformers.models.novel.modeling_novel import NovelForCausalLM, Qwen3MoeConfig
+sizes = dict(vocab_size=16, hidden_size=16, moe_intermediate_size=8, num_experts=4, num_experts_per_tok=2)
+model = NovelForCausalLM(Qwen3MoeConfig(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, **sizes))
+model(torch.arange(5)[None])
+report = moepatch.attach(model).to_dict()
+print(json.dumps([sorted(p["group"] for p in report["patches"] if p["calls"]), report["unreached"]]))
+"""
+
+
+@pytest.mark.slow
+def test_next_months_architecture_is_fused_and_its_unknown_norm_is_only_listed(tmp_path):
+    groups, unreached = json.loads(succeed("-c", NEXT_MONTH, tmp_path).splitlines()[-1])
+    assert groups == ["experts", "rope", "router"]
+    assert {(m["type"], m["reason"]) for m in unreached} == {
+        ("NovelRMSNorm", "its code is not one that moepatch knows")
+    }
+
+
+REMOTE_MODEL = """
+import torch, transformers
+class AcmeMoE(transformers.PreTrainedModel):
+    config_class = transformers.Qwen3MoeConfig
+    def __init__(self, config):
+        super().__init__(config)
+        self.experts = torch.nn.ModuleList([torch.nn.Linear(2, 2)])
+    def forward(self, x):
+        return self.experts[0](x)
+"""
+REMOTE = """
+import sys, torch, transformers, moepatch
+config = transformers.Qwen3MoeConfig(auto_map={"AutoModel": "modeling_acme.AcmeMoE"}, name_or_path=sys.argv[1])
+moepatch.apply(backend="reference", strict=True)
+try:
+    transformers.AutoModel.from_config(config, trust_remote_code=True)(torch.ones(2))
+except moepatch.FallbackError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+def test_remote_code_whose_experts_stay_unfused_says_so(tmp_path):
+    (tmp_path / "acme").mkdir()
+    (tmp_path / "acme" / "modeling_acme.py").write_text(REMOTE_MODEL, encoding="utf-8")
+    output = succeed("-c", REMOTE, tmp_path / "acme", HF_MODULES_CACHE=tmp_path / "cache", HF_HUB_OFFLINE=1)
+    assert "AcmeMoE.forward cannot run fused: its code is not one that moepatch knows" in output
