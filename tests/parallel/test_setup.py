@@ -83,9 +83,9 @@ def test_refusals_of_the_model():
     def subclass(**methods):
         return lambda experts: setattr(experts, "__class__", type("MyExperts", (type(experts),), methods))
 
-    refused(spoilt(lambda experts: setattr(experts, "act_fn", torch.nn.GELU())), "the activation is GELU")
+    refused(spoilt(lambda experts: experts.act_fn.register_forward_hook(print)), "the activation module has a hook")
     refused(spoilt(lambda experts: setattr(experts, "forward", lambda *args: 0)), "has set a forward on the instance")
-    refused(spoilt(subclass(forward=lambda *args: 0)), "cannot stand in for .*MyExperts.forward")
+    refused(spoilt(subclass(forward=lambda *args: 0)), "MyExperts.: its code, from .*, is not one that moepatch knows")
     refused(spoilt(subclass(_apply_gate=lambda *args: 0)), "_apply_gate has been overridden")
     refused(spoilt(lambda experts: experts.to(torch.float8_e4m3fn)), "quantised")
     refused(spoilt(lambda experts: setattr(experts.config, "_experts_implementation_internal", "mine")), "asks for")
