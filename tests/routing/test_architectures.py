@@ -10,6 +10,7 @@ import moepatch
 from moepatch.routing import LoadMonitor, RoutingConfig, configure, layers, record, replay
 from tests.machine import DEVICE
 from tests.models import architectures
+from tests.models.checks import calls
 from tests.models.zoo import only
 from tests.routing.harness import assert_identical, assert_same, gradients
 
@@ -165,6 +166,7 @@ def test_the_controls_on_blocks_of_their_own_kind(name, patched):
     with configure(model, RoutingConfig(balance_loss=0.3, z_loss=0.05, expert_grad_scale=0.25)):
         assert_same(step(model, batch), {"loss": loss.detach(), **expected})
     if patched:
+        assert calls("experts") == len(every)
         ids = torch.rand(14, stacks[0].depth, 8, device=DEVICE).argsort(2)[..., : every[0].top_k]
         with replay(model, ids):
             fused = step(model, batch)
