@@ -191,16 +191,16 @@ def _train(model: Any, steps: int, tokens: int, backend: str) -> dict[str, Any]:
     from moepatch.measure import models
     from moepatch.measure.parity import compare_step
 
-    like = next(model.parameters())
-    scale = 1024.0 if like.dtype == torch.float16 else 1.0
+    dtype, device = models.dtype_of(model), next(model.parameters()).device
+    scale = 1024.0 if dtype == torch.float16 else 1.0
     rows, failures = [], []
     for number in range(1, steps + 1):
         # Special tokens, which may stand for images, have the highest ids.
-        ids = torch.randint(model.config.get_text_config().vocab_size * 9 // 10, (1, tokens), device=like.device)
+        ids = torch.randint(model.config.get_text_config().vocab_size * 9 // 10, (1, tokens), device=device)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", moepatch.MoepatchWarning)  # the report has them
             step = compare_step(model, models.text_batch(model, ids), backend=backend, loss_scale=scale)
-        _require_finite_stock(step, like.dtype)
+        _require_finite_stock(step, dtype)
         rows.append(_summarise(number, step))
         progress(f"step {number} of {steps}: loss {step.loss:.5f} patched, {step.stock_loss:.5f} stock")
         failures += [

@@ -105,6 +105,11 @@ def fill_blanks(model: Any) -> None:
             table.copy_(order[:, : table.shape[1]])
 
 
+def dtype_of(model: nn.Module) -> torch.dtype:
+    """The narrowest: a 16-bit model may keep its embedding, norms or routers in fp32."""
+    return min((p.dtype for p in model.parameters() if p.is_floating_point()), key=lambda dtype: dtype.itemsize)
+
+
 def text_batch(model: Any, ids: Tensor) -> dict[str, Any]:
     """Arguments for which the model returns a loss. A diffusion model needs `give_loss` too."""
     if _is_diffusion(model):

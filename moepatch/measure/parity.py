@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import moepatch
-from moepatch.measure.models import eager_experts
+from moepatch.measure.models import dtype_of, eager_experts
 from moepatch.measure.tape import RoutingTape
 from moepatch.ops.modes import LetsKernelsRun
 
@@ -61,7 +61,7 @@ def compare_step(model: nn.Module, batch: dict[str, Any], *, backend: str, loss_
         loss = _run(model, batch, tape.record(), ours.__setitem__, loss_scale)
         status = moepatch.status(model).to_dict()
     run = functools.partial(_run, loss_scale=loss_scale, logits="logits" in ours)  # the loss group withholds them
-    dtype = next(model.parameters()).dtype
+    dtype = dtype_of(model)
     stacked = _stacked(model)
     our_errors, stock_errors = _Errors(stacked), _Errors(stacked)
     exact: dict[str, Tensor] = {}

@@ -345,6 +345,14 @@ def test_the_default_experts_implementation_is_compared_with_the_eager_one(name)
     assert model.config._experts_implementation == default
 
 
+@pytest.mark.parametrize("name", architectures.cases(["ergo"]))
+def test_a_16_bit_model_with_an_fp32_embedding_is_judged_by_stocks_error(name):
+    model = models.build(architectures.config(name), torch.bfloat16, torch.device("cpu"))
+    assert next(model.parameters()).dtype == torch.float32
+    step = parity.compare_step(model, models.text_batch(model, torch.arange(3, 50)[None]), backend="reference")
+    assert all(check.limit > 10 * parity.FP32_LIMIT for check in step.checks if "_proj" in check.name)
+
+
 def test_a_preset_with_fewer_experts(cli):
     report = cli("verify", "Tiny", "--experts", 4, *REFERENCE, "--json").json
     assert [report[key] for key in ("passed", "model", "layers", "experts")] == [True, "tiny", 2, 4]
