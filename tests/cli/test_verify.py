@@ -162,7 +162,7 @@ def router_choice(patch, factor):
 @pytest.mark.parametrize(
     ("fault", "factor", "dtype", "named"),
     [
-        (one_experts_matrix, 1.001, "fp32", "down_proj"),
+        (one_experts_matrix, 1.001, "fp32", "gate_up_proj"),
         (one_experts_matrix, 1.02, "fp16", "worst expert"),
         (routing_weights, 1.001, "fp32", "mlp.gate.weight"),
         (norm_weight, 1.001, "fp32", "model.norm.weight"),
