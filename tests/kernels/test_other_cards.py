@@ -17,7 +17,7 @@ from tests.machine import succeed
 
 # The most that one block may use, in KiB, from the CUDA programming guide.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-# For the plain kernels, "narrow" has the tiles of "plain", and "odd_width" and "gelu" have the masks of "odd_lora_fp16".
+# In plain kernels, "narrow" has the tiles of "plain", and "odd_width" and "gelu" have the masks of "odd_lora_fp16".
 DISTINCT_CASES = [case for case in CASES if case not in ("narrow", "odd_width", "gelu")]
 # These get the tiles of sm86, which has the least shared memory and builds all of those.
 FEWER_CASES = {80: ["plain"], 89: ["plain"], 120: ["plain", "small_ops"]}
