@@ -105,8 +105,19 @@ def _why_replaced_while_compiling(key: str) -> str | None:
     return _by_key[key]._scan()
 
 
+class _MetInCalls:
+    """Holds each function's code as an attribute. `torch.compile` misses what is added to a dict as it traces."""
+
+
+def register(function: FunctionType) -> str:
+    """For a function that is first met during a call, and that the caller keeps alive. Returns a key for `code_of`."""
+    key = f"code_{id(function)}"
+    setattr(_MetInCalls, key, BypassedCode(key, function))
+    return key
+
+
 def code_of(key: str) -> BypassedCode:
-    return _by_key[key]
+    return getattr(_MetInCalls, key)
 
 
 def why_intercepted(code: BypassedCode) -> str | None:

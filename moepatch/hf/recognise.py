@@ -76,8 +76,7 @@ def identify(function: Any) -> tuple[str, str]:
 
 @functools.cache
 def _identify(function: FunctionType) -> tuple[str, str]:
-    key = f"{function.__module__}.{function.__qualname__} at {id(function)}"
-    interception.BypassedCode(key, function)
+    key = interception.register(function)
     try:
         defined = definitions(textwrap.dedent(inspect.getsource(function.__code__)))
         return fingerprint(defined, function.__code__.co_name).digest, key

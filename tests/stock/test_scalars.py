@@ -39,7 +39,7 @@ def test_the_clamped_activation(form):
         moe.experts.alpha, moe.experts.limit = FORMS[form](1.5), 0.5 if form == "tensor" else FORMS[form](0.5)
         return module_step(moe)
 
-    fused = {"experts"} if form in CONSTANTS else set()
+    fused = {"experts"} if form in CONSTANTS or STACKED else set()  # there its `_apply_gate` runs between the products
     assert_as_stock(program, fused={"router"} | fused, warned={"experts"} - fused, words="alpha or limit")
 
 
