@@ -23,7 +23,7 @@ from moepatch.patching.table import columns, render
 if TYPE_CHECKING:
     import torch
 
-    from moepatch.measure.parity import Step
+    from moepatch.measure.parity import Check, Step
 
 FORMAT_VERSION = 1
 TO_SAVE_MEMORY = "try fewer --tokens or --layers"
@@ -188,30 +188,43 @@ def _require_finite_stock(step: Step, dtype: torch.dtype) -> None:
 def _train(model: Any, steps: int, tokens: int, backend: str) -> dict[str, Any]:
     import torch
 
-    from moepatch.measure import models
+    from moepatch.measure import few_numbers, models
     from moepatch.measure.parity import compare_step
 
     dtype, device = models.dtype_of(model), next(model.parameters()).device
-    scale = 1024.0 if dtype == torch.float16 else 1.0
-    rows, failures = [], []
-    for number in range(1, steps + 1):
+    scale, warned = 1024.0 if dtype == torch.float16 else 1.0, set[str]()
+
+    def new_batch() -> Step:
         # Special tokens, which may stand for images, have the highest ids.
         ids = torch.randint(model.config.get_text_config().vocab_size * 9 // 10, (1, tokens), device=device)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", moepatch.MoepatchWarning)  # the report has them
             step = compare_step(model, models.text_batch(model, ids), backend=backend, loss_scale=scale)
+        warned.update(str(warning.message) for warning in caught)
         _require_finite_stock(step, dtype)
+        return step
+
+    rows, failures, doubted = [], list[str](), set[str]()
+    for number in range(1, steps + 1):
+        step = new_batch()
         rows.append(_summarise(number, step))
         progress(f"step {number} of {steps}: loss {step.loss:.5f} patched, {step.stock_loss:.5f} stock")
-        failures += [
-            f"step {number}, {c.name}: error {c.error:.2e}, limit {c.limit:.2e}" for c in step.checks if not c.passed
-        ]
+        doubted |= few_numbers.in_doubt(step, dtype)
+        failures += _failures(f"step {number}", [check for check in step.checks if check.name not in doubted])
         status = step.status
         _descend(model, step.gradients)
         del step
-    warned = "\n".join(str(warning.message) for warning in caught)
-    failures += _not_fused(status, backend, warned, has_experts=bool(models.moe_blocks(model)))
-    return {"passed": not failures, "failures": failures, "steps": rows, "status": status}
+    if doubted:
+        progress(f"judging {len(doubted)} gradients of a few numbers over more batches")
+    checks, batches = few_numbers.judge_together(doubted, new_batch)
+    failures += _failures(f"over {batches} batches", checks)
+    failures += _not_fused(status, backend, "\n".join(warned), has_experts=bool(models.moe_blocks(model)))
+    pooled = [{**check._asdict(), "batches": batches} for check in checks]
+    return {"passed": not failures, "failures": failures, "steps": rows, "pooled": pooled, "status": status}
+
+
+def _failures(when: str, checks: list[Check]) -> list[str]:
+    return [f"{when}, {c.name}: error {c.error:.2e}, limit {c.limit:.2e}" for c in checks if not c.passed]
 
 
 def _descend(model: Any, gradients: dict[str, torch.Tensor]) -> None:
@@ -268,6 +281,8 @@ def _as_text(report: dict[str, Any]) -> str:
         rows.append(
             (str(step["step"]), f"{step['loss']:.5f}", f"{step['stock_loss']:.5f}", flips, str(step["checks"]), closest)
         )
+    for check in report["pooled"]:
+        rows.append(("", "", "", "", "1", "{error:.1e} of {limit:.1e} over {batches} batches: {name}".format(**check)))
     status = report["status"]
     used = [patch for patch in status["patches"] if patch["calls"] or patch["fallbacks"]]
     failures = report["failures"]

@@ -48,6 +48,8 @@ class Step(NamedTuple):
     status: dict[str, Any]
     gradients: dict[str, Tensor]
     """The patched model's."""
+    sizes: dict[str, float]
+    """The norm of each true tensor, to which its errors are relative."""
 
 
 def compare_step(model: nn.Module, batch: dict[str, Any], *, backend: str, loss_scale: float = 1.0) -> Step:
@@ -79,7 +81,8 @@ def compare_step(model: nn.Module, batch: dict[str, Any], *, backend: str, loss_
         our_errors.add(name, ours[name], torch.zeros_like(ours[name]))
     checks = [Check("choice of experts", tape.wrong, 0), *_judge(our_errors, stock_errors, dtype)]
     gradients = {name: tensor for name, tensor in ours.items() if name not in ("loss", "logits")}
-    return Step(loss, stock_loss, checks, tape.tokens, tape.flips, status, gradients)
+    sizes = {name: float(torch.stack(rows).sum(0)[1].sqrt()) for name, rows in our_errors.squares.items()}
+    return Step(loss, stock_loss, checks, tape.tokens, tape.flips, status, gradients, sizes)
 
 
 def _stacked(model: nn.Module) -> dict[str, int]:

@@ -377,3 +377,26 @@ def test_a_config_that_transformers_cannot_build(cli, tmp_path):
     result = cli("verify", tmp_path, "--layers", 1, *REFERENCE)
     assert result.code == 2
     assert "cannot build a model from this config: KeyError('SILU')" in result.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("factor", [1.0, 1.05])
+def test_a_gradient_of_a_few_numbers_is_judged_over_many_batches(factor, cli, monkeypatch):
+    """Here the final norm's is bad luck in the first batch, and is otherwise right, or else wrong by a little."""
+    from moepatch.ops import rms_norm as right
+
+    calls = []
+
+    def rms_norm(site, x, weight, *rest, **options):
+        calls.append(len(weight))
+        scale = 3.0 if len(calls) <= 5 else factor  # a layer has four norms
+        last = len(calls) % 5 == 0
+        return right(site, x, spoil_gradient(weight, lambda grad: grad * scale) if last else weight, *rest, **options)
+
+    monkeypatch.setattr(ops, "rms_norm", rms_norm)
+    report = cli(
+        "verify", "--layers", 1, "--steps", 1, "--tokens", 64, "--backend", "reference", "--dtype", "bf16", "--json"
+    ).json
+    (pooled,) = [check for check in report["pooled"] if check["name"] == "model.norm.weight"]
+    assert (pooled["error"] <= pooled["limit"]) == (factor == 1)
+    assert any("model.norm.weight" in failure for failure in report["failures"]) == (factor != 1)

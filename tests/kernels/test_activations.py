@@ -37,9 +37,9 @@ def test_real_shapes(layout, sizes, poisoned_memory):
         assert_same_bits(layer.run(upstream)[0][:5], first[:5])
 
 
-@pytest.mark.parametrize("layout", ["ungated", "own_gate+biased", "post_norm", "paired"])
+@pytest.mark.parametrize("layout", ["ungated", "own_gate+biased", "biased+post_norm", "paired"])
 def test_tiles_of_other_cards_under_autocast(layout, portable_tiles, poisoned_memory):
-    Layer(*((2000, 1024, 512, 8, 4) if GPU else (150, 64, 48, 2, 2)), torch.float32, layout).check(autocast=HALF)
+    Layer(*((2000, 1024, 512, 8, 4) if GPU else (150, 128, 48, 2, 2)), torch.float32, layout).check(autocast=HALF)
 
 
 @pytest.mark.parametrize("layout", ["own_gate+biased+post_norm", "post_norm"])

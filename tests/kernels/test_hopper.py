@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from moepatch.cuda import device
+from moepatch.cuda.experts.sort import Order
 from tests.kernels.harness import Layer, assert_same_bits, differentiate, new_site
 from tests.machine import DEVICE, GPU
 
@@ -48,7 +49,7 @@ def test_a_retained_graph_finds_the_counter_of_tiles_at_zero():
     out = layer.op(new_site(), *leaves)
     first, second = (torch.autograd.grad(out, leaves, out.detach(), retain_graph=True) for _ in range(2))
     assert_same_bits(first, second)
-    assert out.grad_fn.saved_tensors[-2][-1] == 0
+    assert Order(*out.grad_fn.saved_tensors[5:10]).first_row[-1] == 0
 
 
 @pytest.mark.parametrize("ranks", [(0, 0), (3, 80)], ids=["full", "lora"])
@@ -76,11 +77,12 @@ def test_no_rows_at_all(tokens, poisoned_memory):
 @pytest.mark.parametrize(
     ("layout", "weights", "expected"),
     [
-        ("biased", BF16, EVERY_PRODUCT[3:]),
-        ("interleaved", BF16, EVERY_PRODUCT[2:]),
+        ("biased", BF16, EVERY_PRODUCT[2:]),
+        ("interleaved", BF16, EVERY_PRODUCT[1:]),
+        ("own_gate", BF16, EVERY_PRODUCT),
         ("plain", torch.float32, ["_rows_kernel"] * 4),
     ],
-    ids=["biased", "interleaved", "autocast"],
+    ids=["biased", "interleaved", "own_gate", "autocast"],
 )
 def test_in_turn_with_the_plain_kernels(layout, weights, expected, launched, poisoned_memory):
     Layer(1000, *SMALL, 16, 8, weights, layout).check(autocast=None if weights == BF16 else BF16)

@@ -22,7 +22,8 @@ def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, layer: Experts,
         return fused_experts(x, ids, scores, layer, Call(spec, ids.shape[1], x.dtype, target))
     if epilogue:
         ones = scores.new_ones((ids.numel(), 1), dtype=torch.float32)
-        by_slot = fused_experts(x.to(spec.dtype), ids, ones, layer, Call(spec, ids.shape[1], spec.dtype, target))
+        dtype = separate.result_dtype(spec.dtype, layer.down.bias)
+        by_slot = fused_experts(x.to(dtype), ids, ones, layer, Call(spec, ids.shape[1], dtype, target))
     else:
         by_slot = _in_two_products(x, ids, layer, Call(spec, ids.shape[1], spec.dtype, target))
     if layer.post_norm is not None:

@@ -20,6 +20,7 @@ from moepatch.cuda.experts.packing import grads_of, needs_of, operand_of, tensor
 from moepatch.cuda.experts.passes import Call
 from moepatch.cuda.experts.plan import ProjectionPlan, plan
 from moepatch.cuda.experts.sort import Order, empty_order, ids_of, sort_slots
+from moepatch.cuda.experts.weight_grads import bias_grad
 from moepatch.cuda.opaque import applied, count, opaque
 from moepatch.ops import Projection
 from moepatch.ops.backward import incoming, needs_definition, through_definition
@@ -40,7 +41,7 @@ def start(ids: Tensor, experts: int, target: str) -> Order:
 
 
 def project(x: Tensor, projection: Projection, order: Order, call: Call, *, down: bool) -> Tensor:
-    """x [n, inputs] -> [n * call.choices, outputs] in the products' dtype, with zeros for a slot without an expert."""
+    """x [n, inputs] -> [n * call.choices, outputs], with zeros for a slot without an expert."""
     dtype = call.spec.dtype
     tensors = tensors_of(projection, dtype)
     if not needs_backward(x, *tensors):
@@ -50,6 +51,11 @@ def project(x: Tensor, projection: Projection, order: Order, call: Call, *, down
     return applied(_Project, call, down, without_tensors(projection), copy, *order, *to_save(tensors))
 
 
+def result_dtype(products: torch.dtype, bias: Tensor | None) -> torch.dtype:
+    """As in eager code, an fp32 bias lifts a projection's result out of autocast."""
+    return products if bias is None else torch.promote_types(products, bias.dtype)
+
+
 def _kernels(x: Tensor, call: Call, down: bool) -> ProjectionPlan:
     chosen = plan(call.spec, gpu_of(x))
     return chosen.down if down else chosen.up
@@ -57,7 +63,10 @@ def _kernels(x: Tensor, call: Call, down: bool) -> ProjectionPlan:
 
 def _fake_forward(x: Tensor, operand: Operand, order: Order, call: Call, down: bool) -> _Product:
     transposed = (call.spec.down if down else call.spec.up).transposed
-    by_slot = x.new_empty((order.row_of_slot.shape[0], operand.matrices.shape[2 if transposed else 1]))
+    by_slot = x.new_empty(
+        (order.row_of_slot.shape[0], operand.matrices.shape[2 if transposed else 1]),
+        dtype=result_dtype(x.dtype, operand.bias),
+    )
     return _Product(by_slot, empty_narrow(x, order.slot_of_row.shape[0], operand, transposed))
 
 
@@ -65,7 +74,8 @@ def _fake_forward(x: Tensor, operand: Operand, order: Order, call: Call, down: b
 def _forward(x: Tensor, operand: Operand, order: Order, call: Call, down: bool) -> _Product:
     x, kernels = dense(x, x.dtype), _kernels(x, call, down)
     weights, narrow = passes.weights_for(x, operand, order, kernels.transposed, call.choices)
-    return _Product(combine(kernels.forward(x, weights, order, call.choices), None, order, 1, x.dtype), narrow)
+    rows = kernels.forward(x, weights, order, call.choices)
+    return _Product(combine(rows, None, order, 1, result_dtype(x.dtype, operand.bias)), narrow)
 
 
 @opaque("projection_backward", lambda *args: passes.fake_backward_up(*args[:-1]))
@@ -79,8 +89,12 @@ def _backward(
     needs: Needs,
     down: bool,
 ) -> Grads:
-    d_rows = to_rows(dense(d_out, x.dtype), order)
-    return passes.through_projection(_kernels(x, call, down), d_rows, x, operand, order, narrow, call, needs)
+    d_rows, kernels = to_rows(dense(d_out, x.dtype), order), _kernels(x, call, down)
+    grads = passes.through_projection(kernels, d_rows, x, operand, order, narrow, call, needs._replace(bias=False))
+    if not needs.bias or operand.bias is None:
+        return grads
+    ones = d_out.new_ones((len(d_out), 1), dtype=torch.float32)  # d_out may be wider than the rows, which are rounded
+    return grads._replace(bias=bias_grad(aligned(d_out), ones, order, operand.bias.dtype))
 
 
 class _Project(torch.autograd.Function):
@@ -115,5 +129,5 @@ def _definition(call: Call, projection: Projection, ids: Tensor, x: Tensor, *ten
     slots = [torch.where(ids == e)[0] for e in range(call.spec.experts)]
     with torch.autocast(x.device.type, x.dtype, enabled=x.dtype != torch.float32):
         products = zip(each_product(unpacked(projection, tensors)), slots, strict=True)
-        rows = torch.cat([product(x[slot // call.choices]) for product, slot in products]).to(x.dtype)
+        rows = torch.cat([product(x[slot // call.choices]) for product, slot in products])
     return rows.new_zeros((len(ids), rows.shape[1])).index_copy(0, torch.cat(slots), rows)
