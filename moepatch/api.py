@@ -118,12 +118,12 @@ def attach(model: Module) -> Status:
     It also points the forwards that were captured on the model's modules before `apply()` straight at the patches,
     until `revert()`.
     """
-    from moepatch.hf import reach
+    from moepatch.hf import handover, reach
 
     with state.manifest.lock:
         if state.manifest.options is None:
             raise PatchError("attach(model) needs moepatch.apply() first")
-        missed = [module for module in _not_reached(model) if not module.expected]
+        missed = [m for m in _not_reached(model) if not m.expected and m.reason != handover.NEEDS_ATTACH]
         if missed:
             first = missed[0]
             message = f"{len(missed)} modules stay unpatched, such as {first.module or 'the model'}: {first.reason}"

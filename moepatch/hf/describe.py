@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from moepatch.hf.experts.stacked import BY_LOOP, Stacked
 from moepatch.hf.known import KNOWN
-from moepatch.hf.recognise import follows_contract, identify, stock_code
+from moepatch.hf.recognise import follows_contract, identify, identify_eager, stock_code
 from moepatch.ops.dispatch import FLOATS
 from moepatch.patching.changes import owner_of
 from moepatch.patching.site import Fallback
@@ -17,9 +17,7 @@ from moepatch.patching.site import Fallback
 def forward_of(kind: Any) -> Stacked | str:
     """The fused forward of this class, which can `describe` its modules; or why it has none."""
     forward, decorated = stock_code(kind.forward), follows_contract(kind)
-    if decorated:
-        forward = forward.__wrapped__
-    known = KNOWN.get(identify(forward)[0])
+    known = KNOWN.get((identify_eager if decorated else identify)(forward)[0])
     if known is not None and isinstance(known.forward, Stacked):
         return known.forward
     return BY_LOOP[None] if decorated else f"its code, from {owner_of(forward)}, is not one that moepatch knows"

@@ -12,7 +12,7 @@ from moepatch.hf.known import KNOWN
 from moepatch.hf.v4.blocks import Block
 from moepatch.patching.fingerprint import definitions, fingerprint, parse
 
-_EXPERTS = re.compile(r"(?<!Shared)(Experts|NaiveMoe)$")
+_EXPERTS = re.compile(r"(?<!Shared)(Experts|NaiveMoe)(MLP)?$")
 _LIST_OF_EXPERTS = re.compile(r"self\.experts\s*=\s*(\w+\.)*Module(List|Dict)\(")
 
 

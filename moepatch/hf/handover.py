@@ -20,6 +20,7 @@ from moepatch.patching.changes import owner_of
 from moepatch.patching.site import Fallback, has_site, site_of
 
 KEYWORD = "_moepatch_handover"
+NEEDS_ATTACH = "the experts' forward was captured before apply(); call moepatch.attach(model)"
 INTERFACE = site_of(f"{BACKENDS}.ExpertsInterface.get_interface")
 
 
@@ -90,19 +91,20 @@ def why_watched(module: Any) -> str | None:
     if interception.has_own_forward(module, state):
         return "the experts have a forward on the instance (parallel or offloaded?)"
     if "forward" in state and not _takes_keywords(interception.instance_function(module, state)):
-        return "the experts' forward was captured before apply(); call moepatch.attach(model)"
+        return NEEDS_ATTACH
     return None
 
 
 @torch.compiler.assume_constant_result
-def has_own_patch(forward: Any) -> bool:
-    """Whether or not that patch could be made."""
-    return has_site(f"{forward.__module__}.{forward.__qualname__}")
+def has_own_patch(eager: Any) -> bool:
+    """Whether or not it could be made. A subclass that is decorated again has its parent's forward as `eager`."""
+    inherited = is_replacement(eager) or owner_of(eager) == BACKENDS
+    return not inherited and has_site(f"{eager.__module__}.{eager.__qualname__}")
 
 
 @torch.compiler.assume_constant_result
 def is_left_to_interface(forward: Any) -> bool:
-    return owner_of(forward) == BACKENDS and not has_own_patch(forward)
+    return owner_of(forward) == BACKENDS and not is_replacement(forward) and not has_own_patch(forward.__wrapped__)
 
 
 @torch.compiler.assume_constant_result

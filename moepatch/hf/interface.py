@@ -17,7 +17,7 @@ from moepatch import ops
 from moepatch.hf import handover, interception, recompute
 from moepatch.hf.experts import contract
 from moepatch.hf.experts.stacked import BY_LOOP
-from moepatch.hf.recognise import identify
+from moepatch.hf.recognise import identify_eager
 from moepatch.ops.modes import why_mode_intercepts
 from moepatch.patching.changes import MethodChange
 from moepatch.patching.gates import Refusal
@@ -50,9 +50,9 @@ def serve_other_classes(module: ModuleType, attribute: str, site: Site) -> Chang
 
 def _forward(site: Site, reason: str | None, eager: Any, backend: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     received, result = kwargs.pop(handover.KEYWORD, None), None
-    values = (*args, *_in_order(eager, len(args), kwargs)) if kwargs else args
+    values = contract.bind(args, kwargs)
     if values and isinstance(values[0], Tensor) and ops.backend_for(site, values[0]) is not None:
-        digest, key = identify(eager)
+        digest, key = identify_eager(eager)
         reason = reason or why_mode_intercepts()
         if digest in _FORWARDS:
             reason = reason or interception.code_of(key).why_replaced()
@@ -66,8 +66,3 @@ def _forward(site: Site, reason: str | None, eager: Any, backend: Any, module: A
     if received is not None:
         return received.finish(result, backend, (module, *args), kwargs)
     return backend(module, *args, **kwargs) if result is None else result
-
-
-def _in_order(eager: Any, given: int, kwargs: dict[str, Any]) -> list[Any]:
-    """One that the function does not take becomes `None`, which declines the call."""
-    return [kwargs.get(name) for name in eager.__code__.co_varnames[1 + given : 1 + given + len(kwargs)]]

@@ -134,8 +134,11 @@ def _why_no_target(module: nn.Module, homes: set[str], options: Options) -> tupl
         return None
     if kind.__module__.startswith("fla."):
         return "flash-linear-attention fuses this norm itself", True
-    if kind.__module__ in homes and kind.__module__.startswith("transformers.models."):
-        return None if match["experts"] else ("its code is not one that moepatch knows", True)
+    if kind.__module__.startswith("transformers.models."):
+        if kind.__module__ in homes:
+            return None if match["experts"] else ("its code is not one that moepatch knows", True)
+        if not match["experts"]:
+            return "it belongs to a dense family, which moepatch leaves alone", True
     dtypes = ", ".join(sorted({str(p.dtype) for p in module.parameters()}))
     what = "not patched; moepatch.register_family can add its module"
     if _QUANTISED.search(kind.__module__):

@@ -74,6 +74,14 @@ def identify(function: Any) -> tuple[str, str]:
     return _identify(function) if type(function) is FunctionType else ("", "")
 
 
+@torch.compiler.assume_constant_result
+def identify_eager(forward: Any) -> tuple[str, str]:
+    """`identify`, past moepatch's patch and `use_experts_implementation`, which a subclass may apply a second time."""
+    while is_replacement(forward) or owner_of(forward) == BACKENDS:
+        forward = forward.__wrapped__
+    return identify(forward)
+
+
 @functools.cache
 def _identify(function: FunctionType) -> tuple[str, str]:
     key = interception.register(function)

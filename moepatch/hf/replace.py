@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
 from moepatch.hf import interception, recompute
+from moepatch.hf.experts import contract
 from moepatch.hf.experts.stacked import BY_LOOP
 from moepatch.hf.handover import KEYWORD
 from moepatch.hf.known import KNOWN
@@ -62,14 +63,16 @@ def _replacement(
     code = interception.BypassedCode(site.target, *[root for root in roots if isinstance(root, FunctionType)])
 
     def fuse(args: tuple[Any, ...], kwargs: dict[str, Any], **extra: Any) -> Any:
-        if kwargs or len(args) != len(names):
+        if not found.digest:
+            args = (args[0], *contract.bind(args[1:], kwargs))
+        elif kwargs or len(args) != len(names):
             rest = names[len(args) :]
             if len(args) > len(names) or any(key not in rest for key in kwargs):
                 return None  # the original explains what is wrong with the call
             args = (*args, *[kwargs.get(key, value) for key, value in zip(rest, defaults[len(args) :], strict=True)])
             if any(value is _MISSING for value in args):
                 return None
-        if not isinstance(args[first], Tensor) or ops.backend_for(site, args[first]) is None:
+        if len(args) <= first or not isinstance(args[first], Tensor) or ops.backend_for(site, args[first]) is None:
             return None
         reason = interception.why_intercepted(code) or (interception.overridden(args[0], helpers) if helpers else None)
         noted = isinstance(args[0], torch.nn.Module) and not is_dynamo_compiling()

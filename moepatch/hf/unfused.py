@@ -13,7 +13,7 @@ from moepatch import ops
 from moepatch.patching.changes import MethodChange, owner_of
 from moepatch.patching.gates import Refusal
 from moepatch.patching.patch import Change
-from moepatch.patching.site import Site
+from moepatch.patching.site import Site, has_site
 
 
 class Unfused(MethodChange):
@@ -41,5 +41,8 @@ def warn_when_called(module: ModuleType, attribute: str, site: Site, *, quantise
     forward = getattr(getattr(module, name, None), "__dict__", {}).get("forward")
     if not isinstance(forward, FunctionType) or not owner_of(forward).startswith((module.__name__, "transformers.")):
         return Refusal(f"{owner_of(forward)} has already replaced it")
+    parents = getattr(module, name).__mro__[1:]
+    if "super" in forward.__code__.co_names and any(has_site(f"{p.__module__}.{p.__name__}.forward") for p in parents):
+        return Refusal("it calls its parent's forward, which has a patch of its own")
     reason = "the experts are quantised, and are left alone" if quantised else "its code is not one that moepatch knows"
     return Unfused(module, name, site, reason)

@@ -7,6 +7,7 @@ while a real error stays.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 
 import torch
@@ -20,7 +21,8 @@ _ROUND, _MOST = 16, 64
 def in_doubt(step: Step, dtype: torch.dtype) -> set[str]:
     """The failed checks that one batch cannot settle."""
     small = {name for name, gradient in step.gradients.items() if gradient.numel() < FEW}
-    return set() if dtype == torch.float32 else {check.name for check in step.checks if not check.passed} & small
+    failed = {check.name for check in step.checks if not check.passed and math.isfinite(check.error)}
+    return set() if dtype == torch.float32 else failed & small
 
 
 def judge_together(names: Collection[str], new_batch: Callable[[], Step]) -> tuple[list[Check], int]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from moepatch.ops.activation import SWIGLU, Activation, activate
 from moepatch.ops.dispatch import Op, product_dtype, run
@@ -92,7 +93,7 @@ def spec_of(layer: Experts, dtype: torch.dtype) -> ExpertsSpec | None:
         or not (up[0] and up[1] and up[2] and down[2])
     ):
         return None
-    activation = layer.activation if isinstance(layer.activation, Activation) else None
+    activation = _read_out(layer.activation) if isinstance(layer.activation, Activation) else None
     if activation is not None and up[1] != (2 if layer.gated else 1) * down[2]:
         return None
     up_spec = ProjectionSpec(up[2], up[1], layer.up.storage.transposed, layer.up.bias is not None)
@@ -100,12 +101,42 @@ def spec_of(layer: Experts, dtype: torch.dtype) -> ExpertsSpec | None:
     return ExpertsSpec(up[0], up_spec, down_spec, activation, layer.gated, layer.interleaved, dtype)
 
 
+def _read_out(activation: Activation) -> Activation:
+    """With dynamic shapes, torch 2.13 fails on a float that an autograd function is the first to read."""
+    if not is_dynamo_compiling():
+        return activation
+    function, limit, cap_last, alpha, up_offset = activation
+    return Activation(function, None if limit is None else float(limit), cap_last, float(alpha), float(up_offset))
+
+
 def reference(x: Tensor, ids: Tensor, scores: Tensor, layer: Experts, spec: ExpertsSpec | None = None) -> Tensor:
+    if layer.post_norm is not None or not isinstance(layer.activation, Activation):
+        return _around_own_code(x, ids, scores, layer)
     out = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
     for e, expert in enumerate(each_expert(layer)):
         token, slot = torch.where(ids == e)
         out.index_add_(0, token, expert(x[token]).to(out.dtype) * scores[token, slot, None])
     return out.to(x.dtype)
+
+
+def _around_own_code(x: Tensor, ids: Tensor, scores: Tensor, layer: Experts) -> Tensor:
+    """The model's code is called once, with a row for each slot. A slot without an expert is a row of zeros."""
+    count, flat = layer.up.storage.shape[0], ids.flatten()  # type: ignore[index]
+    hidden = between_products(project_slots(x, flat, ids.shape[1], layer.up), layer)
+    y = project_slots(hidden, flat, 1, layer.down)
+    if layer.post_norm is not None:
+        y = layer.post_norm(y, flat.clamp(0, count - 1))
+    scores = scores.masked_fill((ids < 0) | (ids >= count), 0)
+    exact = torch.promote_types(x.dtype, torch.float32)
+    return (y.view(*ids.shape, x.shape[1]).to(exact) * scores[:, :, None]).sum(1).to(x.dtype)
+
+
+def project_slots(x: Tensor, ids: Tensor, choices: int, projection: Projection) -> Tensor:
+    """x [n, inputs] and ids [n * choices] -> each slot's product, [n * choices, outputs]."""
+    products = each_product(projection)
+    slots = [torch.where(ids == e)[0] for e in range(len(products))]
+    rows = torch.cat([product(x[slot // choices]) for product, slot in zip(products, slots, strict=True)])
+    return rows.new_zeros((len(ids), rows.shape[1])).index_copy(0, torch.cat(slots), rows)
 
 
 def reference_in(dtype: torch.dtype, x: Tensor, ids: Tensor, scores: Tensor, layer: Experts) -> Tensor:

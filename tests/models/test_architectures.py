@@ -56,6 +56,7 @@ def test_output_and_every_gradient(name):
     batch = architectures.batch(name, model)
     experts = [module for module in model.modules() if type(module).__name__.endswith("Experts")]
     with moepatch.patched(strict=True):
+        moepatch.attach(model)
         step = compare_step(model, batch, backend=backend)
     assert_parity(step)
     assert step.status["problems"] == []
@@ -167,3 +168,60 @@ def test_a_model_whose_experts_run_unfused_warns_once_and_raises_when_strict():
         model(ids)
     with pytest.raises(moepatch.PatchError, match="not one that moepatch knows"):
         moepatch.attach(model)
+
+
+@pytest.mark.parametrize("name", architectures.cases(["qwen3_moe", "step3p7"]))
+def test_two_layers_of_experts_compile_with_dynamic_shapes(name):
+    model = architectures.build(name)
+    experts = next(module for module in model.modules() if hasattr(module, "is_transposed"))
+    x = torch.randn(5, experts.down_proj.shape[1], device=DEVICE)
+    scores, ids = torch.rand(5, len(experts.down_proj), device=DEVICE).topk(2)
+
+    def twice(x):
+        return experts(experts(x, ids, scores), ids, scores).square().sum()
+
+    twice(x).backward()
+    stock = take_gradients(experts)
+    moepatch.apply(disable="all", enable="experts", backend="triton", strict=True)
+    torch.compiler.reset()
+    torch.compile(twice, fullgraph=True, dynamic=True, backend="aot_eager")(x).backward()
+    assert_same(take_gradients(experts), stock)
+    assert calls("experts") == 2
+
+
+def llama4_block():
+    block = next(module for module in architectures.build("llama4").modules() if "experts" in module._modules)
+    return block, torch.randn(2, 3, block.hidden_dim, device=DEVICE)
+
+
+@architectures.needs("llama4")
+@pytest.mark.parametrize("watched", ["experts", "experts.act_fn", "router"])
+def test_a_hook_in_llama4s_block_sees_stocks_tensors(watched):
+    (block, x), seen = llama4_block(), []
+    block.get_submodule(watched).register_forward_hook(lambda _, args, output: seen.append(args[0]))
+    stock = block(x)[0]
+    moepatch.apply(disable="all", enable="experts", backend="reference")
+    with pytest.warns(moepatch.MoepatchWarning, match="hook") as caught:
+        assert torch.equal(block(x)[0], stock)
+    assert len(caught) == 1 and torch.equal(*seen)
+
+
+@architectures.needs("llama4")
+def test_llama4s_experts_say_so_when_another_block_calls_them_densely():
+    block, x = llama4_block()
+    moepatch.apply(backend="reference", strict=True)
+    with pytest.raises(moepatch.FallbackError, match="every token to every expert"):
+        block.experts(x.flatten(0, 1).repeat(block.num_experts, 1))
+
+
+@architectures.needs("llama4")
+def test_attach_reaches_llama4s_experts_under_accelerates_hooks():
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    block, x = llama4_block()
+    add_hook_to_module(block.experts, AlignDevicesHook(DEVICE))
+    stock = block(x)[0]
+    moepatch.apply(backend="reference", strict=True)
+    moepatch.attach(block)
+    torch.testing.assert_close(block(x)[0], stock)
+    assert calls("experts") == 1

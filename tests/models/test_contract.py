@@ -1,13 +1,19 @@
 """Experts that moepatch has never seen: a user's class under `use_experts_implementation`, and a future release's."""
 
+import importlib
 import inspect
 import json
+import sys
+import uuid
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
+from transformers.models.qwen3_moe import modeling_qwen3_moe
 
 import moepatch
 from moepatch.hf.experts import contract
@@ -17,6 +23,7 @@ from tests.models.zoo import only
 
 pytestmark = only(">=5.3", "the decorator has all the flags that these need")
 E, H, I = 3, 16, 8
+Qwen3MoeExperts = getattr(modeling_qwen3_moe, "Qwen3MoeExperts", None)
 
 
 def experts_class(**flags):
@@ -186,3 +193,71 @@ def test_remote_code_whose_experts_stay_unfused_says_so(tmp_path):
     (tmp_path / "acme" / "modeling_acme.py").write_text(REMOTE_MODEL, encoding="utf-8")
     output = succeed("-c", REMOTE, tmp_path / "acme", HF_MODULES_CACHE=tmp_path / "cache", HF_HUB_OFFLINE=1)
     assert "AcmeMoE.forward cannot run fused: its code is not one that moepatch knows" in output
+
+
+class NotRowwise(nn.Module):
+    def forward(self, x):
+        return F.dropout(F.silu(x), 0.3) / x.std()
+
+
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm", "eager"])
+def test_an_activation_that_mixes_rows_or_draws_noise_gives_stocks_result(implementation, backend):
+    module = qwen3_experts(implementation)
+    module.act_fn = NotRowwise()
+    torch.manual_seed(1)
+    stock = step(module)
+    moepatch.apply(backend=backend)
+    torch.manual_seed(1)
+    with pytest.warns(moepatch.MoepatchWarning, match="once for each") if implementation == "eager" else nullcontext():
+        assert_same(step(module), stock)
+    assert calls("experts") == (implementation != "eager")
+
+
+def qwen3_experts(implementation, kind=Qwen3MoeExperts):
+    config = transformers.Qwen3MoeConfig(num_experts=E, hidden_size=H, moe_intermediate_size=I)
+    config._experts_implementation_internal = implementation
+    module = kind(config).to(DEVICE)
+    for parameter in module.parameters():
+        nn.init.normal_(parameter, std=0.25)
+    return module
+
+
+@pytest.mark.parametrize("implementation", ["grouped_mm", "eager"])
+@pytest.mark.parametrize("applied_first", [False, True])
+def test_a_subclass_that_is_decorated_again(applied_first, implementation):
+    from transformers.integrations import use_experts_implementation
+
+    if applied_first:
+        moepatch.apply()
+    module = qwen3_experts(implementation, use_experts_implementation(type("Mine", (Qwen3MoeExperts,), {})))
+    moepatch.revert()
+    stock = step(module)
+    moepatch.apply(backend="reference", strict=True)
+    assert_same(step(module), stock)
+    assert calls("experts") == 1
+
+
+@pytest.mark.parametrize("signature", ["self, x, ids, scores, mask=None", "self, *args, **kwargs"])
+def test_the_eager_codes_parameters_do_not_matter_to_the_backends(signature, tmp_path, monkeypatch):
+    name = f"modeling_{uuid.uuid4().hex}"
+    (tmp_path / f"{name}.py").write_text(
+        "from transformers.integrations import use_experts_implementation\n"
+        f"from {Qwen3MoeExperts.__module__} import Qwen3MoeExperts as Base\n"
+        f"@use_experts_implementation\nclass AcmeExperts(Base):\n    def forward({signature}): ...\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    module = qwen3_experts("grouped_mm", importlib.import_module(name).AcmeExperts)
+
+    def by_keyword(x, **routing):
+        return module(hidden_states=x, **routing)
+
+    stock = step(module)
+    for registered in (False, True):
+        if registered:
+            moepatch.register_family(name, like="qwen3_moe")
+        moepatch.apply(backend="reference", strict=True)
+        assert_same(step(module, by_keyword), stock)
+        assert calls("experts") == 1
+        moepatch.revert()
+    del sys.modules[name]

@@ -24,7 +24,7 @@ from moepatch.cuda.experts.weight_grads import bias_grad
 from moepatch.cuda.opaque import applied, count, opaque
 from moepatch.ops import Projection
 from moepatch.ops.backward import incoming, needs_definition, through_definition
-from moepatch.ops.experts import each_product
+from moepatch.ops.experts import project_slots
 from moepatch.ops.saving import needs_backward, private
 
 
@@ -126,8 +126,5 @@ class _Project(torch.autograd.Function):
 
 
 def _definition(call: Call, projection: Projection, ids: Tensor, x: Tensor, *tensors: Any) -> Tensor:
-    slots = [torch.where(ids == e)[0] for e in range(call.spec.experts)]
     with torch.autocast(x.device.type, x.dtype, enabled=x.dtype != torch.float32):
-        products = zip(each_product(unpacked(projection, tensors)), slots, strict=True)
-        rows = torch.cat([product(x[slot // call.choices]) for product, slot in products])
-    return rows.new_zeros((len(ids), rows.shape[1])).index_copy(0, torch.cat(slots), rows)
+        return project_slots(x, ids, call.choices, unpacked(projection, tensors))

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moepatch import ops
 from moepatch.hf import interception
 from moepatch.hf.experts import gates
 from moepatch.hf.experts.description import Description
@@ -71,6 +72,13 @@ def backend_name(module: Any) -> str:
     return getattr(getattr(module, "config", None), "_experts_implementation", None) or "eager"
 
 
+def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """A call's arguments by position, as the backends take them. Any others follow, and have the call declined."""
+    named = [name for name in ("hidden_states", "top_k_index", "top_k_weights")[len(args) :] if name in kwargs]
+    others = [value for name, value in kwargs.items() if name not in named]
+    return (*args, *[kwargs[name] for name in named], *others, *[None] * bool(others))
+
+
 def describe(loop: Loop | None, module: Any) -> Description | Fallback:
     """`loop` is the class's eager code, if that is known."""
     name, state = backend_name(module), module.__dict__
@@ -97,10 +105,14 @@ def describe(loop: Loop | None, module: Any) -> Description | Fallback:
         gate = gates.of_act_fn(module, module.act_fn, gated=flags.has_gate)
     if isinstance(gate, str):
         return Fallback(gate, False)
+    own_code = flags.has_post_expert_norm or not isinstance(gate.activation, ops.Activation)
+    order_matters = own_code and not gates.is_rowwise(module)
+    if order_matters and eager is not None:
+        return Fallback(gates.NOT_ROWWISE, False)
     post_norm = functools.partial(_post_norm, module) if flags.has_post_expert_norm else None
     return Description(
         gate.activation, flags.has_gate, flags.is_transposed, gate.interleaved, flags.has_bias, post_norm,
-        in_fp32=eager is not None and eager.in_fp32,
+        in_fp32=eager is not None and eager.in_fp32, sorted_rows=order_matters and name != "batched_mm",
     )  # fmt: skip
 
 

@@ -28,6 +28,7 @@ def describe(module: Any) -> Description | Fallback:
     if interception.is_intercepted(child, child.__dict__) or interception.all_modules_are_hooked():
         return Fallback("its mlp is wrapped or hooked (sharded, offloaded or partitioned by ZeRO-3?)", False)
     gate = interception.code_of(key).why_replaced() or gates.of_act_fn(module, child.activation_fn, gated=True)
+    gate = gates.as_eager_code_needs(module, gate)
     if isinstance(gate, str):
         return Fallback(gate, False)
     return Description(gate.activation, flat_width=child.ffn_hidden_size)

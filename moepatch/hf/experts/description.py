@@ -23,6 +23,8 @@ class Description(NamedTuple):
     post_norm: PostNorm | None = None
     in_fp32: bool = False
     """The module widens its input and its weights to fp32."""
+    sorted_rows: bool = False
+    """Its own code must see the rows sorted by expert, as under `grouped_mm`."""
     flat_width: int | None = None
     """DBRX's I. Its gate, up and down matrices are three tensors of [E x I, H], in a child module."""
 

@@ -7,16 +7,19 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from moepatch import ops
 from moepatch.hf import interception
 from moepatch.hf.forwards import activations
-from moepatch.hf.recognise import identify
+from moepatch.hf.recognise import identify, stock_code
 from moepatch.ops.experts import Gate
 from moepatch.ops.scalars import as_float
+from moepatch.patching.changes import owner_of
 
 
 class KnownGate(NamedTuple):
@@ -35,6 +38,7 @@ class Found(NamedTuple):
     interleaved: bool = False
 
 
+NOT_ROWWISE = "the experts' activation or norm is not transformers' own, and eager code calls it once for each expert"
 PLAIN = KnownGate()
 GPT_OSS = KnownGate("silu", "limit", "alpha", 1.0, interleaved=True)
 _DEFAULT = "2888d50e2f"
@@ -97,6 +101,39 @@ def why_children_must_run(module: Any) -> str | None:
         if child is not module and interception.has_listener(child):
             return "a module inside the experts has a hook, which would see other rows than in stock"
     return None
+
+
+def is_rowwise(module: Any) -> bool:
+    """Whether the module's own code is sure to treat each row alone, however the rows are ordered or grouped.
+
+    transformers' is, as it must agree with itself under every backend. A user's may hold dropout or batch statistics.
+    """
+    state = module.__dict__
+    if "_apply_gate" in state or "_apply_post_expert_norm" in state or "act_fn" in state:
+        return False
+    for method in ("_apply_gate", "_apply_post_expert_norm"):
+        if hasattr(type(module), method) and not _is_stock(getattr(type(module), method)):
+            return False
+    for name, child in module.named_modules():
+        if name and not name.startswith("parametrizations"):
+            if not _is_stock(type(child).forward) or interception.has_own_forward(child, child.__dict__):
+                return False
+    return True
+
+
+def as_eager_code_needs(module: Any, found: Found | str) -> Found | str:
+    """For a module whose own loop is what stock runs, which calls the activation once for each expert."""
+    if isinstance(found, str) or isinstance(found.activation, ops.Activation) or is_rowwise(module):
+        return found
+    return NOT_ROWWISE
+
+
+@torch.compiler.assume_constant_result
+def _is_stock(function: Any) -> bool:
+    function = stock_code(function)
+    if owner_of(function) == "torch.nn.modules.activation":
+        return not re.match("RReLU|Soft(max|min)|LogSoftmax|Multihead", function.__qualname__)
+    return owner_of(function).startswith("transformers.")
 
 
 def _gated(act_fn: Any, z: Tensor) -> Tensor:

@@ -43,15 +43,14 @@ class Chosen(Handover):
 
 
 def describe(module: Any) -> Description | Fallback:
-    gate = gates.of_act_fn(module, module.act_fn, gated=True)
+    gate = gates.as_eager_code_needs(module, gates.of_act_fn(module, module.act_fn, gated=True))
     return Fallback(gate, False) if isinstance(gate, str) else Description(gate.activation, transposed=True)
 
 
 class ByHandover(Stacked):
     def __call__(self, site: Site, module: Any, x: Tensor, *routing: Any, handover: Handover | None = None) -> Any:
         if handover is None or not isinstance(handover.chain()[0], Chosen):
-            block_has_warned = site_of(site.target.replace("Experts.forward", "Moe.forward")).enabled
-            return ops.decline(site, _DENSE_CALL, expected=block_has_warned)
+            return ops.decline(site, _DENSE_CALL, expected=_block_has_warned(site.target))
         return super().__call__(site, module, x, handover=handover)
 
     def choices(
@@ -85,7 +84,8 @@ def why_block_must_run(module: Any) -> str | None:
     for layer in layers:
         if reason := handover.why_watched(layer):
             return reason
-    return why_router_may_choose_more(module)
+    found = describe(layers[-1])
+    return found.reason if isinstance(found, Fallback) else why_router_may_choose_more(module)
 
 
 def why_router_may_choose_more(module: Any) -> str | None:
@@ -98,6 +98,11 @@ def why_router_may_choose_more(module: Any) -> str | None:
     if identify(type(_unwrapped(router)).forward)[0] != _ROUTER:
         return "the router's code is not one that moepatch knows"
     return None
+
+
+@torch.compiler.assume_constant_result
+def _block_has_warned(experts_target: str) -> bool:
+    return bool(site_of(experts_target.replace("Experts.forward", "Moe.forward")).fallbacks)
 
 
 def _unwrapped(module: Any) -> Any:

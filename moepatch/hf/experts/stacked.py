@@ -43,7 +43,8 @@ class Stacked:
         layer = _read(module, found, x, handover)
         if layer is None:
             return ops.decline(site, f"the module lacks one of {', '.join(found.names)}, which its flags call for")
-        out = ops.experts(site, self.rows(x.float() if found.in_fp32 else x), *chosen, layer)
+        run = _in_sorted_order if found.sorted_rows else ops.experts
+        out = run(site, self.rows(x.float() if found.in_fp32 else x), *chosen, layer)
         return None if out is None else self.shaped(out.to(x.dtype) if found.in_fp32 else out, x)
 
     def choices(
@@ -69,6 +70,15 @@ class Batched(Stacked):
 
     def shaped(self, out: Tensor, x: Tensor) -> Tensor:
         return out.unflatten(0, (x.shape[0], -1))
+
+
+def _in_sorted_order(site: Site, x: Tensor, ids: Tensor, scores: Tensor, layer: ops.Experts) -> Tensor | None:
+    """`ops.experts`, with each slot as a token of its own, so that slot order is the order by expert."""
+    if x.ndim != 2 or ids.ndim != 2 or ids.shape != scores.shape or len(ids) != len(x):
+        return ops.experts(site, x, ids, scores, layer)  # which declines
+    sorted_ids, slots = ids.flatten().sort()
+    rows = ops.experts(site, x[slots // ids.shape[1]], sorted_ids[:, None], scores.flatten()[slots, None], layer)
+    return None if rows is None else rows[slots.argsort()].view(*ids.shape, x.shape[1]).sum(1).to(x.dtype)
 
 
 def _read(module: Any, found: Description, x: Tensor, handover: Handover | None) -> ops.Experts | None:
