@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from moepatch.ops.activation import SWIGLU, Activation, activate
 from moepatch.ops.dispatch import Op, product_dtype, run
 from moepatch.ops.projection import Projection
+from moepatch.ops.scalars import with_constant_floats
 from moepatch.patching.site import Site
 
 Gate = Callable[[Tensor], Tensor]
@@ -93,20 +94,14 @@ def spec_of(layer: Experts, dtype: torch.dtype) -> ExpertsSpec | None:
         or not (up[0] and up[1] and up[2] and down[2])
     ):
         return None
-    activation = _read_out(layer.activation) if isinstance(layer.activation, Activation) else None
+    activation = layer.activation if isinstance(layer.activation, Activation) else None
+    if activation is not None and is_dynamo_compiling():
+        activation = with_constant_floats(activation)
     if activation is not None and up[1] != (2 if layer.gated else 1) * down[2]:
         return None
     up_spec = ProjectionSpec(up[2], up[1], layer.up.storage.transposed, layer.up.bias is not None)
     down_spec = ProjectionSpec(down[2], down[1], layer.down.storage.transposed, layer.down.bias is not None)
     return ExpertsSpec(up[0], up_spec, down_spec, activation, layer.gated, layer.interleaved, dtype)
-
-
-def _read_out(activation: Activation) -> Activation:
-    """With dynamic shapes, torch 2.13 fails on a float that an autograd function is the first to read."""
-    if not is_dynamo_compiling():
-        return activation
-    function, limit, cap_last, alpha, up_offset = activation
-    return Activation(function, None if limit is None else float(limit), cap_last, float(alpha), float(up_offset))
 
 
 def reference(x: Tensor, ids: Tensor, scores: Tensor, layer: Experts, spec: ExpertsSpec | None = None) -> Tensor:

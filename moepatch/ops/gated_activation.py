@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from moepatch.ops.activation import SWIGLU, Activation, activate
 from moepatch.ops.dispatch import Op, run
+from moepatch.ops.scalars import with_constant_floats
 from moepatch.patching.site import Site
 
 
 def gated_activation(site: Site, gate: Tensor, up: Tensor, activation: Activation = SWIGLU) -> Tensor | None:
     """gate, up [..., I] -> [..., I]."""
+    if is_dynamo_compiling():
+        activation = with_constant_floats(activation)
     return run(_OP, site, (gate, up), gate, up, activation)
 
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from moepatch.ops.dispatch import Op, run
-from moepatch.ops.scalars import as_float, as_int, not_a_number
+from moepatch.ops.scalars import as_float, as_int, not_a_number, with_constant_floats
 from moepatch.patching.site import Site
 
 _Best = Callable[[Tensor, int], Tensor]
@@ -64,6 +65,8 @@ def route(
     k, _, _, eps, min_sum, scale, groups = spec
     if not (type(k) is int and type(eps) is type(min_sum) is type(scale) is float and groups is None):
         spec = _in_python_numbers(spec)
+    if is_dynamo_compiling():
+        spec = with_constant_floats(spec)
     return run(_OP, site, (logits, bias, keys), logits, spec, dtype, bias, keys)
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from numbers import Integral, Real
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+
+Settings = TypeVar("Settings", bound=tuple[Any, ...])
 
 
 def not_a_number(name: str) -> str:
@@ -25,6 +28,18 @@ def as_int(value: object) -> int | None:
         return value
     value = _unboxed(value)
     return int(value) if isinstance(value, (int, Integral)) else None
+
+
+def with_constant_floats(settings: Settings) -> Settings:
+    """For a named tuple of a kernel's constants, while `torch.compile` traces.
+
+    With dynamic shapes its floats would be symbols, and Dynamo fails on one that two autograd functions share.
+    """
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # late: it imports sympy
+
+    values = [with_constant_floats(v) if isinstance(v, tuple) else v for v in settings]
+    kind: Any = type(settings)
+    return kind(*[guard_scalar(value) if isinstance(value, float) else value for value in values])
 
 
 def _unboxed(value: object) -> object:

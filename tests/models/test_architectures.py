@@ -12,7 +12,7 @@ from moepatch.hf.discovery import targets_in
 from moepatch.measure.models import use_experts_backend
 from moepatch.measure.parity import compare_step
 from tests.machine import DEVICE, GPU
-from tests.models import architectures
+from tests.models import architectures, zoo
 from tests.models.checks import assert_parity, assert_same, calls, take_gradients, train_step
 from tests.models.zoo import only
 
@@ -170,22 +170,21 @@ def test_a_model_whose_experts_run_unfused_warns_once_and_raises_when_strict():
         moepatch.attach(model)
 
 
-@pytest.mark.parametrize("name", architectures.cases(["qwen3_moe", "step3p7"]))
-def test_two_layers_of_experts_compile_with_dynamic_shapes(name):
-    model = architectures.build(name)
-    experts = next(module for module in model.modules() if hasattr(module, "is_transposed"))
-    x = torch.randn(5, experts.down_proj.shape[1], device=DEVICE)
-    scores, ids = torch.rand(5, len(experts.down_proj), device=DEVICE).topk(2)
+@pytest.mark.parametrize("name", architectures.cases(["deepseek_v3", "step3p7", "dbrx"]))
+def test_two_blocks_compile_with_dynamic_shapes(name):
+    """Their routers, experts and shared MLPs all have settings that are floats."""
+    block = next(module for module in architectures.build(name).modules() if "experts" in module._modules)
+    x = torch.randn(2, 5, zoo.HIDDEN, device=DEVICE)
 
     def twice(x):
-        return experts(experts(x, ids, scores), ids, scores).square().sum()
+        return block(block(x)).square().sum()
 
     twice(x).backward()
-    stock = take_gradients(experts)
-    moepatch.apply(disable="all", enable="experts", backend="triton", strict=True)
+    stock = take_gradients(block)
+    moepatch.apply(backend="triton", strict=True)
     torch.compiler.reset()
     torch.compile(twice, fullgraph=True, dynamic=True, backend="aot_eager")(x).backward()
-    assert_same(take_gradients(experts), stock)
+    assert_same(take_gradients(block), stock)
     assert calls("experts") == 2
 
 

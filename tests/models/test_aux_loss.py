@@ -10,7 +10,8 @@ from tests.machine import DEVICE
 from tests.models.checks import assert_same, calls, take_gradients
 from tests.models.zoo import EXPERTS, HIDDEN, SPECIMENS, cases, having, moe_block, release, text_batch
 
-BALANCED = [name for name in having("router") if name != "qwen3_omni_moe-speech"]
+BALANCED = [name for name in having("router") if name not in ("qwen3_omni_moe-speech", "deepseek_v3", "glm4_moe")]
+"""Those three have no balancing loss."""
 # Where stock itself cannot train with `output_router_logits`.
 BROKEN_IN_STOCK = {"qwen3_omni_moe": "<5.1", "qwen3_next": "==5.0.*", "granitemoe": "==5.17.*"}
 # 4.51's aux loss fails on a dense layer.
