@@ -19,6 +19,8 @@ LAYERS = {
     "plain, large tiles": ((2880, 2880, 3, 2, BF16, "gpt_oss"), {}),
     "pointers": ((100, 37, 5, 3, BF16), {}),
     "fp32": ((200, 72, 5, 3, torch.float32), {}),
+    "gluon, own gate and norm": ((256, 256, 5, 3, BF16, "own_gate+post_norm"), {}),
+    "plain, no gate, norm": ((200, 72, 5, 3, BF16, "ungated+biased+post_norm"), {}),
 }
 
 
