@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from moepatch.hf.experts.description import why_declined
 from moepatch.hf.experts.stacked import BY_LOOP, Stacked
 from moepatch.hf.known import KNOWN
 from moepatch.hf.recognise import follows_contract, identify, identify_eager, stock_code
@@ -25,10 +26,11 @@ def forward_of(kind: Any) -> Stacked | str:
 
 def why_experts_decline(module: Any) -> Fallback | None:
     """What the module's fused forward will say on every call, as far as that can be told without one."""
-    forward = forward_of(type(module))
+    forwards = [forward_of(kind) for kind in type(module).__mro__ if "forward" in vars(kind)]
+    forward = next((one for one in forwards if not isinstance(one, str)), forwards[0])  # it may call its parent's
     found = Fallback(forward, False) if isinstance(forward, str) else forward.describe(module)
-    if isinstance(found, Fallback):
-        return found
+    if isinstance(found, Fallback) or found.declined:
+        return why_declined(found)
     weight = found.tensors(module)[0]
     plain = type(weight) in (Tensor, nn.Parameter) or type(weight).__name__ == "DTensor"
     if isinstance(weight, Tensor) and (weight.dtype not in FLOATS or not plain):

@@ -11,20 +11,20 @@ SIZES = (512, 256, 256, 4, 2) if GPU else (96, 64, 48, 2, 2)
 
 def eager(layer, x, scores, *rest):
     """As transformers and PEFT compute it: adapters merged into the weights, and scores applied in their own dtype."""
-    _, ids, _, weights, adapters = layer.arguments(x, scores, *rest)
-    stacks = [w if weights.transposed else w.mT for w in weights.tensors[:2]]
-    gate_up, down = (w if a is None else w + (a.a.mT @ a.b * a.scale) for w, a in zip(stacks, adapters, strict=True))
+    _, ids, _, experts = layer.arguments(x, scores, *rest)
+    stacks = [(w.tensor if w.transposed else w.tensor.mT, lora) for w, _, lora in experts[:2]]
+    gate_up, down = (w if a is None else w + (a.a.mT @ a.b * a.scale) for w, a in stacks)
     out = torch.zeros_like(x)
     for e in range(len(down)):
         token, slot = torch.where(ids == e)
         z = x[token] @ gate_up[e]
-        if weights.clamp is None:
+        if experts.activation.limit is None:
             gate, up = z.chunk(2, 1)
             y = (torch.nn.functional.silu(gate) * up) @ down[e]
         else:
-            (alpha, limit), z = weights.clamp, z + weights.gate_up_bias[e]
+            alpha, limit, z = experts.activation.alpha, experts.activation.limit, z + experts.up.bias[e]
             gate, up = z[:, 0::2].clamp(max=limit), z[:, 1::2].clamp(-limit, limit)
-            y = ((up + 1) * gate * torch.sigmoid(gate * alpha)) @ down[e] + weights.down_bias[e]
+            y = ((up + 1) * gate * torch.sigmoid(gate * alpha)) @ down[e] + experts.down.bias[e]
         out = out.index_add(0, token, (y * scores[token, slot, None]).to(x.dtype))
     return out
 

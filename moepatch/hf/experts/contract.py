@@ -82,8 +82,6 @@ def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
 def describe(loop: Loop | None, module: Any) -> Description | Fallback:
     """`loop` is the class's eager code, if that is known."""
     name, state = backend_name(module), module.__dict__
-    if name != "eager" and name not in _REPLACED_BACKENDS:  # one that the user picked by name is respected
-        return Fallback(f"the model's config asks for experts_implementation={name}", True)
     assumed = Flags() if loop is None else loop.flags
     flags = Flags(
         state.get("has_gate", assumed.has_gate),
@@ -91,28 +89,28 @@ def describe(loop: Loop | None, module: Any) -> Description | Fallback:
         state.get("is_transposed", assumed.is_transposed),
         state.get("has_post_expert_norm", assumed.has_post_expert_norm),
     )
-    reason = _why_backend_must_run(name, module) or (
-        _why_loop_must_run(loop, flags, module) if name == "eager" else None
-    )
-    if reason is None and flags.has_post_expert_norm:
-        reason = gates.why_children_must_run(module)
-    if reason is not None:
-        return Fallback(reason, False)
     eager = loop if name == "eager" else None
+    if name == "eager" and (reason := _why_loop_must_run(loop, flags, module)):
+        return Fallback(reason, False)
     if flags.has_gate and (eager is None or eager.calls_apply_gate):
         gate = gates.of_apply_gate(module)
     else:
-        gate = gates.of_act_fn(module, module.act_fn, gated=flags.has_gate)
-    if isinstance(gate, str):
-        return Fallback(gate, False)
+        gate = gates.of_act_fn(module, getattr(module, "act_fn", None), gated=flags.has_gate)
     own_code = flags.has_post_expert_norm or not isinstance(gate.activation, ops.Activation)
     order_matters = own_code and not gates.is_rowwise(module)
-    if order_matters and eager is not None:
-        return Fallback(gates.NOT_ROWWISE, False)
-    post_norm = functools.partial(_post_norm, module) if flags.has_post_expert_norm else None
+    if name == "eager" or name in _REPLACED_BACKENDS:
+        reason = _why_backend_must_run(name, module) or gate.reason
+        reason = reason or (gates.why_children_must_run(module) if flags.has_post_expert_norm else None)
+        reason = reason or (gates.NOT_ROWWISE if order_matters and eager is not None else None)
+        declined = None if reason is None else Fallback(reason, False)
+    else:  # one that the user picked by name is respected
+        declined = Fallback(f"the model's config asks for experts_implementation={name}", True)
     return Description(
-        gate.activation, flags.has_gate, flags.is_transposed, gate.interleaved, flags.has_bias, post_norm,
-        in_fp32=eager is not None and eager.in_fp32, sorted_rows=order_matters and name != "batched_mm",
+        gate.activation, flags.has_gate, flags.is_transposed, gate.interleaved, flags.has_bias,
+        post_norm=functools.partial(_post_norm, module) if flags.has_post_expert_norm else None,
+        in_fp32=eager is not None and eager.in_fp32,
+        sorted_rows=order_matters and name != "batched_mm",
+        declined=declined,
     )  # fmt: skip
 
 

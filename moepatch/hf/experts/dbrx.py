@@ -24,14 +24,13 @@ def describe(module: Any) -> Description | Fallback:
     digest, key = identify(type(child).forward)
     if digest not in _CHILD:
         return Fallback("the code of its mlp is not one that moepatch knows", False)
+    gate = gates.of_own_loop(module, child.activation_fn)
+    reason = gate.reason or interception.code_of(key).why_replaced()
     # ZeRO-3 and FSDP may gather the child's weights only when it is called.
     if interception.is_intercepted(child, child.__dict__) or interception.all_modules_are_hooked():
-        return Fallback("its mlp is wrapped or hooked (sharded, offloaded or partitioned by ZeRO-3?)", False)
-    gate = interception.code_of(key).why_replaced() or gates.of_act_fn(module, child.activation_fn, gated=True)
-    gate = gates.as_eager_code_needs(module, gate)
-    if isinstance(gate, str):
-        return Fallback(gate, False)
-    return Description(gate.activation, flat_width=child.ffn_hidden_size)
+        reason = "its mlp is wrapped or hooked (sharded, offloaded or partitioned by ZeRO-3?)"
+    declined = None if reason is None else Fallback(reason, False)
+    return Description(gate.activation, flat_width=child.ffn_hidden_size, declined=declined)
 
 
 class _Version4(Batched):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moepatch import ops
 from moepatch.ops.experts import Gate, PostNorm
+from moepatch.patching.site import Fallback
 
 
 class Description(NamedTuple):
@@ -27,6 +28,8 @@ class Description(NamedTuple):
     """Its own code must see the rows sorted by expert, as under `grouped_mm`."""
     flat_width: int | None = None
     """DBRX's I. Its gate, up and down matrices are three tensors of [E x I, H], in a child module."""
+    declined: Fallback | None = None
+    """Why its original code must run for now. A checkpoint's recomputation goes on all the same, if its forward did."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -61,6 +64,10 @@ class Description(NamedTuple):
                 ops.Projection(ops.Dense(tensors[1], self.transposed), tensors[3] if self.biased else None, down_lora),
             )
         return ops.Experts(*projections, self.activation, self.gated, self.interleaved, self.post_norm)
+
+
+def why_declined(found: Description | Fallback) -> Fallback | None:
+    return found if isinstance(found, Fallback) else found.declined
 
 
 def _by_expert(flat: Tensor, width: int) -> Tensor:

@@ -36,6 +36,8 @@ class KnownGate(NamedTuple):
 class Found(NamedTuple):
     activation: ops.Activation | Gate
     interleaved: bool = False
+    reason: str | None = None
+    """Why the original code must run for now."""
 
 
 NOT_ROWWISE = "the experts' activation or norm is not transformers' own, and eager code calls it once for each expert"
@@ -54,24 +56,31 @@ _KNOWN = {
 }
 
 
-def of_apply_gate(module: Any) -> Found | str:
-    """For a module whose `_apply_gate` is what runs. A string says why it cannot be fused at all."""
+def of_apply_gate(module: Any) -> Found:
+    """For a module whose `_apply_gate` is what runs."""
     digest, key = identify(type(module)._apply_gate)
     known = None if "_apply_gate" in module.__dict__ else _KNOWN.get(digest)
     activation = None if known is None else epilogue(module, known)
     if known is None or activation is None:
-        return why_children_must_run(module) or Found(module._apply_gate)
-    if isinstance(activation, str):
-        return activation
-    return interception.code_of(key).why_replaced() or Found(activation, known.interleaved)
+        return Found(module._apply_gate, reason=why_children_must_run(module))
+    reason = None if known.function else activations.why_must_run(module.act_fn)
+    return Found(activation, known.interleaved, reason or interception.code_of(key).why_replaced())
 
 
-def of_act_fn(module: Any, act_fn: Any, *, gated: bool) -> Found | str:
+def of_act_fn(module: Any, act_fn: Any, *, gated: bool) -> Found:
     """For code that is `act_fn(gate) * up`, or without a gate just `act_fn`."""
     function = activations.function_of(act_fn)
     if function is None:
-        return why_children_must_run(module) or Found(functools.partial(_gated, act_fn) if gated else act_fn)
-    return activations.why_must_run(act_fn) or Found(ops.Activation(function))
+        return Found(functools.partial(_gated, act_fn) if gated else act_fn, reason=why_children_must_run(module))
+    return Found(ops.Activation(function), reason=activations.why_must_run(act_fn))
+
+
+def of_own_loop(module: Any, act_fn: Any) -> Found:
+    """For a gated module that has no backends: stock calls its activation on other groups of rows than the op does."""
+    found = of_act_fn(module, act_fn, gated=True)
+    if found.reason is None and not isinstance(found.activation, ops.Activation) and not is_rowwise(module):
+        return Found(found.activation, reason=NOT_ROWWISE)
+    return found
 
 
 def has_default_gate(module: Any) -> bool:
@@ -79,13 +88,11 @@ def has_default_gate(module: Any) -> bool:
     return "_apply_gate" not in module.__dict__ and (gate is None or identify(gate)[0] == _DEFAULT)
 
 
-def epilogue(module: Any, known: KnownGate) -> ops.Activation | str | None:
-    """`None` if no kernel has its function, or its settings are not plain numbers. A string is a reason to decline."""
+def epilogue(module: Any, known: KnownGate) -> ops.Activation | None:
+    """`None` if no kernel has its function, or its settings are not plain numbers."""
     function = known.function or activations.function_of(module.act_fn)
     if function is None:
         return None
-    if known.function is None and (reason := activations.why_must_run(module.act_fn)):
-        return reason
     if known.limit is None or (known.cap_last and getattr(module, known.limit) is None):
         return ops.Activation(function)
     limit = as_float(getattr(module, known.limit))
@@ -119,13 +126,6 @@ def is_rowwise(module: Any) -> bool:
             if not _is_stock(type(child).forward) or interception.has_own_forward(child, child.__dict__):
                 return False
     return True
-
-
-def as_eager_code_needs(module: Any, found: Found | str) -> Found | str:
-    """For a module whose own loop is what stock runs, which calls the activation once for each expert."""
-    if isinstance(found, str) or isinstance(found.activation, ops.Activation) or is_rowwise(module):
-        return found
-    return NOT_ROWWISE
 
 
 @torch.compiler.assume_constant_result

@@ -42,9 +42,9 @@ class Chosen(Handover):
         return forward(module, dense.flatten(0, 1)).view(dense.shape)[place]
 
 
-def describe(module: Any) -> Description | Fallback:
-    gate = gates.as_eager_code_needs(module, gates.of_act_fn(module, module.act_fn, gated=True))
-    return Fallback(gate, False) if isinstance(gate, str) else Description(gate.activation, transposed=True)
+def describe(module: Any) -> Description:
+    activation, _, reason = gates.of_own_loop(module, module.act_fn)
+    return Description(activation, transposed=True, declined=None if reason is None else Fallback(reason, False))
 
 
 class ByHandover(Stacked):
@@ -84,8 +84,8 @@ def why_block_must_run(module: Any) -> str | None:
     for layer in layers:
         if reason := handover.why_watched(layer):
             return reason
-    found = describe(layers[-1])
-    return found.reason if isinstance(found, Fallback) else why_router_may_choose_more(module)
+    declined = describe(layers[-1]).declined
+    return declined.reason if declined is not None else why_router_may_choose_more(module)
 
 
 def why_router_may_choose_more(module: Any) -> str | None:

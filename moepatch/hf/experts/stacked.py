@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from moepatch import ops
 from moepatch.hf import recompute
 from moepatch.hf.experts import contract
-from moepatch.hf.experts.description import Description
+from moepatch.hf.experts.description import Description, why_declined
 from moepatch.hf.forwards import Forward
 from moepatch.hf.handover import Handover
 from moepatch.hf.lora.stacked import adapters_in, note_merged
@@ -32,10 +32,8 @@ class Stacked:
 
     def __call__(self, site: Site, module: Any, x: Tensor, *routing: Any, handover: Handover | None = None) -> Any:
         found = self.describe(module)
-        if isinstance(found, Fallback):
-            recompute.declines(site, found.reason, expected=found.expected)
-            return None
-        if recompute.declines(site, None):
+        reason, expected = why_declined(found) or (None, False)
+        if recompute.declines(site, reason, expected=expected) or isinstance(found, Fallback):
             return None
         chosen = self.choices(module, x, routing, handover)
         if isinstance(chosen, Fallback):
