@@ -30,9 +30,10 @@ def patches_of(module: str | ModuleType, like: str, prefix: str | None) -> Patch
         raise OptionError(f"register_family takes a module or its name, such as type(model).__module__, not {module!r}")
     heads, named = _defined_heads(module), prefix is not None
     prefix = _find_prefix(module, family) if prefix is None else prefix
+    targets = targets_of(module)
     found = [
-        Part(group, attribute, "")
-        for attribute, group in targets_of(module).groups.items()
+        Part(group, attribute, OLDEST if attribute in targets.unfused else "")
+        for attribute, group in targets.groups.items()
         if group != "loss" and ("." not in attribute or attribute.startswith(str(prefix)))
     ]
     parts = [*_expected_parts(module, family, str(prefix)), *found]

@@ -21,6 +21,7 @@ SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 DISTINCT_CASES = [case for case in CASES if case not in ("narrow", "odd_width", "gelu")]
 # These get the tiles of sm86, which has the least shared memory and builds all of those.
 FEWER_CASES = {80: ["plain"], 89: ["plain"], 120: ["plain", "small_ops"]}
+FEWER_CASES[100] = ["plain", "gpt_oss", "fp32", "odd_lora_fp16", "small_ops"]  # its tensor cores are another kind
 PRODUCTS = {"_up_kernel", "_product_kernel", "_matrix_kernel"}
 GLUON = {"_rows_kernel", "_sums_kernel"}
 CLAIM_A_TILE = "atom.relaxed.gpu.global.inc.u32"

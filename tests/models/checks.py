@@ -16,7 +16,8 @@ def assert_fused(report, calls, backend="triton"):
         ran.update({(patch["group"], name): count for name, count in patch["calls"].items()})
     assert dict(ran) == {(group, backend): count for group, count in calls.items()}
     assert report["problems"] == []
-    assert report["unreached"] == []
+    # Before 5.13 such a router only computes logits, and its block's choice of experts is what runs fused.
+    assert [m for m in report["unreached"] if not (m["type"].endswith("TopkRouter") and "5.13" in m["reason"])] == []
 
 
 def assert_parity(step):

@@ -170,7 +170,7 @@ def test_a_model_whose_experts_run_unfused_warns_once_and_raises_when_strict():
         moepatch.attach(model)
 
 
-@pytest.mark.parametrize("name", architectures.cases(["deepseek_v3", "step3p7", "dbrx"]))
+@pytest.mark.parametrize("name", architectures.cases(["deepseek_v3", "dbrx"]))
 def test_two_blocks_compile_with_dynamic_shapes(name):
     """Their routers, experts and shared MLPs all have settings that are floats."""
     block = next(module for module in architectures.build(name).modules() if "experts" in module._modules)

@@ -47,7 +47,8 @@ def test_an_idle_expert_gets_a_zero_gradient_in_a_distributed_job(name, monkeypa
 @pytest.mark.parametrize("name", cases(LISTED))
 def test_a_change_to_one_linear_of_one_expert_is_never_bypassed(name, change):
     specimen = SPECIMENS[name]
-    model = specimen.build(num_experts_per_tok=3)
+    # Without groups: transformers 4 gives all masked experts the same score, and three choices would reach that tie.
+    model = specimen.build(num_experts_per_tok=3, n_group=1)
     batch = specimen.batch(model)
     unchanged = train_step(model, batch)
     expert = moe_block(model).experts[1]

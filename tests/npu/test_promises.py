@@ -10,6 +10,7 @@ from moepatch.npu import backend as npu
 from moepatch.ops.activation import Activation
 from moepatch.ops.experts import spec_of
 from moepatch.ops.modes import LetsKernelsRun
+from moepatch.ops.router import RouterSpec
 from tests.kernels.harness import randn
 from tests.npu.harness import LAYOUTS, assert_same_bits, layer_of
 from tests.npu.test_rms_norm import STYLES as NORM_STYLES
@@ -53,7 +54,7 @@ def prepare(case, device="cpu", dtype=torch.bfloat16, backend=npu):
     elif op == "gated_activation":
         args = leaf(randn(5, 48)), leaf(randn(5, 48)), Activation()
     else:
-        args = leaf(randn(5, 8)), 2, True, torch.bfloat16
+        args = leaf(randn(5, 8)), RouterSpec(2, renormalize=True), torch.bfloat16, None, None
 
     def call():
         result = getattr(npu, op)("test.promises", *args) if backend else DEFINITIONS[op](*args)

@@ -16,9 +16,10 @@ from tests.trainers.harness import assert_same
 
 __all__ = ["assert_same"]
 
-# Granite's older blocks are not patched, but can be watched and steered.
-EVERY_FAMILY = [*cases(name for name in having("experts") if name != "granitemoe"), "granitemoe"]
-ONE_OF_EACH_STYLE = [*cases(["qwen2_moe", "gpt_oss", "deepseek_v3", "qwen3_vl_moe"]), "granitemoe"]
+# Granite's older blocks run unfused, but can be watched and steered.
+GRANITE = pytest.param("granitemoe", marks=pytest.mark.filterwarnings("ignore:.*GraniteMoeParallelExperts"))
+EVERY_FAMILY = [*cases(name for name in having("experts") if name != "granitemoe"), GRANITE]
+ONE_OF_EACH_STYLE = [*cases(["qwen2_moe", "gpt_oss", "deepseek_v3", "qwen3_vl_moe"]), GRANITE]
 CHECKPOINTING = ["none", "reentrant", "non_reentrant", "wrapper"]
 every_family = pytest.mark.parametrize("family", EVERY_FAMILY)
 

@@ -74,10 +74,10 @@ def test_with_every_other_group_checkpointing_and_the_aux_loss():
 
 def test_evaluation_and_calls_without_labels_return_the_logits():
     model = tiny_model()
-    stock = forward(model).logits
+    stock, evaluated = forward(model).logits, torch.no_grad()(forward)(model).logits  # stock's own may differ
     loss_only(strict=True)
     with torch.no_grad():
-        assert torch.equal(forward(model).logits, stock)
+        assert torch.equal(forward(model).logits, evaluated)
     assert_fused(())
     assert torch.equal(model(input_ids=tokens()).logits, stock)
     assert torch.equal(forward(model.eval()).logits, stock)
