@@ -18,10 +18,15 @@ if not os.environ.get("TORCH_NPU_ON_CPU"):
     collect_ignore = ["npu"]  # .ci/npu runs these, in a process that has the torch_npu wheel
 
 
+def _imports_many_families(item):
+    """These run last. Once eighty modeling modules are imported, each `apply()` takes 0.2 s to patch them all."""
+    return hasattr(item.module, "architectures") or item.path.name == "test_routers.py"
+
+
 def pytest_collection_modifyitems(config, items):
     elsewhere = {item for item in items if any(mark.args[0] for mark in item.iter_markers("elsewhere"))}
     config.hook.pytest_deselected(items=list(elsewhere))
-    items[:] = [item for item in items if item not in elsewhere]
+    items[:] = sorted((item for item in items if item not in elsewhere), key=_imports_many_families)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

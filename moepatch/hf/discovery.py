@@ -13,6 +13,7 @@ from moepatch.hf.v4.blocks import Block
 from moepatch.patching.fingerprint import definitions, fingerprint, parse
 
 _EXPERTS = re.compile(r"(?<!Shared)(Experts|NaiveMoe)(MLP)?$")
+_ROPE = re.compile(r"(vision_)?apply_\w*(rotary|rope)")
 _LIST_OF_EXPERTS = re.compile(r"self\.experts\s*=\s*(\w+\.)*Module(List|Dict)\(")
 
 
@@ -23,6 +24,8 @@ class Targets(NamedTuple):
     """The group of each target, in the order of the source."""
     unfused: frozenset[str]
     """The targets that run experts with code that moepatch does not know. Their patch only warns."""
+    unknown_ropes: tuple[str, ...]
+    """Not targets. They belong to no module of a model, so `status` can list them only among the patches."""
 
     @property
     def has_experts(self) -> bool:
@@ -53,7 +56,8 @@ def targets_in(source: str) -> Targets:
         groups["Qwen2RMSNorm.forward"] = "rms_norm"
     fused = {name.partition(".")[0] for name, group in groups.items() if group == "experts"}
     unfused = [f"{name}.forward" for name in _other_experts(classes, fused, lines)]
-    return Targets({**groups, **dict.fromkeys(unfused, "experts")}, frozenset(unfused))
+    ropes = tuple(name for name in defined if _ROPE.match(name) and name not in groups)
+    return Targets({**groups, **dict.fromkeys(unfused, "experts")}, frozenset(unfused), ropes)
 
 
 def _has_decorator(node: ast.ClassDef) -> bool:

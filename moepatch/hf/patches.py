@@ -57,7 +57,8 @@ def _find(module: ModuleType) -> PatchSet:
     if not dense and not re.search(MAY_HAVE_EXPERTS, " ".join(list(vars(module)))):
         return PatchSet((), ())
     found = targets_of(module)
-    parts = [Part(group, attribute, "") for attribute, group in found.groups.items() if dense or found.has_experts]
+    groups = {**found.groups, **dict.fromkeys(found.unknown_ropes, "rope")} if dense or found.has_experts else {}
+    parts = [Part(group, attribute, "") for attribute, group in groups.items()]
     return PatchSet(_GATES, tuple(patch_for(name, part) for part in parts))
 
 

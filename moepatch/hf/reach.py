@@ -28,6 +28,7 @@ _LOOKS_PATCHABLE = re.compile(
     r"((?P<experts>Experts?|NaiveMoe)|(?P<rms_norm>RMSNorm(Gated)?)|(?P<router>Router|Gating)|(?P<mlp>SwiGLUMLP))$"
 )
 _QUANTISED = re.compile(r"quantiz|^transformers\.integrations|bitsandbytes|torchao")
+_UNKNOWN = "its code is not one that moepatch knows"
 _FRAMEWORKS = ("transformers.", "kernels.", "moepatch.")
 _MODULE_WRAPPERS = ("peft.", "torch.")
 
@@ -48,6 +49,8 @@ def unreached(model: nn.Module, manifest: Manifest) -> list[Unreached]:
         any_target = any_target or entry is not None
         if entry is None:
             why = _why_no_target(module, homes, manifest.options) or _who_runs_the_head(module, homes)
+            if why is None and type(module).__module__ in homes and _could_be_fused(module, manifest.options):
+                why = _UNKNOWN, True
         elif entry.patch.group == "loss" and (trainer := _who_fuses_head(module)):
             served = is_served(getattr(module.forward, "__func__", None))
             why = (
@@ -136,7 +139,7 @@ def _why_no_target(module: nn.Module, homes: set[str], options: Options) -> tupl
         return "flash-linear-attention fuses this norm itself", True
     if kind.__module__.startswith("transformers.models."):
         if kind.__module__ in homes:
-            return None if match["experts"] else ("its code is not one that moepatch knows", True)
+            return None if match["experts"] else (_UNKNOWN, True)
         if not match["experts"]:
             return "it belongs to a dense family, which moepatch leaves alone", True
     dtypes = ", ".join(sorted({str(p.dtype) for p in module.parameters()}))
@@ -145,6 +148,13 @@ def _why_no_target(module: nn.Module, homes: set[str], options: Options) -> tupl
         what = "quantised, and is left alone"
     reason = f"{kind.__module__}.{kind.__name__} is {what}" + (f" (weights in {dtypes})" if dtypes else "")
     return reason, any(options.why_off(group) for group, suffix in match.groupdict().items() if suffix)
+
+
+def _could_be_fused(module: nn.Module, options: Options) -> bool:
+    """Whether it is a gated MLP or has a vocabulary head, going by its children."""
+    if "lm_head" in module._modules:
+        return not options.why_off("loss")
+    return "down_proj" in module._modules and not {"gate_proj", "gate_up_proj"}.isdisjoint(module._modules)
 
 
 def _who_runs_the_head(module: nn.Module, homes: set[str]) -> tuple[str, bool] | None:

@@ -144,26 +144,29 @@ folder.mkdir()
 source = (home / "qwen3_moe" / "modeling_qwen3_moe.py").read_text()
 source = source.replace("from .configuration_", "from ..qwen3_moe.configuration_").replace("current_state", "rows")
 source = re.sub("Qwen3Moe(?!Config)", "Novel", source).replace(".pow(2)", ".square()")
+source = source.replace("q_embed", "rotated").replace("down_proj = self.down", "y = self.down")
+source = source.replace("return down_proj", "return y")
 (folder / "modeling_novel.py").write_text(re.sub(r"^ *@auto_docstring\\n", "", source, flags=re.M))
 transformers.models.__path__.append(sys.argv[1])
 warnings.simplefilter("error", moepatch.MoepatchWarning)
 moepatch.apply(backend="reference", strict=True)
 from transformers.models.novel.modeling_novel import NovelForCausalLM, Qwen3MoeConfig
 sizes = dict(vocab_size=16, hidden_size=16, moe_intermediate_size=8, num_experts=4, num_experts_per_tok=2)
-model = NovelForCausalLM(Qwen3MoeConfig(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, **sizes))
+sizes.update(num_hidden_layers=2, mlp_only_layers=[0], intermediate_size=8)
+model = NovelForCausalLM(Qwen3MoeConfig(num_attention_heads=2, num_key_value_heads=1, **sizes))
 model(torch.arange(5)[None])
 report = moepatch.attach(model).to_dict()
-print(json.dumps([sorted(p["group"] for p in report["patches"] if p["calls"]), report["unreached"]]))
+own = [p for p in report["patches"] if ".novel." in p["target"] and p["group"] != "loss"]
+print(json.dumps([{p["group"]: sum(p["calls"].values()) or p["reason"] for p in own}, report["unreached"]]))
 """
 
 
 @pytest.mark.slow
-def test_next_months_architecture_is_fused_and_its_unknown_norm_is_only_listed(tmp_path):
+def test_next_months_architecture_is_fused_and_its_unknown_functions_are_only_listed(tmp_path):
     groups, unreached = json.loads(succeed("-c", NEXT_MONTH, tmp_path).splitlines()[-1])
-    assert groups == ["experts", "rope", "router"]
-    assert {(m["type"], m["reason"]) for m in unreached} == {
-        ("NovelRMSNorm", "its code is not one that moepatch knows")
-    }
+    unknown = "its code is not one that moepatch knows"
+    assert groups == {"experts": 1, "router": 1, "rope": unknown}
+    assert {(m["type"], m["reason"]) for m in unreached} == {("NovelRMSNorm", unknown), ("NovelMLP", unknown)}
 
 
 REMOTE_MODEL = """
