@@ -26,6 +26,9 @@ FAMILY = {family.name: family for family in FAMILIES}
 @pytest.fixture(autouse=True)
 def own_manifest(monkeypatch):
     """A registration lasts for the process, and would show in the status of every later test."""
+    for entry in state.manifest.entries:  # the new manifest takes these sites over, and must give them back
+        for name in ("snapshot", "on_news"):
+            monkeypatch.setattr(entry.site, name, getattr(entry.site, name))
     monkeypatch.setattr(state, "manifest", Manifest(patches.built_in()))
     state.manifest.add_finder(patches.FINDER)
     yield
