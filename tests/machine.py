@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from tests.interpreter import patch_language_once_per_launch
+from tests.interpreter import speed_up
 
 ROOT = Path(__file__).parent.parent
 GPU = torch.cuda.is_available()
@@ -19,7 +19,7 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32] if GPU else [torch.float
 
 # Here, and not in conftest.py, so that the ranks that tests start get it too.
 if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
-    patch_language_once_per_launch()
+    speed_up()
 
 
 def environment(**variables):

@@ -87,7 +87,9 @@ def engine(library):
     result["synced"] = before, dict(worker.engine.get_per_tensor_param()[0])
     torch.distributed.barrier()
     if library and RANK == 0:
-        doctor = subprocess.run([sys.executable, "-m", "moepatch", "doctor", "--json"], capture_output=True, text=True)
+        # The list of processes does not depend on torch, and doctor is much quicker without it.
+        code = "import sys; sys.modules['torch'] = None; from moepatch.cli import main; main(['doctor', '--json'])"
+        doctor = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
         result["workers"] = json.loads(doctor.stdout)["processes"]
     torch.distributed.barrier()
     return {**result, "heads": heads(library, worker)}
@@ -167,32 +169,34 @@ def sft(library):
     runpy.run_module("verl.trainer.sft_trainer", run_name="__main__", alter_sys=True)
 
 
-def on_ray(job):
-    """Gives `job` a function that starts one Ray worker of a class."""
+def in_ray_workers(library):
+    """Each in a new worker. The actor is first, while the driver has not imported the hook."""
+    import ray
+    from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 
-    def run(library):
-        import ray
-        from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
+    def start(kind, **arguments):
+        (FOLDER / "rendezvous").unlink(missing_ok=True)
+        pool = RayResourcePool([1], use_gpu=False, max_colocate_count=1, name_prefix=kind.__name__)
+        worker = RayClassWithInitArgs(ray.remote(kind), **arguments)
+        # The address goes unused, as the ranks meet in a file.
+        return RayWorkerGroup(pool, worker, device_name="cpu", master_addr="127.0.0.1", master_port="0")
 
-        def start(kind, **arguments):
-            pool = RayResourcePool([1], use_gpu=False, max_colocate_count=1)
-            worker = RayClassWithInitArgs(ray.remote(kind), **arguments)
-            # The address goes unused, as the ranks meet in a file.
-            return RayWorkerGroup(pool, worker, device_name="cpu", master_addr="127.0.0.1", master_port="0")
-
-        assert [name for _, name in socket.if_nameindex()] == ["lo"], "start Ray in a loopback-only namespace"
-        assert (Path.home() / "ray_bootstrap_config.yaml").exists(), "Ray would query cloud metadata addresses"
-        options = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 200 * 2**20}
-        ray.init(address="local", include_dashboard=False, _temp_dir=str(FOLDER / "ray"), **options)
-        try:
-            return job(start, library)
-        finally:
-            ray.shutdown()
-
-    return run
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "start Ray in a loopback-only namespace"
+    assert (Path.home() / "ray_bootstrap_config.yaml").exists(), "Ray would query cloud metadata addresses"
+    options = {"num_cpus": 2, "num_gpus": 0, "object_store_memory": 200 * 2**20}
+    ray.init(address="local", include_dashboard=False, _temp_dir=str(FOLDER / "ray"), **options)
+    try:
+        actor = ppo(start, library)
+        return actor, train(start(TrainingWorker, config=worker_config(library)), wait=lambda future: future.get())
+    finally:
+        ray.shutdown()
 
 
-@on_ray
+def without_ray(library):
+    """The work of `in_ray_workers`, in this process."""
+    return ppo(lambda kind, **arguments: kind(**arguments), library), train(TrainingWorker(worker_config(library)))
+
+
 def ppo(start, library):
     import hydra
     from verl.workers.utils.padding import no_padding_2_padding
@@ -223,11 +227,6 @@ def ppo(start, library):
     data["old_log_probs"] = no_padding_2_padding(out["log_probs"], data)
     actor.update_actor(data)
     return {"log_probs": out["log_probs"].values(), "entropy": out["entropy"].values()}
-
-
-@on_ray
-def config_from_the_driver(start, library):
-    return train(start(TrainingWorker, config=worker_config(library)), wait=lambda future: future.get())
 
 
 def after_npu_patches(library):

@@ -1,4 +1,4 @@
-"""Run a job of `tests.verl.jobs` with moepatch and without it, side by side."""
+"""Run a job of `tests.verl.jobs` with moepatch and without it."""
 
 import subprocess
 import sys
@@ -8,10 +8,25 @@ from typing import NamedTuple
 
 import torch
 
+from tests.forks import TIMEOUT, Forks
 from tests.machine import environment
 
 HOOK = "moepatch.verl"
-_RAY_JOBS = ("ppo", "config_from_the_driver")
+_READ_BY_IMPORTS = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "RAY_ENABLE_AUTO_CONNECT": 0,  # Ray starts only where `run_with_ray` has made it safe
+    "RAY_USAGE_STATS_ENABLED": 0,
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
+    "RAY_DEDUP_LOGS": 0,
+    "VERL_USE_EXTERNAL_MODULES": "tests.verl.on_cpu",
+    "VERL_ENGINE_DEVICE": "cuda",
+    "CUDA_VISIBLE_DEVICES": "",
+    "HF_HUB_OFFLINE": 1,
+    "TRITON_INTERPRET": 1,
+    "LIGER_FUSED_MOE_AUTOTUNE": 0,
+}
+# No model and nothing of moepatch: a job imports those after verl, as a user's does.
+_VERL = Forks("verl.workers.engine_workers", **_READ_BY_IMPORTS)
 _LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
@@ -53,47 +68,47 @@ def write_models(folder):
 
 def stock_and_patched(job, models, ranks=1):
     """A list of `Rank`s for each of the two runs."""
-    with tempfile.TemporaryDirectory() as stock, tempfile.TemporaryDirectory() as patched:  # short: Ray's sockets
-        runs = {Path(stock): [], Path(patched): [HOOK]}
-        started = {(f, r): _start(job, models, f, r, ranks, rest) for f, rest in runs.items() for r in range(ranks)}
-        try:
-            for (folder, rank), process in started.items():
-                assert process.wait(600) == 0, (folder / f"log-{rank}").read_text()[-6000:]
-        finally:
-            for process in started.values():
-                process.kill()
-        return [[_collect(folder, rank) for rank in range(ranks)] for folder in runs]
+    return [run(job, models, ranks), run(job, models, ranks, HOOK)]
 
 
-def _start(job, models, folder, rank, ranks, arguments):
-    # Ray asks cloud metadata addresses where it runs, unless it finds this file at home.
-    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    variables = environment(
-        HOME=folder,
-        JOB_FOLDER=folder,
-        JOB_MODELS=models,
-        RANK=rank,
-        LOCAL_RANK=rank,
-        WORLD_SIZE=ranks,
-        MASTER_ADDR="127.0.0.1",
-        MASTER_PORT=0,
-        DIST_INIT_METHOD=f"file://{folder}/rendezvous",
-        GLOO_SOCKET_IFNAME="lo",
-        RAY_USAGE_STATS_ENABLED=0,
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0,
-        VERL_USE_EXTERNAL_MODULES="tests.verl.on_cpu",
-        VERL_ENGINE_DEVICE="cuda",
-        CUDA_VISIBLE_DEVICES="",
-        HF_HUB_OFFLINE=1,
-        TRITON_INTERPRET=1,
-        LIGER_FUSED_MOE_AUTOTUNE=0,
-        MOEPATCH_BACKEND="triton",
-    )
-    command = [*(_LOOPBACK_ONLY if job in _RAY_JOBS else ()), sys.executable, "-m", "tests.verl.jobs", job, *arguments]
-    with open(folder / f"log-{rank}", "w") as log:
-        return subprocess.Popen(command, env=variables, cwd=folder, stdout=log, stderr=log)
+def run(job, models, ranks, *library):
+    with tempfile.TemporaryDirectory() as folder:
+        finished = on_ranks(("-m", "tests.verl.jobs", job, *library), folder, models, ranks)
+        assert not any(rank.returncode for rank in finished), "\n".join(rank.stderr[-6000:] for rank in finished)
+        return [_collect(Path(folder), number, rank) for number, rank in enumerate(finished)]
 
 
-def _collect(folder, rank):
+def on_ranks(arguments, folder, models, ranks, **variables):
+    return _VERL.together([(arguments, folder, _variables(folder, models, r, ranks) | variables) for r in range(ranks)])
+
+
+def run_with_ray(job, models):
+    """With the hook, from a fresh process in a network namespace of its own."""
+    with tempfile.TemporaryDirectory() as folder:  # short: Ray's sockets
+        # Ray asks cloud metadata addresses where it runs, unless it finds this file at home.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        variables = environment(**_READ_BY_IMPORTS, **_variables(folder, models, 0, 1))
+        command = [*_LOOPBACK_ONLY, sys.executable, "-m", "tests.verl.jobs", job, HOOK]
+        finished = subprocess.run(command, env=variables, cwd=folder, capture_output=True, text=True, timeout=TIMEOUT)
+        assert finished.returncode == 0, finished.stderr[-6000:]
+        return _collect(Path(folder), 0, finished)
+
+
+def _variables(folder, models, rank, ranks):
+    return {
+        "HOME": folder,
+        "JOB_FOLDER": folder,
+        "JOB_MODELS": models,
+        "RANK": rank,
+        "LOCAL_RANK": rank,
+        "WORLD_SIZE": ranks,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": 0,
+        "DIST_INIT_METHOD": f"file://{folder}/rendezvous",
+        "MOEPATCH_BACKEND": "triton",
+    }
+
+
+def _collect(folder, rank, finished):
     steps = [torch.load(path) for path in sorted(folder.glob(f"step-{rank}-*.pt"))]
-    return Rank(torch.load(folder / f"result-{rank}.pt"), steps, (folder / f"log-{rank}").read_text())
+    return Rank(torch.load(folder / f"result-{rank}.pt"), steps, finished.stdout + finished.stderr)

@@ -1,6 +1,5 @@
 """Loaded by verl in every process of a test job: a CPU platform, which verl lacks, and a record of each step."""
 
-import itertools
 import os
 import sys
 from pathlib import Path
@@ -9,6 +8,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from verl.plugin.platform import set_platform
 from verl.plugin.platform.platform_cuda import PlatformCUDA
+
+import tests.machine  # noqa: F401  it speeds up the interpreter
 
 
 def _nothing(*args, **kwargs):
@@ -46,14 +47,12 @@ def _start_gloo(backend=None, *, start=torch.distributed.init_process_group, **o
     return start("gloo", **{**options, **where})
 
 
-_steps = itertools.count()
-
-
 def _record_step(optimizer, args, kwargs):
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     status = sys.modules["moepatch"].status().to_dict() if "moepatch.verl" in sys.modules else None
     step = {"gradients": [parameter.grad.full_tensor() for parameter in parameters], "status": status}
-    torch.save(step, Path(os.environ["JOB_FOLDER"], f"step-{os.environ['RANK']}-{next(_steps)}.pt"))
+    folder, prefix = Path(os.environ["JOB_FOLDER"]), f"step-{os.environ['RANK']}-"
+    torch.save(step, folder / f"{prefix}{len(list(folder.glob(f'{prefix}*'))):03}.pt")
 
 
 set_platform(_Platform())

@@ -7,7 +7,7 @@ import torch
 
 from tests.models.checks import assert_same
 from tests.tiny import GROUPS, MODULE
-from tests.verl.launch import stock_and_patched, write_models
+from tests.verl.launch import run, run_with_ray, stock_and_patched, write_models
 
 pytestmark = [pytest.mark.slow, pytest.mark.elsewhere(not importlib.util.find_spec("verl"), reason="run by .ci/verl")]
 SUMMARY = "Qwen3MoeForCausalLM, backend triton, active: experts, router, rms_norm, rope, mlp"
@@ -108,18 +108,24 @@ def test_the_sft_trainer(models):
     assert_same_gradients(patched, stock, steps=2)
 
 
-def test_a_ppo_actor_under_ray(models):
-    (stock,), (patched,) = stock_and_patched("ppo", models)
+@pytest.fixture(scope="module")
+def ray(models):
+    """Two steps of a PPO actor, then one of a training worker. Only the patched side needs Ray."""
+    return *run("without_ray", models, 1), run_with_ray("in_ray_workers", models)
+
+
+def test_a_ppo_actor_under_ray(ray):
+    stock, patched = steps_of(ray, slice(2))
     assert_fused(patched)
-    assert_same_outputs(patched.result, stock.result)
+    assert_same_outputs(patched.result[0], stock.result[0])
     assert_same_gradients(patched, stock, steps=2)
-    assert [line.endswith(SUMMARY) for line in summaries(patched)] == [True]
+    assert [line.endswith(SUMMARY) for line in summaries(patched) if "ActorRolloutRefWorker" in line] == [True]
 
 
-def test_a_ray_worker_whose_config_was_built_on_the_driver(models):
-    (stock,), (patched,) = stock_and_patched("config_from_the_driver", models)
+def test_a_ray_worker_whose_config_was_built_on_the_driver(ray):
+    stock, patched = steps_of(ray, slice(2, None))
     assert_fused(patched)
-    assert_same_outputs(patched.result, stock.result)
+    assert_same_outputs(patched.result[1], stock.result[1])
     assert_same_gradients(patched, stock, steps=1)
 
 

@@ -2,14 +2,10 @@
 
 import importlib.util
 import json
-import subprocess
-import sys
-import time
 
 import pytest
 
-from tests.machine import environment
-from tests.verl.launch import write_models
+from tests.verl.launch import on_ranks, write_models
 
 pytestmark = [pytest.mark.slow, pytest.mark.elsewhere(not importlib.util.find_spec("verl"), reason="run by .ci/verl")]
 CHECKS = [
@@ -24,48 +20,16 @@ CHECKS = [
 ]
 
 
-def start(folder, rank):
-    variables = environment(
-        HOME=folder,
-        JOB_FOLDER=folder,
-        JOB_MODELS=folder,
-        JOB_CHECKS=json.dumps(CHECKS),
-        RANK=rank,
-        LOCAL_RANK=rank,
-        WORLD_SIZE=2,
-        MASTER_ADDR="127.0.0.1",
-        MASTER_PORT=0,
-        DIST_INIT_METHOD=f"file://{folder}/rendezvous",
-        GLOO_SOCKET_IFNAME="lo",
-        VERL_USE_EXTERNAL_MODULES="tests.verl.on_cpu",
-        VERL_ENGINE_DEVICE="cuda",
-        CUDA_VISIBLE_DEVICES="",
-        HF_HUB_OFFLINE=1,
-        MOEPATCH_BACKEND="reference",
-        MOEPATCH_VERL_LOAD=1,
-    )
-    with open(folder / f"log-{rank}", "w") as log:
-        command = [sys.executable, "-m", "tests.verl.routing_jobs"]
-        return subprocess.Popen(command, env=variables, cwd=folder, stdout=log, stderr=log)
-
-
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def launch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("routing")
     write_models(folder)
-    processes, deadline = [start(folder, rank) for rank in range(2)], time.monotonic() + 600
-    try:
-        # A rank that fails would leave the other waiting for it.
-        while None in (codes := [p.poll() for p in processes]) and not any(codes) and time.monotonic() < deadline:
-            time.sleep(0.2)
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-    return folder
+    variables = {"JOB_CHECKS": json.dumps(CHECKS), "MOEPATCH_BACKEND": "reference", "MOEPATCH_VERL_LOAD": 1}
+    return folder, on_ranks(("-m", "tests.verl.routing_jobs"), folder, folder, 2, **variables)
 
 
 @pytest.mark.parametrize("check", CHECKS)
-def test_in_verl(folder, check):
+def test_in_verl(launch, check):
+    folder, ranks = launch
     if not all((folder / f"{check}-passed-{rank}").exists() for rank in range(2)):
-        pytest.fail("\n".join((folder / f"log-{rank}").read_text()[-3000:] for rank in range(2)), pytrace=False)
+        pytest.fail("\n".join(rank.stderr[-3000:] for rank in ranks), pytrace=False)

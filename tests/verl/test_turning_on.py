@@ -1,18 +1,20 @@
-"""The ways into the hook, each in a fresh process. The entry point needs moepatch installed, as `.ci/verl` has it."""
+"""The ways into the hook, each in a new process. The entry point needs moepatch installed, as `.ci/verl` has it."""
 
 import importlib.util
 import json
 
 import pytest
 
-from tests.machine import python, succeed
+from tests.forks import Forks
+from tests.machine import succeed
 
 needs_verl = pytest.mark.elsewhere(not importlib.util.find_spec("verl"), reason="run by .ci/verl")
 REPORT = "import json, moepatch; print(json.dumps(moepatch.status().to_dict()['environment']))"
+BEFORE_VERL = Forks("torch", "tensordict", "transformers.modeling_utils")
 
 
-def environment_after(statements, **variables):
-    return json.loads(succeed("-c", f"{statements}\n{REPORT}", **variables).splitlines()[-1])
+def environment_after(statements, run=succeed, **variables):
+    return json.loads(run("-c", f"{statements}\n{REPORT}", **variables).splitlines()[-1])
 
 
 def test_the_hook_imports_neither_torch_nor_verl_and_reads_the_variables():
@@ -43,7 +45,7 @@ def test_expert_parallelism_alone_turns_the_plugin_on(degree, on):
     ids=["installed_only", "entry_point", "external_module"],
 )
 def test_importing_verl(variables, on):
-    assert environment_after("import verl", **variables)["applied"] == on
+    assert environment_after("import verl", BEFORE_VERL.succeed, **variables)["applied"] == on
 
 
 @needs_verl
@@ -56,7 +58,7 @@ def test_importing_verl(variables, on):
     ],
 )
 def test_a_failure_stops_the_job_although_verl_swallows_exceptions(variables, cause):
-    result = python("-c", "import verl", **variables)
+    result = BEFORE_VERL.python("-c", "import verl", **variables)
     assert result.returncode == 1
     assert cause in result.stderr
 
@@ -75,7 +77,7 @@ for name, library in [("with", ["json", "moepatch.verl"]), ("without", None)]:
 moepatch.revert()
 assert "__reduce_ex__" not in vars(HFModelConfig)
 """
-    succeed("-c", write)
+    BEFORE_VERL.succeed("-c", write)
     assert b"moepatch" not in (tmp_path / "without").read_bytes()
     read = f"import pickle; assert pickle.load(open({str(tmp_path / 'with')!r}, 'rb')).path == 'somewhere'"
-    assert environment_after(read)["applied"]
+    assert environment_after(read, BEFORE_VERL.succeed)["applied"]

@@ -76,7 +76,9 @@ def activation_backward(
     """
     parts, height, width = z.shape
     dz = g.new_empty((height, parts * width))
-    tile = row_pieces(width, elements=2**15 if coarse(gpu_of(g), d_out.shape[1], width) else 1024, widest=256)
+    gpu = gpu_of(g)
+    elements = 4096 if gpu.interpreted else 1024  # the interpreter's cost is per program, and padding rows count too
+    tile = row_pieces(width, elements=2**15 if coarse(gpu, d_out.shape[1], width) else elements, widest=256)
     rows = min(tile.rows, ROW_TILE)
     launch(
         _backward_kernel, (height // rows,),
