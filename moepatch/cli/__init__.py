@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import moepatch
 from moepatch.cli import bench, doctor, heatmap, run, verify
+from moepatch.cli.run import worker
 from moepatch.measure.failures import out_of_memory
 
 
@@ -24,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.configure(subparser)
         subparser.set_defaults(command=command)
     args = parser.parse_args(argv)
+    worker.stop()
     try:
         return int(args.command.main(args))
     except Exception as error:

@@ -36,7 +36,7 @@ def publish(report: dict[str, Any] | None) -> None:
         text = json.dumps({**record, "rank": os.environ.get("RANK"), "status": report}, default=str)
         for folder in [os.path.dirname(_written[pid])] if pid in _written else _own_folders():
             with contextlib.suppress(OSError):
-                _written[pid] = _write(folder, f"{_machine()}-{pid}.json", text)
+                _written[pid] = _write(folder, f"{machine()}-{pid}.json", text)
                 return
 
 
@@ -80,8 +80,8 @@ def _record_paths() -> Iterator[tuple[int, str]]:
         with contextlib.suppress(OSError):
             _require_private(folder)
             for name in os.listdir(folder):
-                machine, _, pid = name.removesuffix(".json").rpartition("-")
-                if machine == _machine() and pid.isdecimal():
+                home, _, pid = name.removesuffix(".json").rpartition("-")
+                if home == machine() and pid.isdecimal():
                     yield int(pid), os.path.join(folder, name)
 
 
@@ -106,7 +106,7 @@ def _require_private(folder: str) -> None:
         raise PermissionError(f"{folder} is not a private folder of this user")
 
 
-def _machine() -> str:
+def machine() -> str:
     """Where a pid has meaning: the folder may be shared between hosts or containers."""
     try:
         namespace = os.stat("/proc/self/ns/pid").st_ino

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from moepatch.errors import FallbackError, MoepatchWarning
 
@@ -34,6 +34,9 @@ class Site:
     follows `apply()` and `revert()`. There is one site per target for the life of the process: a replacement that
     someone captured obeys the same switch as the one on the class.
     """
+
+    listener: ClassVar[Callable[[Site, bool, str], None] | None] = None
+    """Hears of each call at any site: whether it ran fused, and its backend or its reason. `moepatch run` sets it."""
 
     def __init__(self, target: str) -> None:
         self.target = target
@@ -86,6 +89,8 @@ class Site:
     def _count(self, counts: dict[str, int], key: str) -> bool:
         before = counts.get(key, 0)
         counts[key] = before + 1
+        if Site.listener:
+            Site.listener(self, counts is self.calls, key)
         if not before:
             self.on_news()
         return not before

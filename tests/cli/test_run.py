@@ -1,6 +1,7 @@
 import json
 import os
 import socket
+import sys
 import textwrap
 import zipfile
 
@@ -85,7 +86,9 @@ def test_safe_path_is_respected(command, project):
 def test_exit_code_and_traceback_are_plain_pythons(code, tmp_path):
     script = write(tmp_path / "train.py", code, "\n")
     ours, plain = python(*RUN, script), python(script)
-    assert (ours.returncode, ours.stdout, ours.stderr) == (plain.returncode, plain.stdout, plain.stderr)
+    errors, summary, _ = ours.stderr.partition("moepatch: no process ran a fused call")
+    assert (ours.returncode, ours.stdout, errors) == (plain.returncode, plain.stdout, plain.stderr)
+    assert summary
 
 
 def test_a_missing_import_inside_the_package_is_not_called_a_missing_module(tmp_path):
@@ -99,16 +102,18 @@ def test_options_come_from_flags_and_then_variables(tmp_path):
     script = write(tmp_path / "train.py", OPTIONS, "print(json.dumps(options()))")
     assert json.loads(succeed(*RUN, script)) == [True, "auto", False, True]
     variables = {"MOEPATCH_BACKEND": '"Reference"\r', "MOEPATCH_STRICT": "Yes\r", "MOEPATCH_DISABLE": "RoPE, mlp\r"}
-    assert json.loads(succeed(*RUN, script, **variables)) == [True, "reference", True, False]
+    assert json.loads(python(*RUN, script, **variables).stdout) == [True, "reference", True, False]
     flags = ["--backend=AUTO", "--disable", "mlp", "--strict", "--"]
-    assert json.loads(succeed(*RUN, *flags, script, **variables)) == [True, "auto", True, True]
+    assert json.loads(python(*RUN, *flags, script, **variables).stdout) == [True, "auto", True, True]
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver", "fork"])
 @pytest.mark.parametrize("target", [["train.py"], ["-m", "train"]], ids=" ".join)
 def test_children_and_grandchildren_are_patched(method, target, tmp_path):
     body = f"""
-    import multiprocessing
+    import multiprocessing, os
+
+    os.environ["PYTHONPATH"] = os.path.dirname(moepatch.__path__[0])  # without run's own folder
 
     def work(depth):
         print(json.dumps(options()), flush=True)
@@ -151,7 +156,10 @@ def test_an_unmodified_script_trains_fused_under_torchrun(tmp_path):
         port = probe.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = {"GLOO_SOCKET_IFNAME": "lo"} if os.path.exists("/sys/class/net/lo") else {}
-    succeed(*torchrun, *RUN, "--backend", "reference", "train.py", "--strict", "3", cwd=tmp_path, **loopback)
+    command = [sys.executable, *torchrun, "train.py", "--strict", "3"]
+    result = python(*RUN, "--strict", "--backend", "reference", *command, cwd=tmp_path, **loopback)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.endswith("moepatch: ran fused in 2 processes on reference: experts, rms_norm, rope, router\n")
     for rank in range(2):
         seen = json.loads((tmp_path / f"rank{rank}.json").read_text())
         assert seen == [["--strict", "3"], ["experts", "rms_norm", "rope", "router"]]

@@ -1,0 +1,71 @@
+"""Run a command, a script or a module with every Python process below it patched."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+
+from moepatch.errors import OptionError
+from moepatch.patching.options import resolve
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "moepatch run [options] (COMMAND | SCRIPT | -m MODULE) [ARGS ...]"
+    parser.add_argument("--enable", metavar="GROUPS", help="groups to turn on besides the default ones")
+    parser.add_argument("--disable", metavar="GROUPS", help="groups to turn off")
+    parser.add_argument("--backend", help="auto (default), triton, npu or reference")
+    strict = "raise rather than run the original code, and fail if no call ran fused"
+    parser.add_argument("--strict", action="store_true", default=None, help=strict)
+    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="what to run, with its arguments")
+
+
+def main(args: argparse.Namespace) -> int:
+    from moepatch.cli.run import command, script, worker
+    from moepatch.cli.run.summary import Summary
+
+    words = args.words[1:] if args.words[:1] == ["--"] else args.words
+    if not words:
+        raise OptionError("run needs a command, a script, or -m and a module")
+    if args.module:
+        _check_module(words[0])
+    program = None if args.module else _program(words[0])
+    outer = worker.Settings.inherited()  # of a `moepatch run` further up
+    flags = {**outer.flags, **{name: getattr(args, name) for name in worker.FLAGS if getattr(args, name) is not None}}
+    summary = Summary(resolve(None, *map(flags.get, worker.FLAGS)))
+    settings = worker.Settings(flags, [*outer.reports, summary.path])
+    settings.hand_down()
+    if program is None:
+        return script.run(words, args.module, settings, summary)
+    return command.run(program, words, summary)
+
+
+def _check_module(name: str) -> None:
+    if not all(name.split(".")) or os.sep in name or name.endswith(".py"):
+        raise OptionError(f"-m takes a module's name, not {name!r}; leave out -m to run a file")
+
+
+def _program(name: str) -> str | None:
+    """The executable that `name` means, or `None` if it is for this interpreter to run."""
+    if os.path.exists(os.path.join(name, "__main__.py")):
+        return None
+    if os.path.isdir(name) or not os.path.exists(name):
+        if program := shutil.which(name):  # a trainer's checkout has a folder named as its command is
+            return program
+        why = "it is a folder without a __main__.py" if os.path.isdir(name) else "there is no such file or command"
+        raise OptionError(f"cannot run {name!r}: {why}")
+    if name.endswith((".py", ".pyz")) or not os.path.isfile(name):  # a pipe can be read only once
+        return None
+    try:
+        with open(name, "rb") as file:
+            first_line = file.readline(256)
+    except OSError as error:
+        raise OptionError(f"cannot run {name!r}: {error.strerror}") from None
+    # Some mounts make every file executable, so the mode alone does not tell.
+    is_program = first_line.startswith((b"#!", b"\x7fELF"))
+    if is_program and os.access(name, os.X_OK):
+        return os.path.join(os.curdir, name)
+    if name.endswith(".sh") or (is_program and b"python" not in first_line):
+        raise OptionError(f"cannot run {name!r}: it is not executable; put its interpreter first, as in `bash FILE`")
+    return None
