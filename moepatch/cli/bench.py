@@ -1,10 +1,12 @@
-"""Measure time and memory, stock against patched, for one experts layer and for a whole step."""
+"""Measure time and memory, stock against patched, for one experts layer, a whole step or a LoRA job."""
 
 from __future__ import annotations
 
 import argparse
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import moepatch
@@ -12,7 +14,7 @@ from moepatch.cli import arguments
 from moepatch.cli.arguments import progress, show
 from moepatch.measure import devices, machine
 from moepatch.measure.configs import MOST_EXPERTS, MOST_LAYERS
-from moepatch.measure.failures import out_of_memory
+from moepatch.measure.failures import if_it_fits, out_of_memory
 from moepatch.measure.presets import NAMES
 from moepatch.measure.sources import locate
 from moepatch.patching.options import resolve, word_of
@@ -21,22 +23,23 @@ from moepatch.patching.table import columns
 if TYPE_CHECKING:
     import torch
 
-    from moepatch.measure.speed import Workload
-
 FORMAT_VERSION = 1
 TO_SAVE_MEMORY = "try fewer --tokens or --layers, --only layer, or a smaller --model"
+_STEP_LAYERS = 8
+
+# What is measured, on how many tokens, and a function that measures it on whichever side is in force.
+_Case = tuple[str, int, Callable[[], Any]]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     presets = f"{', '.join(NAMES)} (default: the first; tiny on a CPU)"
     parser.add_argument("--model", type=_model, help=f"a model's folder, a hub name, or one of {presets}")
-    parser.add_argument("--only", type=word_of, choices=("layer", "step"), help="default: both")
-    parser.add_argument(
-        "--tokens", type=arguments.counts, nargs="+", help="default: 1024 4096 16384 32768; a step takes 4096"
-    )
-    parser.add_argument("--layers", type=arguments.count, default=8, help="in the whole step (default: 8)")
+    parser.add_argument("--only", type=word_of, choices=("layer", "step", "job"), help="default: layer and step")
+    tokens = "default: 1024 4096 16384 32768; a step takes 4096, and the job the first three"
+    parser.add_argument("--tokens", type=arguments.counts, nargs="+", help=tokens)
+    parser.add_argument("--layers", type=arguments.count, help="default: 8 in the step, and all in the job")
     parser.add_argument("--experts", type=arguments.count, help="at most this many in a layer (default: the model's)")
-    parser.add_argument("--length", type=arguments.count, default=4096, help="of the step's sequences (default: 4096)")
+    parser.add_argument("--length", type=arguments.count, default=4096, help="of a sequence (default: 4096)")
     parser.add_argument("--skew", type=_skew, default=0.5, help="spread of the layer's routing bias (default: 0.5)")
     parser.add_argument("--uniform", action="store_true", help="give every expert the same number of tokens")
     parser.add_argument("--forward", action="store_true", help="time the forward alone, under no_grad")
@@ -48,7 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     options = resolve(None, None, None, None, None)
     backend = options.backend
-    if options.killed or (args.only != "step" and options.why_off("experts")):
+    if options.killed or (args.only in (None, "layer") and options.why_off("experts")):
         raise moepatch.OptionError("MOEPATCH_DISABLE turns the experts patch off, so there is nothing to compare")
     args.tokens = args.tokens and [tokens for part in args.tokens for tokens in part]
     arguments.require_at_most(
@@ -56,6 +59,10 @@ def main(args: argparse.Namespace) -> int:
     )
     if args.only != "layer" and any(t > args.length and t % args.length for t in args.tokens or ()):
         raise moepatch.OptionError(f"a step's --tokens must be a multiple of --length ({args.length}), or below it")
+    if args.only == "job" and args.forward:
+        raise moepatch.OptionError("the job trains, so it takes no --forward; try --only step")
+    if args.only != "job":
+        args.layers = args.layers or _STEP_LAYERS
     device = devices.choose(backend)
 
     if backend == "triton" and (reason := machine.triton_problem(device.type)):
@@ -71,8 +78,8 @@ def main(args: argparse.Namespace) -> int:
     results: list[dict[str, Any]] = []
     try:
         with machine.within_free_memory(device.type):
-            for what, tokens, workload in _workloads(args, name, device):
-                sides = {side: _measure(what, tokens, side, workload, device, backend, args.repeats) for side in _SIDES}
+            for what, tokens, run in (_job if args.only == "job" else _layer_and_step)(args, name, device):
+                sides = {side: _measure(what, tokens, side, run, backend) for side in _SIDES}
                 stock, patched = sides["stock"], sides["patched"]
                 speedup = stock["ms"] / patched["ms"] if stock and patched else None
                 results.append({"what": what, "tokens": tokens, **sides, "speedup": speedup})
@@ -82,6 +89,8 @@ def main(args: argparse.Namespace) -> int:
         progress(f"The next model or its input does not fit in memory; {TO_SAVE_MEMORY}.")
     versions = moepatch.status().to_dict()["environment"]
     environment = {key: versions[key] for key in ("python", "moepatch", "torch", "triton", "transformers")}
+    if args.only == "job":
+        environment["peft"] = sys.modules["peft"].__version__
     environment["backend"] = backend
     environment["device"] = devices.name_of(device)
     settings = {key: getattr(args, key) for key in _SETTINGS}
@@ -94,25 +103,25 @@ _SIDES = ("stock", "patched")
 _SETTINGS = ("dtype", "layers", "experts", "length", "skew", "uniform", "forward", "repeats")
 
 
-def _workloads(args: argparse.Namespace, name: str, device: torch.device) -> Iterator[tuple[str, int, Workload]]:
+def _layer_and_step(args: argparse.Namespace, name: str, device: torch.device) -> Iterator[_Case]:
     import torch
 
     from moepatch.measure import models, speed
 
     dtype, cpu = getattr(torch, args.dtype), device.type == "cpu"
     config = models.cut_config(name, 1 if args.only == "layer" else args.layers, args.experts)
-    if cpu:  # filling its memory with random weights would take minutes
+    if cpu:
         meta = torch.device("meta")
         largest = speed.build_layer(config, dtype, meta) if args.only == "layer" else models.skeleton(config, dtype)
-        parameters = sum(parameter.numel() for parameter in largest.parameters())
-        machine.require_memory(2 * parameters * dtype.itemsize, "cpu", "try fewer --layers, or a smaller --model")
+        _require_room(largest, dtype)
     torch.manual_seed(0)
     if args.only != "step":
         layer = speed.build_layer(config, dtype, device)
         shape = speed.shape_of(layer, config)
         for tokens in args.tokens or ((256,) if cpu else (1024, 4096, 16384, 32768)):
             skew = None if args.uniform else args.skew
-            yield "layer", tokens, speed.layer_workload(layer, shape, tokens, skew, not args.forward)
+            workload = speed.layer_workload(layer, shape, tokens, skew, not args.forward)
+            yield "layer", tokens, partial(speed.measure, workload, device, args.repeats)
         del layer
     if args.only != "layer":
         progress(f"building {args.layers} layers")
@@ -120,32 +129,48 @@ def _workloads(args: argparse.Namespace, name: str, device: torch.device) -> Ite
         models.fill_blanks(model)
         models.give_loss(model)
         for tokens in args.tokens or ((256,) if cpu else (4096,)):
-            yield "step", tokens, speed.step_workload(model, tokens, args.length, not args.forward)
+            workload = speed.step_workload(model, tokens, args.length, not args.forward)
+            yield "step", tokens, partial(speed.measure, workload, device, args.repeats)
 
 
-def _measure(
-    what: str, tokens: int, side: str, workload: Workload, device: torch.device, backend: str, repeats: int
-) -> dict[str, Any] | None:
+def _job(args: argparse.Namespace, name: str, device: torch.device) -> Iterator[_Case]:
+    import torch
+
+    from moepatch.measure import job, models
+
+    job.require_peft()
+    dtype, cpu = getattr(torch, args.dtype), device.type == "cpu"
+    config = job.config_of(name, args.layers, args.experts)
+    args.layers = config.get_text_config().num_hidden_layers
+    if cpu:
+        _require_room(models.skeleton(config, dtype), dtype)
+    progress(f"building {args.layers} layers")
+    training = job.Job(job.build(config, dtype, device))
+    for tokens in args.tokens or ((256,) if cpu else (1024, 4096, 16384)):
+        yield "job", tokens, partial(training.measure, tokens, args.length, args.repeats)
+
+
+def _require_room(skeleton: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Filling a CPU's memory with random weights would take minutes."""
+    parameters = sum(parameter.numel() for parameter in skeleton.parameters())
+    machine.require_memory(2 * parameters * dtype.itemsize, "cpu", "try fewer --layers, or a smaller --model")
+
+
+def _measure(what: str, tokens: int, side: str, run: Callable[[], Any], backend: str) -> dict[str, Any] | None:
     """`None` if it runs out of memory. Strict mode makes sure that the patched figure is not stock's."""
-    from moepatch.measure import speed
-
     progress(f"{what}, {tokens} tokens, {side}")
     options: dict[str, Any] = {"disable": "all"} if side == "stock" else {"backend": backend}
-    try:
-        with moepatch.patched(strict=True, **options):
-            result = speed.measure(workload, device, repeats)._asdict()
-            groups = {patch["group"] for patch in moepatch.status().to_dict()["patches"] if patch["calls"]}
-            if side == "patched" and what == "layer" and "experts" not in groups:
-                raise moepatch.OptionError(
-                    "moepatch does not fuse this model's experts, so there is nothing to compare"
-                )
-            if side == "patched" and not groups:
-                raise moepatch.OptionError("no patch ran, so there is nothing to compare; is MOEPATCH_DISABLE set?")
-            return result
-    except Exception as error:
-        if not out_of_memory(error):
-            raise
-        return None
+    with moepatch.patched(strict=True, **options):
+        result = if_it_fits(run)
+        groups = {patch["group"] for patch in moepatch.status().to_dict()["patches"] if patch["calls"]}
+    if result and side == "patched" and what == "layer" and "experts" not in groups:
+        raise moepatch.OptionError("moepatch does not fuse this model's experts, so there is nothing to compare")
+    if result and side == "patched" and not groups:
+        raise moepatch.OptionError("no patch ran, so there is nothing to compare; is MOEPATCH_DISABLE set?")
+    if what == "job":  # it takes minutes, and may be stopped before the report
+        total = f", {result.total_mib / 1024:.1f} GiB" if result and result.total_mib else ""
+        progress(f"  {result.ms:.1f} ms{total}" if result else "  out of memory")
+    return result and result._asdict()
 
 
 def _as_text(report: dict[str, Any]) -> str:
@@ -153,18 +178,24 @@ def _as_text(report: dict[str, Any]) -> str:
         values = [result[side][key] if result[side] else "no memory" for side in _SIDES]
         return [f"{value:.{digits}f}" if isinstance(value, float) else value or "-" for value in values]
 
-    rows = [["", "tokens", "stock ms", "patched ms", "speedup", "saved MiB", "peak MiB (stock -> patched)"]]
+    environment = report["environment"]
+    job, cpu = "peft" in environment, environment["device"] == "cpu"  # a CPU's memory is not measured
+    if job:
+        more = {"tokens_per_s": "tokens/s"} | ({} if cpu else {"total_mib": "peak MiB with the weights"})
+    else:
+        more = {} if cpu else {"saved_mib": "saved MiB", "peak_mib": "peak MiB"}
+    rows = [["", "tokens", "stock ms", "patched ms", "speedup", *more.values()]]
+    rows[0][-1] += " (stock -> patched)" if more else ""
     for result in report["results"]:
         speedup = f"{result['speedup']:.2f}x" if result["speedup"] else "-"
-        memory = [" -> ".join(pair(result, key, 0)) for key in ("saved_mib", "peak_mib")]
-        rows.append([result["what"], str(result["tokens"]), *pair(result, "ms", 2), speedup, *memory])
-    environment = report["environment"]
-    if environment["device"] == "cpu":  # where memory is not measured
-        rows = [row[:-2] for row in rows]
+        pairs = [" -> ".join(pair(result, key, 0)) for key in more]
+        rows.append([result["what"], str(result["tokens"]), *pair(result, "ms", 2), speedup, *pairs])
     versions = ", ".join(
-        f"{name} {environment[name]}" for name in ("torch", "triton", "transformers") if environment[name]
+        f"{name} {environment[name]}" for name in ("torch", "triton", "transformers", "peft") if environment.get(name)
     )
     passes = "forward" if report["forward"] else "forward + backward"
+    if job:
+        passes = f"{report['layers']} layers with LoRA, checkpointing and AdamW"
     model = report["model"] + (f" with at most {report['experts']} experts" if report["experts"] else "")
     title = f"{model}, {report['dtype']}, {passes}, {environment['backend']} on {environment['device']}"
     return "\n".join([title, versions, "", *columns(rows)])

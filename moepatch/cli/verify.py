@@ -133,7 +133,7 @@ def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -
         with blamed("transformers cannot build a model from this config"):
             model = models.build(config, dtype, device)
         models.fill_blanks(model)
-        _keep_tokens_apart(model)
+        models.keep_tokens_apart(model)
     models.give_loss(model)
     model.eval()  # no dropout or jitter, which would differ between the runs
     model.training = True  # of the outermost module alone, whose loss is fused only in training
@@ -147,17 +147,6 @@ def _require_support(skeleton: torch.nn.Module) -> None:
     for module in unreached:
         if not module["module"] and "is not a supported" in module["reason"]:
             raise moepatch.OptionError(module["reason"])
-
-
-def _keep_tokens_apart(model: torch.nn.Module) -> None:
-    """Random attention adds much the same vector to every token, and the more so the wider the model is.
-
-    The tokens then crowd onto a few experts. The others go untested, and a router's gradient comes down to so few
-    numbers that in bf16 correct code fails about one step in thirty.
-    """
-    for name, weight in model.named_parameters():
-        if name.endswith((".o_proj.weight", ".out_proj.weight", ".o_b_proj.weight")):
-            weight.data *= min(1, 64 / len(weight))
 
 
 def _try_stock(model: Any) -> None:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import gc
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from moepatch.errors import MoepatchError, OptionError
 
 _NO_MEMORY = re.compile(r"out of memory|(can't|cannot) allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED", re.I)
+_Result = TypeVar("_Result")
 
 
 @contextlib.contextmanager
@@ -41,3 +44,14 @@ def out_of_memory(error: BaseException | None) -> bool:
     ):
         return True
     return out_of_memory(error.__cause__)
+
+
+def if_it_fits(run: Callable[[], _Result]) -> _Result | None:
+    """`None` if `run` runs out of memory, and what it held is then free again."""
+    try:
+        return run()
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
+    gc.collect()  # only out here has the error let go of the frames, and so of their tensors
+    return None

@@ -62,7 +62,12 @@ def cut_config(name: str, layers: int, experts: int | None = None) -> Any:
 def moe_blocks(model: Any) -> list[Any]:
     """The modules that have `experts`: MoE blocks, or Gemma's decoder layers. A vision tower's are left out."""
     blocks = [(name, module) for name, module in model.named_modules() if "experts" in module._modules]
-    return [module for name, module in blocks if not name.removeprefix("model.").startswith(("vis", "audio"))]
+    return [module for name, module in blocks if not in_tower(name)]
+
+
+def in_tower(name: str) -> bool:
+    """Whether the module of this name serves images or sound, which text never reaches."""
+    return name.removeprefix("model.").startswith(("vis", "audio"))
 
 
 def build(config: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
@@ -103,6 +108,17 @@ def fill_blanks(model: Any) -> None:
         if (table := module._buffers.get("tid2eid")) is not None:  # a hash layer's experts for each token id
             order = torch.rand(len(table), module.num_experts, device=table.device).argsort()
             table.copy_(order[:, : table.shape[1]])
+
+
+def keep_tokens_apart(model: nn.Module) -> None:
+    """Random attention adds much the same vector to every token, and the more so the wider the model is.
+
+    The tokens then crowd onto a few experts. The others go untested, and a router's gradient comes down to so few
+    numbers that in bf16 correct code fails about one step in thirty.
+    """
+    for name, weight in model.named_parameters():
+        if name.endswith((".o_proj.weight", ".out_proj.weight", ".o_b_proj.weight")):
+            weight.data *= min(1, 64 / len(weight))
 
 
 def dtype_of(model: nn.Module) -> torch.dtype:

@@ -14,6 +14,8 @@ class Preset(NamedTuple):
     heads: tuple[int, int, int]
     """Query heads, key heads and head size."""
     vocabulary: int
+    depth: int = 2
+    """The number of layers in the whole model."""
 
     def settings(self, layers: int) -> dict[str, Any]:
         """Arguments for the family's config class."""
@@ -34,10 +36,10 @@ class Preset(NamedTuple):
 
 
 PRESETS = {
-    "qwen3-30b-a3b": Preset("qwen3_moe", 2048, 768, 128, 8, (32, 4, 128), 151936),
-    "qwen3-235b-a22b": Preset("qwen3_moe", 4096, 1536, 128, 8, (64, 4, 128), 151936),
-    "qwen3-next-80b-a3b": Preset("qwen3_next", 2048, 512, 512, 10, (16, 2, 256), 151936),
-    "gpt-oss-20b": Preset("gpt_oss", 2880, 2880, 32, 4, (64, 8, 64), 201088),
+    "qwen3-30b-a3b": Preset("qwen3_moe", 2048, 768, 128, 8, (32, 4, 128), 151936, 48),
+    "qwen3-235b-a22b": Preset("qwen3_moe", 4096, 1536, 128, 8, (64, 4, 128), 151936, 94),
+    "qwen3-next-80b-a3b": Preset("qwen3_next", 2048, 512, 512, 10, (16, 2, 256), 151936, 48),
+    "gpt-oss-20b": Preset("gpt_oss", 2880, 2880, 32, 4, (64, 8, 64), 201088, 24),
     "small": Preset("qwen3_moe", 512, 384, 16, 4, (8, 2, 64), 1024),
     "tiny": Preset("qwen3_moe", 64, 48, 8, 2, (4, 2, 16), 256),
 }
