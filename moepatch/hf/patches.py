@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from moepatch.hf.families import DENSE, FAMILIES, FUSE_THE_HEAD, MAY_HAVE_EXPERTS, OLDEST, Part
-from moepatch.hf.head import trainer
 from moepatch.patching import state
 from moepatch.patching.changes import BodyChange
 from moepatch.patching.gates import BackendInstalled, NeedsGroup, Refusal, Requires, satisfies
@@ -31,7 +30,7 @@ def built_in() -> list[PatchSet]:
     tested = [patch_for(family.module, part) for family in FAMILIES for part in family.parts]
     remote = Patch("experts", "transformers.dynamic_module_utils", "get_class_in_module", _watch_remote_code, (), True)
     other_experts = Patch("experts", *INTERFACE, _make_interface, (Requires("transformers", ">=5.1"),))
-    return [PatchSet(_GATES, (*tested, other_experts)), PatchSet((), (remote,)), trainer.PATCHES]
+    return [PatchSet(_GATES, (*tested, other_experts)), PatchSet((), (remote,))]
 
 
 def patch_for(module: str, part: Part) -> Patch:

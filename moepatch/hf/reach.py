@@ -68,7 +68,8 @@ def unreached(model: nn.Module, manifest: Manifest) -> list[Unreached]:
             if why is None and entry.patch.group == "experts" and not hasattr(module, "experts"):
                 why = _why_block_may_bypass(model, name)
         if why:
-            found.append(Unreached(name, type(module).__name__, *why))
+            quiet = entry is not None and entry.site.quiet
+            found.append(Unreached(name, type(module).__name__, why[0], why[1] or quiet))
     if not any_target and not any(type(module).__module__ in homes for module in model.modules()):
         kind = getattr(getattr(model, "config", None), "model_type", None) or type(model).__name__
         reason = f"{kind} is not a supported family; moepatch.register_family can add it"
@@ -104,7 +105,7 @@ def _modules(model: nn.Module, manifest: Manifest) -> Iterator[tuple[str, nn.Mod
     for entry in manifest.entries:
         name, _, method = entry.patch.attribute.partition(".")
         if entry.patch.group == "loss" and manifest.options and manifest.options.why_off("loss"):
-            continue  # it is opt-in, so nobody misses it
+            continue  # it is off, so nobody misses it
         if entry.changes and isinstance(entry.changes[0], MethodChange):
             entries.setdefault(entry.changes[0].owner, entry)
         elif method and not any(gate.refusal(manifest.options) for gate in entry.patch.gates if manifest.options):

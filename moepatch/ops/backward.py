@@ -29,6 +29,12 @@ def incoming(grad: Any) -> Any:
     return grad.resolve_neg() if grad.is_neg() else grad
 
 
+def may_go_without(ctx: Any) -> None:
+    """The backward gets `None`, and not zeros, for a result that the graph has but no gradient reaches."""
+    if not is_dynamo_compiling():
+        ctx.set_materialize_grads(False)
+
+
 def needs_definition(target: str | None, *grads: Tensor | None) -> bool:
     """Ask first in a backward, of its `incoming` gradients. The site of `target` records a yes, with the reason."""
     if is_dynamo_compiling():

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from moepatch.errors import OptionError
-from moepatch.ops.backward import incoming, needs_definition, through_definition
+from moepatch.ops.backward import incoming, may_go_without, needs_definition, through_definition
 from moepatch.ops.dispatch import FLOATS, Op, decline, product_dtype, run
 from moepatch.ops.modes import why_mode_intercepts
 from moepatch.ops.saving import held, private
@@ -157,10 +157,14 @@ class _LogProbs(torch.autograd.Function):
         entropy = log_total - moment / total
         ctx.save_for_backward(x, weight, ids, top, log_total, entropy)
         ctx.temperature, ctx.want_entropy, ctx.cap = temperature, want_entropy, cap
+        if not want_entropy:
+            may_go_without(ctx)
         return picked - top - log_total, entropy
 
     @staticmethod
-    def backward(ctx: Any, d_log_probs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_log_probs: Any, d_entropy: Any) -> tuple[Tensor | None, ...]:
+        if d_log_probs is None:
+            return (None,) * 6
         d_log_probs, d_entropy = incoming(d_log_probs), incoming(d_entropy)
         x, weight, ids, top, log_total, entropy = ctx.saved_tensors
         if needs_definition(None, d_log_probs, d_entropy):
@@ -168,7 +172,8 @@ class _LogProbs(torch.autograd.Function):
             return *grads, None, None, None, None
         dx = torch.zeros_like(x, dtype=torch.float32) if ctx.needs_input_grad[0] else None
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        by_label, by_entropy = d_log_probs[:, None] / ctx.temperature, d_entropy[:, None] / ctx.temperature
+        by_label = d_log_probs[:, None] / ctx.temperature
+        by_entropy: Any = d_entropy[:, None] / ctx.temperature if ctx.want_entropy else None
         with torch.autocast(x.device.type, enabled=False):
             for start, rows, z in _slices(x, weight, ctx.temperature, ctx.cap):
                 slope = None if ctx.cap is None else 1 - (z * (ctx.temperature / ctx.cap)).square()

@@ -50,7 +50,7 @@ class Entry:
         elif why := getattr(self.changes[0], "why_skipped", None):  # the change only warns
             state, refusal = "skipped", Refusal(why)
         elif displacer := self.changes[0].displacer():
-            welcome = displacer.partition(".")[0] in self.patch.yields_to
+            welcome = displacer.partition(".")[0] in self.patch.yields_to or options.is_quiet(self.patch.group)
             state, refusal = "displaced", Refusal(f"{displacer} patched over it", None if welcome else _DISPLACED)
         else:
             lifted = getattr(self.changes[0], "lifted", None)
@@ -183,7 +183,8 @@ class Manifest:
             for entry in entries:
                 outcome = self._attempt(entry, options)
                 if outcome is None or isinstance(outcome, Refusal):
-                    refusals[entry] = outcome
+                    is_problem = not options.is_quiet(entry.patch.group)
+                    refusals[entry] = outcome if is_problem or outcome is None else Refusal(outcome.reason)
                 else:
                     made[entry], refusals[entry] = outcome, None
             if not quiet:
@@ -242,3 +243,4 @@ class Manifest:
                 entry.site.forget()
             else:
                 entry.site.backend, entry.site.strict = self.options.backend, self.options.strict
+                entry.site.quiet = self.options.is_quiet(entry.patch.group)

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from moepatch.errors import OptionError
 
-DEFAULT_GROUPS = ("experts", "router", "rms_norm", "rope", "mlp", "lora", "compat")
-GROUPS = (*DEFAULT_GROUPS, "loss")
+GROUPS = ("experts", "router", "rms_norm", "rope", "mlp", "lora", "compat", "loss")
+OPT_IN: set[str] = set()
+"""Groups that a trainer's hook leaves off in its processes, unless they are named. The others are on by default."""
 BACKENDS = ("auto", "triton", "npu", "reference")
 VARIABLES = ("MOEPATCH_ENABLE", "MOEPATCH_DISABLE", "MOEPATCH_BACKEND", "MOEPATCH_STRICT", "MOEPATCH_GLUON")
 EXPERT_PARALLEL = "MOEPATCH_EXPERT_PARALLEL"
@@ -36,8 +37,11 @@ class Options(NamedTuple):
             return None
         if "all" in self.disable:
             return "the group is turned off"
-        # Not even enable="all" turns `loss` on: a program that says so may well read its logits.
-        return None if group in DEFAULT_GROUPS else "the group is off by default"
+        return "the group is off by default" if group in OPT_IN else None
+
+    def is_quiet(self, group: str) -> bool:
+        """Many sound models and calls need their logits, so that is a problem only to a user who has named `loss`."""
+        return group == "loss" and group not in self.enable
 
 
 def resolve(

@@ -5,6 +5,7 @@ import importlib
 import os
 import re
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import transformers
 from packaging.version import Version
 
 import moepatch
+from moepatch.hf.head.lazy import Values
 from moepatch.measure.models import build, preset_config
 from moepatch.measure.presets import PRESETS
 from tests.machine import DEVICE
@@ -124,6 +126,14 @@ def assert_fused(groups=GROUPS, **fallbacks):
     reasons = [(patch["group"], reason) for patch in patches() for reason in patch["fallbacks"]]
     assert {group for group, _ in reasons} == set(fallbacks), reasons
     assert all(fallbacks[group] in reason for group, reason in reasons), reasons
+
+
+@contextlib.contextmanager
+def logits_computed():
+    """A list with an entry for each time that lazy logits, or their gradient, are computed."""
+    sizes, compute = [], Values._compute
+    with mock.patch.object(Values, "_compute", lambda self, recipe: sizes.append(self.size) or compute(self, recipe)):
+        yield sizes
 
 
 def warns_if(condition, words):

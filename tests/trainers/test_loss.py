@@ -19,6 +19,7 @@ from transformers.loss import loss_utils
 
 import moepatch
 from moepatch.hf.head.checks import why_loss_needs_logits
+from moepatch.hf.head.lazy import is_unread
 from moepatch.measure.parity import STOCK_FACTOR, compare_step
 from tests.machine import DEVICE, GPU
 from tests.models.checks import take_gradients
@@ -30,6 +31,7 @@ from tests.trainers.harness import (
     assert_same,
     calls,
     logged,
+    logits_computed,
     need,
     patches,
     step,
@@ -53,20 +55,11 @@ def forward(model):
     return model(input_ids=tokens(), labels=tokens())
 
 
-def test_plain_apply_returns_the_logits_and_leaves_the_head_alone():
-    model = tiny_model()
-    functions = type(model).forward, transformers.Trainer.training_step
-    moepatch.apply(backend="reference", strict=True)
-    assert (type(model).forward, transformers.Trainer.training_step) == functions
-    assert isinstance(forward(model).logits, torch.Tensor)
-    assert not unreached(model)
-
-
 def test_with_every_other_group_checkpointing_and_the_aux_loss():
     model = tiny_model(router_aux_loss_coef=0.1)
     model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     stock = step(copy.deepcopy(model), output_router_logits=True)  # recording leaves 4.57's blocks a captured forward
-    moepatch.apply(enable="loss", backend="triton", strict=True)
+    moepatch.apply(backend="triton", strict=True)
     assert_same(step(model, output_router_logits=True), stock)
     assert_fused(GROUPS | {"loss"})
     assert not unreached(model)
@@ -88,28 +81,8 @@ def test_evaluation_and_calls_without_labels_return_the_logits():
 @pytest.mark.skipif(GPU, reason="needs CPU tensors")
 def test_auto_leaves_the_logits_on_a_cpu():
     loss_only(backend="auto", strict=True)
-    assert isinstance(forward(tiny_model()).logits, torch.Tensor)
+    assert type(forward(tiny_model()).logits) is torch.Tensor
     assert_fused((), loss="no kernels for cpu")
-
-
-def test_reading_withheld_logits_names_the_cause():
-    loss_only(backend="reference")
-    logits = forward(tiny_model()).logits
-    reads = (
-        lambda: logits.shape,
-        lambda: logits.float(),
-        lambda: logits[..., :-1, :],
-        lambda: logits / 2,
-        lambda: 1 - logits,
-        lambda: len(logits),
-        lambda: list(logits),
-        lambda: torch.argmax(logits, -1),
-        lambda: F.cross_entropy(logits, tokens()),
-    )
-    for read in reads:
-        with pytest.raises(moepatch.MoepatchError, match=r"`loss` group .* without the logits"):
-            read()
-    assert "withheld" in repr(pickle.loads(pickle.dumps(copy.deepcopy(logits))))
 
 
 def test_the_model_shows_no_trace_during_a_call_or_after_a_failed_one():
@@ -248,10 +221,14 @@ def test_nothing_on_the_head_is_bypassed(cause, monkeypatch):
         ours = step(model)
     assert_fused((), loss=words)
     assert words in head_reason(model)
-    assert isinstance(forward(model).logits, torch.Tensor)
     moepatch.apply(strict=True)
     with pytest.raises(moepatch.FallbackError, match=words):
         forward(model)
+    moepatch.revert()
+    moepatch.apply(disable=[*GROUPS, "lora"], backend="triton", strict=True)  # on by default, it is quiet
+    assert type(forward(model).logits) is torch.Tensor
+    assert_fused((), loss=words)
+    assert words in head_reason(model)
     moepatch.revert()
     assert_same(ours, step(model))
 
@@ -317,14 +294,14 @@ def test_two_forwards_before_a_backward_and_losses_changed_in_place(backend):
     def run():
         first, second = forward(model), model(input_ids=tokens(1), labels=tokens(2), num_items_in_batch=3)
         first.loss.mul_(3).sub_(second.loss.div_(2)).backward()
-        return isinstance(first.logits, torch.Tensor), take_gradients(model)
+        return is_unread(first.logits), take_gradients(model)
 
     model = tiny_model()
     _, stock = run()
     loss_only(backend=backend, strict=True)
-    has_logits, ours = run()
+    unread, ours = run()
     assert_same(ours, stock)
-    assert not has_logits
+    assert unread
 
 
 def by_torch_func(model):
@@ -400,27 +377,27 @@ def test_data_parallels_replicas_keep_their_logits():
     replica = tiny_model()
     replica._is_replica = True  # as `torch.nn.parallel.replicate`, which needs several GPUs, marks them
     loss_only(strict=True)
-    assert isinstance(forward(replica).logits, torch.Tensor)
+    assert type(forward(replica).logits) is torch.Tensor
     assert_fused((), loss="DataParallel")
 
 
 @pytest.mark.elsewhere(not STACKED, reason="tracing is slow, and the same code is traced on every release")
-@pytest.mark.parametrize("broken", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["one_graph", "broken"])
-def test_compiled(broken):
+@pytest.mark.parametrize("case", ["by_default", "one_graph", pytest.param("named", marks=pytest.mark.slow)])
+def test_compiled(case):
+    """Only a graph break lets lazy logits out, and only a user who has named the group gets one."""
     model = tiny_model(num_hidden_layers=0, use_cache=False)  # tracing is slow, and layers have their own tests
-    if broken:
-        model.model.register_forward_hook(lambda *_: torch._dynamo.graph_break())
-    stock = step(model)
+    stock, logits = step(model), forward(model).logits
     torch._dynamo.reset()
-    loss_only(strict=True)
-    model.compile(fullgraph=not broken, backend="aot_eager")
-    assert_same(step(model), stock)
-    assert_fused({"loss"})
-    with pytest.raises(moepatch.MoepatchError, match="without the logits"):
-        forward(model).logits.sum()
-    if not broken:
-        moepatch.revert()
-        assert isinstance(forward(model).logits, torch.Tensor)
+    options = {"disable": GROUPS} if case == "by_default" else {"disable": "all", "enable": "loss"}
+    moepatch.apply(**options, backend="triton", strict=True)
+    model.compile(fullgraph=case == "one_graph", backend="aot_eager")
+    with logits_computed() as computed:
+        assert_same(step(model), stock)
+    assert not computed
+    assert_fused({"loss"}) if case == "named" else assert_fused((), loss="torch.compile")
+    output = forward(model)
+    assert is_unread(output.logits) == (case == "named")
+    torch.testing.assert_close(output.logits, logits)
 
 
 def test_fp16_gradients_survive_under_a_loss_scale():
@@ -488,6 +465,22 @@ def test_a_trainer_that_computes_the_loss_gets_the_logits(tmp_path, settings):
     assert_fused((), loss="without labels")
 
 
+def test_a_trainer_that_passes_labels_and_reads_the_logits(tmp_path, monkeypatch):
+    """As ms-swift's does for its accuracy, and a distilling one for a second loss."""
+    need("accelerate")
+    theirs = transformers.Trainer.compute_loss
+
+    def compute_loss(self, model, inputs, **rest):
+        loss, outputs = theirs(self, model, inputs, return_outputs=True, **rest)
+        return loss + (outputs.logits.argmax(-1) == 5).sum() + outputs.logits.square().mean()
+
+    monkeypatch.setattr(transformers.Trainer, "compute_loss", compute_loss)
+    stock = train(tmp_path, max_steps=1)[1]
+    loss_only(strict=True)
+    assert_same(train(tmp_path, max_steps=1)[1], stock)
+    assert_fused({"loss"})
+
+
 def test_trainer_in_mixed_precision(tmp_path, accelerate_state):
     """accelerate wraps the model's forward, and looks into every field of the output for something to widen."""
     exact = train(tmp_path, max_steps=1)[1][0]["lm_head.weight"]
@@ -495,7 +488,9 @@ def test_trainer_in_mixed_precision(tmp_path, accelerate_state):
     trainer, stock = train(tmp_path, max_steps=1, bf16=True)
     backend = "triton" if GPU else "reference"  # the interpreter cannot do bf16
     loss_only(backend=backend, strict=True)
-    fused, ours = train(tmp_path, max_steps=1, bf16=True)
+    with logits_computed() as computed:
+        fused, ours = train(tmp_path, max_steps=1, bf16=True)
+    assert not computed
     errors = [(steps[0]["lm_head.weight"] - exact).norm() for steps in (ours, stock)]
     assert 0 < errors[0] <= STOCK_FACTOR * errors[1]
     assert [(p["calls"], p["fallbacks"]) for p in patches() if p["calls"] or p["fallbacks"]] == [({backend: 2}, {})]
@@ -503,6 +498,6 @@ def test_trainer_in_mixed_precision(tmp_path, accelerate_state):
 
     earlier = trainer.model.train()
     assert head_reason(earlier) is None
-    assert not isinstance(forward(earlier).logits, torch.Tensor)
+    assert is_unread(forward(earlier).logits)
     moepatch.revert()
-    assert isinstance(forward(earlier).logits, torch.Tensor)
+    assert type(forward(earlier).logits) is torch.Tensor

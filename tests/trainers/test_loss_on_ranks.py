@@ -15,9 +15,9 @@ from tests.trainers.harness import (
     assert_fused,
     assert_same,
     gradients,
+    logits_computed,
     need,
     patches,
-    step,
     tiny_model,
     tokens,
     unreached,
@@ -36,13 +36,34 @@ def build(variant=""):
     return model
 
 
+def backward_of(wrapped, index, rows, backward=torch.Tensor.backward):
+    """The first step only passes the logits along. The second has them in a second loss too."""
+    ids = tokens(index)[rows]
+    with logits_computed() as computed:
+        output = wrapped(input_ids=ids, labels=ids)
+        backward(output.loss + output.logits.float().square().mean() if index else output.loss)
+    assert index or not computed
+    return output
+
+
+def logits_of(output):
+    """From every rank."""
+    logits = output.logits.detach().float()
+    if len(logits) == 2:
+        return logits
+    both = logits.new_empty((2, *logits.shape[1:]))
+    dist.all_gather_into_tensor(both, logits)
+    return both
+
+
 def train(wrapped, model, rows):
+    """Each step's gradients, and its logits as they are read after all steps."""
     optimizer, steps = torch.optim.SGD(model.parameters(), RATE), []
     for index in range(STEPS):
-        step(wrapped, tokens(index)[rows])
-        steps.append(gradients(model))
+        model.zero_grad()
+        steps.append((backward_of(wrapped, index, rows), gradients(model)))
         optimizer.step()
-    return steps
+    return [{"logits": logits_of(output), **grads} for output, grads in steps]
 
 
 @functools.cache
@@ -60,10 +81,11 @@ def loss_only(backend="triton"):
 
 
 @on_two_ranks
-def test_ddp():
+@pytest.mark.parametrize("setting", ["find_unused_parameters", "static_graph"])
+def test_ddp(setting):
     stock, model = one_process(), build()
     loss_only()
-    assert_same(train(DistributedDataParallel(model, find_unused_parameters=True), model, own_row()), stock)
+    assert_same(train(DistributedDataParallel(model, **{setting: True}), model, own_row()), stock)
     assert_fused({"loss"})
 
 
@@ -87,8 +109,10 @@ def test_fsdp2s_output_dtype_does_not_round_the_loss():
     fully_shard(model.lm_head, mesh=mesh, mp_policy=MixedPrecisionPolicy(output_dtype=torch.bfloat16))
     fully_shard(model, mesh=mesh)
     loss_only("reference")
-    assert_same(train(model, model, own_row()), stock)
-    assert [p["calls"] for p in patches() if p["calls"]] == [{"reference": STEPS}]
+    output = backward_of(model, 0, own_row())
+    assert output.logits.dtype == torch.bfloat16
+    assert_same({"logits": logits_of(output), **gradients(model)}, {**stock[0], "logits": stock[0]["logits"].bfloat16()})
+    assert [p["calls"] for p in patches() if p["calls"]] == [{"reference": 1}]
 
 
 @on_two_ranks
@@ -112,12 +136,12 @@ def test_a_rank_without_labels_takes_part_in_the_heads_collectives():
 def test_fsdp1():
     stock, wrapped = one_process(), FullyShardedDataParallel(build(), device_id=torch.device("cpu"))
     loss_only()
-    ids = tokens(0)[own_row()]
-    wrapped(input_ids=ids, labels=ids).loss.backward()
+    output = backward_of(wrapped, 0, own_row())
     for flat in wrapped.parameters():  # FSDP1 can unflatten weights, but not gradients
         flat.data.copy_(flat.grad)
     with FullyShardedDataParallel.summon_full_params(wrapped):
-        assert_same({name: whole(p) for name, p in wrapped.named_parameters()}, stock[0])
+        grads = {name: whole(p) for name, p in wrapped.named_parameters()}
+    assert_same({"logits": logits_of(output), **grads}, stock[0])
     assert_fused({"loss"})
 
 
@@ -134,12 +158,11 @@ def test_zero3(backend, variant):
     optimizer = torch.optim.SGD(model.parameters(), RATE)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config={**config, "zero_optimization": zero})
     loss_only(backend)
-    steps = []
+    steps, outputs = [], []
     for index in range(STEPS):
-        ids = tokens(index)[own_row()]
-        engine.backward(engine(input_ids=ids, labels=ids).loss)
+        outputs.append(backward_of(engine, index, own_row(), engine.backward))
         steps.append({name: whole(deepspeed.utils.safe_get_full_grad(p)) for name, p in model.named_parameters()})
         engine.step()
     assert model.lm_head.weight.numel() == 0
-    assert_same(steps, stock)
+    assert_same([{"logits": logits_of(output), **grads} for output, grads in zip(outputs, steps, strict=True)], stock)
     assert [(p["calls"], p["fallbacks"]) for p in patches() if p["calls"] or p["fallbacks"]] == [({backend: STEPS}, {})]

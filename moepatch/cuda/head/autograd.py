@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moepatch.cuda.head.scale import scaled
 from moepatch.cuda.head.sweep import sweep
-from moepatch.ops.backward import incoming, needs_definition
+from moepatch.ops.backward import incoming, may_go_without, needs_definition
 from moepatch.ops.cross_entropy import keeps_ignored, labelled
 from moepatch.ops.dispatch import product_dtype
 from moepatch.ops.log_probs import backward_with_all_logits, head_input, per_token
@@ -32,10 +32,14 @@ class _LogProbs(torch.autograd.Function):
         log_probs, entropies, _, _ = sweep(
             x, weight, ids, None, None, temperature, cap, want_entropy, False, False, target
         )
+        if not want_entropy:
+            may_go_without(ctx)
         return log_probs, entropies
 
     @staticmethod
-    def backward(ctx: Any, d_log_probs: Tensor, d_entropies: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_log_probs: Tensor | None, d_entropies: Tensor | None) -> tuple[Tensor | None, ...]:
+        if d_log_probs is None:
+            return (None,) * 7
         upstream = incoming(d_log_probs), incoming(d_entropies) if ctx.want_entropy else None
         x, weight, ids = ctx.saved_tensors
         if needs_definition(ctx.target, *upstream):
@@ -68,10 +72,13 @@ class _SummedLoss(torch.autograd.Function):
         # The last four are for a backward that must run in plain PyTorch, as under `create_graph`.
         ctx.save_for_backward(*grads, x, weight, ids, upstream)
         ctx.temperature, ctx.cap, ctx.target = temperature, cap, target
+        may_go_without(ctx)
         return -log_probs.masked_fill(ignored, 0).sum()
 
     @staticmethod
-    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_loss: Any) -> tuple[Tensor | None, ...]:
+        if d_loss is None:
+            return (None,) * 7
         d_loss = incoming(d_loss)
         dx, d_weight, x, weight, ids, upstream = ctx.saved_tensors
         if needs_definition(ctx.target, d_loss):

@@ -5,17 +5,16 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from transformers.loss import loss_utils
 
 from moepatch.hf import interception
 from moepatch.hf.head.flow import LOSS_FUNCTION, MODELS_LOSS, Flow, follow
+from moepatch.ops.dispatch import product_dtype
 from moepatch.patching.changes import owner_of
 from moepatch.patching.fingerprint import definitions
 
@@ -23,27 +22,40 @@ _TORCH_LOSS = "torch.nn.modules.loss"
 _STOCK_LOSS = interception.BypassedCode(LOSS_FUNCTION, (loss_utils, LOSS_FUNCTION))
 _CROSS_ENTROPY = interception.calling(nn.CrossEntropyLoss)
 _TANH = interception.BypassedCode("torch.tanh", (torch, "tanh"))
+_LITTLE = 2**26
+"""Bytes that decide no job's fate."""
 
 
-class _Trainer(threading.local):
-    reason: str | None = None
+def why_caller_needs_logits(model: Any, named: bool) -> str | None:
+    """Lazy logits cannot leave a compiled graph. Only a user who has `named` the group gets a graph break for them."""
+    if model.__dict__.get("_is_replica"):
+        return "nn.DataParallel gathers the logits"
+    if is_dynamo_compiling() and (not named or _must_be_one_graph()):
+        return "torch.compile traces the head, and a compiled graph returns real logits"
+    return None
 
 
-_trainer = _Trainer()
+def why_logits_are_better(head: Any, hidden: Tensor, named: bool) -> str | None:
+    """Given a head without an obstacle."""
+    if not is_dynamo_compiling():
+        is_capturing = getattr(torch.get_device_module(hidden.device.type), "is_current_stream_capturing", None)
+        if is_capturing is not None and is_capturing():
+            return "a CUDA graph is being captured, whose replays must write the logits"
+    if named:
+        return None
+    # For each entry of the vocabulary: a copy of its row and that row's fp32 gradient, or 10 bytes for each token.
+    weight = head._parameters.get("weight", head.__dict__.get("weight"))  # a parametrised one is computed when read
+    ours = head.in_features * (product_dtype(hidden).itemsize + (4 if weight is None or weight.requires_grad else 0))
+    if head.out_features * (ours - 10 * hidden.shape[:-1].numel()) > _LITTLE:
+        return "the batch is so short that its logits take less memory than the fused loss"
+    return None
 
 
-@contextmanager
-def logits_needed(reason: str) -> Iterator[None]:
-    """For a trainer that passes labels and reads the logits all the same."""
-    before, _trainer.reason = _trainer.reason, reason
-    try:
-        yield
-    finally:
-        _trainer.reason = before
+@torch.compiler.assume_constant_result
+def _must_be_one_graph() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
 
-
-def why_caller_needs_logits(model: Any) -> str | None:
-    return "nn.DataParallel gathers the logits" if model.__dict__.get("_is_replica") else _trainer.reason
+    return bool(InstructionTranslator.current_tx().one_graph)
 
 
 def why_head_must_run(head: Any) -> str | None:

@@ -15,10 +15,10 @@ from torch import Tensor
 from moepatch import ops
 from moepatch.hf import recompute
 from moepatch.hf.families import FUSE_THE_HEAD, NEWEST_TESTED
-from moepatch.hf.head.checks import Passage, why_caller_needs_logits, why_head_must_run, why_loss_needs_logits
+from moepatch.hf.head import checks
+from moepatch.hf.head.call import HeadCall
 from moepatch.hf.head.flow import Flow, follow
-from moepatch.hf.head.pending import HeadCall, PendingLogits
-from moepatch.hf.head.withheld import WithheldLogits
+from moepatch.hf.head.pending import PendingLogits
 from moepatch.hf.recognise import _as_written
 from moepatch.ops.modes import why_mode_intercepts
 from moepatch.patching.changes import BodyChange, ForwardChange, owner_of
@@ -104,7 +104,7 @@ def _flow(source: str, attribute: str) -> Flow:
 def _wrap(original: Callable[..., Any], site: Site, written: FunctionType, flow: Flow) -> Callable[..., Any]:
     position = list(inspect.signature(written).parameters).index("labels") - 1
     home, callees = written.__globals__["__name__"], flow.callees
-    passage = Passage(written.__globals__, flow)
+    passage = checks.Passage(written.__globals__, flow)
 
     @functools.wraps(original)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -122,9 +122,12 @@ def _wrap(original: Callable[..., Any], site: Site, written: FunctionType, flow:
 def _wants_loss(site: Site, model: Any, labels: object) -> bool:
     if not torch.is_grad_enabled() or (labels is None and not model.training):
         return False  # evaluation or generation, which is no fallback
-    reason = why_caller_needs_logits(model) if model.training else "the model is in eval mode, which returns the logits"
-    if reason is None and labels is None:
+    if not model.training:
+        reason: str | None = "the model is in eval mode, which returns the logits"
+    elif labels is None:
         reason = "it was called without labels, so its caller gets the logits"
+    else:
+        reason = checks.why_caller_needs_logits(model, not site.quiet)
     if reason:
         ops.decline(site, reason, expected=True)
     return reason is None
@@ -133,7 +136,7 @@ def _wants_loss(site: Site, model: Any, labels: object) -> bool:
 class _Head:
     """Stands in for `lm_head`."""
 
-    def __init__(self, site: Site, model: Any, passage: Passage, home: str, callees: tuple[str, ...]) -> None:
+    def __init__(self, site: Site, model: Any, passage: checks.Passage, home: str, callees: tuple[str, ...]) -> None:
         self._site, self._model, self._passage, self._home, self._callees = site, model, passage, home, callees
 
     @property
@@ -146,11 +149,14 @@ class _Head:
             return head(hidden)
         reason = (
             why_mode_intercepts()
-            or why_head_must_run(head)
+            or checks.why_head_must_run(head)
             or self._passage.why_needs_logits(self._model)
-            or why_loss_needs_logits(self._model, self._home, self._callees)
+            or checks.why_loss_needs_logits(self._model, self._home, self._callees)
         )
-        if recompute.declines(self._site, reason):
+        expected = reason is None
+        if expected and self._callees:
+            reason = checks.why_logits_are_better(head, hidden, not self._site.quiet)
+        if recompute.declines(self._site, reason, expected=expected):
             return head(hidden)
         return PendingLogits(HeadCall(self._site, head, hidden))
 
@@ -177,7 +183,7 @@ class _View:
 def _settled(output: Any) -> Any:
     """Nothing pending leaves the call: the weight may be sharded again, or updated, before anyone reads it."""
     if isinstance(output, PendingLogits):
-        return WithheldLogits() if output.call.fused else output.real()
+        return output.real()
     if isinstance(output, tuple):
         return tuple(_settled(value) if isinstance(value, PendingLogits) else value for value in output)
     if isinstance(output, dict) and isinstance(output.get("logits"), PendingLogits):

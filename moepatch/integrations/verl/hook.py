@@ -22,6 +22,7 @@ from moepatch.integrations.verl import head, parallel, routing
 from moepatch.patching import state
 from moepatch.patching.changes import BodyChange, MethodChange
 from moepatch.patching.gates import Refusal
+from moepatch.patching.options import OPT_IN
 from moepatch.patching.patch import Change, Patch, PatchSet
 from moepatch.patching.site import Site
 
@@ -35,6 +36,7 @@ _logged: set[tuple[int, str]] = set()
 def turn_on() -> None:
     _log.setLevel(logging.INFO)  # verl leaves the root logger at WARNING
     takeover.OUTRANKED.add(_NPU_PATCHES)
+    OPT_IN.add("loss")  # until it has run in verl on a GPU
     for patches in (_PATCHES, head.PATCHES, routing.PATCHES, parallel.PATCHES):
         state.manifest.add(patches)
     _go_on_top()  # for a program that has called apply() already

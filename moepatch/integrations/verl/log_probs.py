@@ -20,7 +20,6 @@ from moepatch import ops
 from moepatch.hf.families import FUSE_THE_HEAD
 from moepatch.hf.head.forward import READER, is_served
 from moepatch.hf.head.pending import PendingLogits
-from moepatch.hf.head.withheld import WithheldLogits
 from moepatch.patching.changes import MethodChange, owner_of
 from moepatch.patching.fingerprint import definitions, fingerprint
 from moepatch.patching.gates import Refusal
@@ -39,9 +38,6 @@ class TokenScores(NamedTuple):
 
     log_probs: Tensor
     entropy: Tensor | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(WithheldLogits(), name)
 
 
 def patch_engine(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
