@@ -4,6 +4,7 @@ from moepatch.cuda.experts.op import experts
 from moepatch.cuda.gated_activation import gated_activation
 from moepatch.cuda.head import cross_entropy, token_log_probs
 from moepatch.cuda.limits import declines
+from moepatch.cuda.linears import linears
 from moepatch.cuda.rms_norm import rms_norm
 from moepatch.cuda.rope import rope
 from moepatch.cuda.router import route
@@ -13,6 +14,7 @@ __all__ = [
     "declines",
     "experts",
     "gated_activation",
+    "linears",
     "rms_norm",
     "rope",
     "route",

@@ -10,6 +10,7 @@ import torch
 import triton
 from packaging.version import Version
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
 
 from moepatch.cuda.device import INTERPRETED
 from moepatch.ops.dispatch import product_dtype
@@ -26,6 +27,8 @@ def declines(op: str, tensors: list[Tensor], args: tuple[Any, ...]) -> str | Non
     reason = _device_problem("cuda", x.get_device()) if x.is_cuda else _device_problem(x.device.type, x.device.index)
     if reason is not None:
         return reason
+    if op == "linears":  # it runs no kernel of ours
+        return "selective checkpointing chooses among PyTorch's own products" if _len_torch_dispatch_stack() else None
     if INTERPRETED and (product_dtype(x) == torch.bfloat16 or any(t.dtype == torch.bfloat16 for t in tensors)):
         return "Triton's interpreter computes bfloat16 wrongly; use float32 or float16 there"
     if _expert_count(op, args) > MAX_EXPERTS:

@@ -38,19 +38,11 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher
     name += "_" + re.sub(r"\W", "_", version.__version__)
 
     def decorate(launcher: Launcher) -> Launcher:
-        @wraps(launcher)
-        def on_device(first: Tensor, *args: Any) -> Any:
-            if not getattr(_thread, "has_context", False):
-                _get_context(first)
-            if first.is_cuda and first.get_device() != torch._C._cuda_getDevice():
-                with torch.cuda.device(first.device):
-                    return launcher(first, *args)
-            return launcher(first, *args)
-
+        eager = on_device(launcher)
         hints = typing.get_type_hints(launcher)
         result = shape_of(hints.pop("return"))
         arguments = tuple(map(shape_of, hints.values()))
-        flat = _flat(on_device, arguments, result)
+        flat = _flat(eager, arguments, result)
         definition = torch.library.custom_op(
             f"moepatch::{name}", flat, mutates_args=(), schema=_schema(arguments, result)
         )
@@ -59,13 +51,28 @@ def opaque(name: str, fake: Callable[..., Any]) -> Callable[[Launcher], Launcher
 
         def call(*args: Any) -> Any:
             if not is_dynamo_compiling():
-                return on_device(*args)
+                return eager(*args)
             results = op(*[leaf for arg, shape in zip(args, arguments, strict=True) for leaf in flatten(arg, shape)])
             return results if result.kind is None else rebuild(iter(results), result)
 
         return cast(Launcher, call)
 
     return decorate
+
+
+def on_device(launcher: Launcher) -> Launcher:
+    """Run a launcher with the device of its first argument current."""
+
+    @wraps(launcher)
+    def call(first: Tensor, *args: Any) -> Any:
+        if not getattr(_thread, "has_context", False):
+            _get_context(first)
+        if first.is_cuda and first.get_device() != torch._C._cuda_getDevice():
+            with torch.cuda.device(first.device):
+                return launcher(first, *args)
+        return launcher(first, *args)
+
+    return cast(Launcher, call)
 
 
 def _schema(arguments: tuple[Shape, ...], result: Shape) -> str:

@@ -26,7 +26,7 @@ from torch.nn.modules import module as all_modules
 from moepatch.ops.modes import why_mode_intercepts
 from moepatch.patching.changes import owner_of
 
-REPLACERS = ("moepatch.hf.replace", "moepatch.hf.lora.stacked")
+REPLACERS = ("moepatch.hf.replace", "moepatch.hf.lora.stacked", "moepatch.hf.lora.dense")
 """The modules that write the replacements of fused forwards."""
 _SHARDERS = ("torch.distributed.fsdp.", "deepspeed.")
 """Their hooks gather and free weights, and change no result."""

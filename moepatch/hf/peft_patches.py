@@ -18,16 +18,26 @@ def _hand_factors_down(module: ModuleType, attribute: str, site: Site) -> Change
 
 
 def _read_linears(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
-    from moepatch.hf.lora import known
     from moepatch.hf.v4 import listed_lora
 
-    return known.linear(module) or listed_lora.Permit(module)
+    return listed_lora.why_unknown(module) or listed_lora.Permit(module)
+
+
+def _fuse_dense(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
+    from moepatch.hf.lora import dense, known
+
+    name = attribute.partition(".")[0]
+    helpers = known.linear(module, name)
+    return helpers if isinstance(helpers, Refusal) else dense.replace_wrapper(module, name, helpers, site)
 
 
 PATCHES = PatchSet(
     (Installed("peft", "PEFT is not installed"), NeedsGroup("experts"), BackendInstalled()),
     (
         Patch("lora", lora.MODULE, lora.STACKED, _hand_factors_down, (Requires("peft", ">=0.17"),)),
+        Patch("lora", lora.MODULE, lora.DENSE, _fuse_dense, optional=True),
+        Patch("lora", lora.BNB_MODULE, "Linear4bit.forward", _fuse_dense, optional=True),
+        Patch("lora", lora.BNB_MODULE, "Linear8bitLt.forward", _fuse_dense, optional=True),
         Patch("lora", lora.MODULE, lora.LISTED, _read_linears, (Requires("transformers", "<5"),)),
     ),
 )

@@ -43,7 +43,7 @@ def unreached(model: nn.Module, manifest: Manifest) -> list[Unreached]:
     homes = {entry.patch.module for entry in manifest.entries if entry.patch.group != "lora"}
     for name, module, entry in _modules(model, manifest):
         if entry is not None and entry.patch.group == "lora":
-            if reason := _why_peft_merges(module, entry, manifest.options):
+            if reason := _why_peft_runs(module, entry, manifest.options):
                 found.append(Unreached(name, type(module).__name__, reason, expected=True))
             continue
         any_target = any_target or entry is not None
@@ -68,7 +68,7 @@ def unreached(model: nn.Module, manifest: Manifest) -> list[Unreached]:
             if why is None and entry.patch.group == "experts" and not hasattr(module, "experts"):
                 why = _why_block_may_bypass(model, name)
         if why:
-            quiet = entry is not None and entry.site.quiet
+            quiet = entry is not None and entry.site.optional
             found.append(Unreached(name, type(module).__name__, why[0], why[1] or quiet))
     if not any_target and not any(type(module).__module__ in homes for module in model.modules()):
         kind = getattr(getattr(model, "config", None), "model_type", None) or type(model).__name__
@@ -190,11 +190,15 @@ def _why_bypassed(module: nn.Module, entry: Entry) -> tuple[str, bool] | None:
     return f"{captures.owner(module)} has set a forward on the instance", False
 
 
-def _why_peft_merges(wrapper: nn.Module, entry: Entry, options: Options) -> str | None:
+def _why_peft_runs(wrapper: nn.Module, entry: Entry, options: Options) -> str | None:
     """Never a problem in itself: the experts inside are listed too, if they do not run fused."""
     if (status := entry.status(options)).state != "active":
         return f"its patch is {status.state}: {status.reason}"
-    why = _why_bypassed(wrapper, entry) or stacked.why_peft_merges(wrapper)
+    if entry.patch.optional:  # an adapter on a dense Linear
+        last = entry.site.last_call(wrapper)
+        why = last.fallback if last else _why_bypassed(wrapper, entry)
+    else:
+        why = _why_bypassed(wrapper, entry) or stacked.why_peft_merges(wrapper)
     return why[0] if why else None
 
 

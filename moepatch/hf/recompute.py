@@ -47,16 +47,21 @@ class _Recompute:
 
 def declines(site: Site, reason: str | None, *, expected: bool = False) -> bool:
     """Decline the call if there is a `reason`. A recomputation goes by the reason that its forward had."""
-    hooks = None if is_dynamo_compiling() else _saved_tensor_hooks(True)
-    if hooks is not None:
-        reason = _as_in_forward(site, reason, hooks[0])
+    reason = as_in_forward(site, reason)
     if reason is not None:
         ops.decline(site, reason, expected=expected or reason == _NOT_PATCHED)
     return reason is not None
 
 
-def _as_in_forward(site: Site, reason: str | None, pack: Any) -> str | None:
-    """A checkpoint is found through its saved-tensor hooks. Under other hooks, it does not see what is saved."""
+def as_in_forward(site: Site, reason: str | None) -> str | None:
+    """`reason`; but in a recomputation, the one that the forward had at this point.
+
+    A checkpoint is found through its saved-tensor hooks. Under other hooks, it does not see what is saved.
+    """
+    hooks = None if is_dynamo_compiling() else _saved_tensor_hooks(True)
+    if hooks is None:
+        return reason
+    pack: Any = hooks[0]
     name = getattr(pack, "__qualname__", "")
     if name.startswith("_checkpoint_hook."):
         frame = pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents

@@ -12,6 +12,7 @@ from moepatch.ops.cross_entropy import cross_entropy
 from moepatch.ops.dispatch import backend_for, decline
 from moepatch.ops.experts import Experts, experts
 from moepatch.ops.gated_activation import gated_activation
+from moepatch.ops.linears import Factors, Linear, linears
 from moepatch.ops.log_probs import token_log_probs
 from moepatch.ops.projection import Dense, Listed, LowRank, Paired, Projection
 from moepatch.ops.rms_norm import NormStyle, rms_norm
@@ -22,7 +23,9 @@ __all__ = [
     "Activation",
     "Dense",
     "Experts",
+    "Factors",
     "Groups",
+    "Linear",
     "Listed",
     "LowRank",
     "NormStyle",
@@ -35,6 +38,7 @@ __all__ = [
     "decline",
     "experts",
     "gated_activation",
+    "linears",
     "rms_norm",
     "rope",
     "route",

@@ -66,7 +66,8 @@ def run(op: Op, site: Site, floats: tuple[Tensor | None, ...], *args: Any) -> An
     reason = reason or _why_unavailable(name)
     if reason is None:
         backend = _packages[name]
-        reason = backend.declines(op.name, tensors, args)
+        has_op = hasattr(backend, op.name)
+        reason = backend.declines(op.name, tensors, args) if has_op else f"the {name} backend has no such op"
         if reason is None:
             return getattr(backend, op.name)(site.target, *args)
     return decline(site, reason)

@@ -19,6 +19,11 @@ def needs_backward(*tensors: Tensor | None) -> bool:
     return False
 
 
+def saving_is_hooked() -> bool:
+    """As under non-reentrant checkpointing, in the forward and in its recomputation alike."""
+    return not is_dynamo_compiling() and torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def private(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A copy that nobody else can write to. Unlike a tensor made under `inference_mode`, it can also be saved."""
     if dtype is None or dtype == tensor.dtype:

@@ -31,7 +31,10 @@ def parse(source: str) -> ast.Module:
 def definitions(source: str) -> dict[str, ast.FunctionDef]:
     """A module's functions and methods, by dotted name."""
     found = {}
-    for node in parse(source).body:
+    body = parse(source).body
+    # PEFT defines a class under an `if` where it needs another package.
+    guarded = [inner for node in body if isinstance(node, ast.If) for inner in node.body]
+    for node in [*body, *(inner for inner in guarded if isinstance(inner, ast.ClassDef))]:
         if isinstance(node, ast.FunctionDef):
             found[node.name] = node
         elif isinstance(node, ast.ClassDef):

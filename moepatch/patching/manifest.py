@@ -39,6 +39,9 @@ class Entry:
         refusals = (gate.refusal(options) for gate in self.gates)
         return Refusal(off) if off else next((refusal for refusal in refusals if refusal), None)
 
+    def is_optional(self, options: Options) -> bool:
+        return self.patch.optional or options.is_optional(self.patch.group)
+
     def status(self, options: Options) -> PatchStatus:
         refusal: Refusal | None
         if not self.changes:
@@ -50,7 +53,7 @@ class Entry:
         elif why := getattr(self.changes[0], "why_skipped", None):  # the change only warns
             state, refusal = "skipped", Refusal(why)
         elif displacer := self.changes[0].displacer():
-            welcome = displacer.partition(".")[0] in self.patch.yields_to or options.is_quiet(self.patch.group)
+            welcome = self.is_optional(options) or displacer.partition(".")[0] in self.patch.yields_to
             state, refusal = "displaced", Refusal(f"{displacer} patched over it", None if welcome else _DISPLACED)
         else:
             lifted = getattr(self.changes[0], "lifted", None)
@@ -81,6 +84,9 @@ class Manifest:
     def entries(self) -> list[Entry]:
         """In order of application, followed by those that are not applied."""
         return [*self._applied, *(entry for entry in self._entries.values() if not entry.changes)]
+
+    def has_patches_for(self, module: str) -> bool:
+        return module in self._modules
 
     def add(self, patch_set: PatchSet) -> None:
         """Take on more patches, applying them at once if the manifest is on. Known targets are left as they are."""
@@ -183,7 +189,7 @@ class Manifest:
             for entry in entries:
                 outcome = self._attempt(entry, options)
                 if outcome is None or isinstance(outcome, Refusal):
-                    is_problem = not options.is_quiet(entry.patch.group)
+                    is_problem = not entry.is_optional(options)
                     refusals[entry] = outcome if is_problem or outcome is None else Refusal(outcome.reason)
                 else:
                     made[entry], refusals[entry] = outcome, None
@@ -243,4 +249,4 @@ class Manifest:
                 entry.site.forget()
             else:
                 entry.site.backend, entry.site.strict = self.options.backend, self.options.strict
-                entry.site.quiet = self.options.is_quiet(entry.patch.group)
+                entry.site.optional = entry.is_optional(self.options)

@@ -39,7 +39,7 @@ class Options(NamedTuple):
             return "the group is turned off"
         return "the group is off by default" if group in OPT_IN else None
 
-    def is_quiet(self, group: str) -> bool:
+    def is_optional(self, group: str) -> bool:
         """Many sound models and calls need their logits, so that is a problem only to a user who has named `loss`."""
         return group == "loss" and group not in self.enable
 

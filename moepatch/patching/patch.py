@@ -31,6 +31,8 @@ class Patch(NamedTuple):
     """It keeps the other patches in effect, so it stays on for as long as any group is."""
     yields_to: tuple[str, ...] = ()
     """Packages whose patch of this target does the same job, so that being displaced by one is no problem."""
+    optional: bool = False
+    """Ordinary programs go without it, as under ZeRO-3. So `status` says why it did not run, and nothing warns."""
 
     @property
     def target(self) -> str:

@@ -45,8 +45,8 @@ class Site:
         """Its group is on, whether or not the patch could be made."""
         self.backend = "auto"
         self.strict = False
-        self.quiet = False
-        """Every fallback is an expected one."""
+        self.optional = False
+        """Ordinary programs go without it, so every fallback is an expected one."""
         self.stand_in = "the original code"
         self.calls: dict[str, int] = {}
         self.fallbacks: dict[str, int] = {}
@@ -63,7 +63,7 @@ class Site:
 
     def count_fallback(self, reason: str, *, expected: bool = False, stand_in: str | None = None) -> None:
         """Note that a call goes to the original code. Unless `expected`, warn once, or raise when strict."""
-        expected = expected or self.quiet
+        expected = expected or self.optional
         self.fallback = Fallback(reason, expected)
         if self.strict and not expected:
             raise FallbackError(f"{self.target} cannot run fused: {reason}")

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import moepatch
 from tests.machine import DEVICE, HALF
 from tests.stock.harness import assert_as_stock, block, first, model, module_step, randn
-from tests.trainers.harness import STACKED, gradients, step, tokens
+from tests.trainers.harness import STACKED, calls, gradients, step, tokens
 
 MOE = {"experts", "router"}
 ROUNDING = 8 * torch.finfo(HALF).eps
@@ -228,3 +228,22 @@ def test_a_router_trained_over_experts_that_were_loaded_under_inference_mode():
         return gradients(moe)
 
     assert_as_stock(program, fused=MOE)
+
+
+@pytest.mark.parametrize("early_stop", [True, False])
+def test_a_recomputation_skips_what_no_backward_reads(early_stop, monkeypatch):
+    from moepatch.cuda.experts.passes import RestOfForward
+
+    module, runs, run = block(), [], RestOfForward.run
+    monkeypatch.setattr(RestOfForward, "run", lambda *args: runs.append(1) or run(*args))
+
+    def program():
+        module.zero_grad()
+        x = randn(1, 7, 64).requires_grad_()
+        with torch.utils.checkpoint.set_checkpoint_early_stop(early_stop):
+            out = checkpoint(lambda x: x + first(module(x)), x, use_reentrant=False)
+        out.square().sum().backward()
+        return {"out": out.detach(), "x": x.grad, **gradients(module)}
+
+    assert_as_stock(program, fused={"experts", "router"})
+    assert (calls()["experts"], len(runs)) == (2, 1 if early_stop else 2)

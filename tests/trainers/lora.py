@@ -15,6 +15,7 @@ OTHER_GROUPS = GROUPS - {"experts"}
 """These tests turn them off: in the interpreter they would take most of the time."""
 BACKEND = "triton" if GPU else "reference"
 """For tests of how PEFT is read, which is the same for every backend."""
+DENSE = "peft.tuners.lora.layer.Linear.forward"
 BOTH = ("gate_up_proj", "down_proj")
 
 
@@ -77,8 +78,9 @@ def apply(backend=BACKEND, disable=(), **options):
 
 
 def counted(group, key):
-    """The group's "calls" or "fallbacks"."""
-    return dict(sum((Counter(patch[key]) for patch in patches() if patch["group"] == group), Counter()))
+    """The group's "calls" or "fallbacks", less those of adapters on dense Linears."""
+    rows = [patch for patch in patches() if patch["group"] == group and patch["target"] != DENSE]
+    return dict(sum((Counter(patch[key]) for patch in rows), Counter()))
 
 
 def assert_adapters_fused(calls, backend=BACKEND):

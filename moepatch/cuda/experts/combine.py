@@ -69,10 +69,13 @@ def to_rows(by_slot: Tensor, order: Order) -> Tensor:
     return out
 
 
-def combine(sorted_rows: Tensor, scores: Tensor | None, order: Order, k: int, dtype: torch.dtype) -> Tensor:
+def combine(
+    sorted_rows: Tensor, scores: Tensor | None, order: Order, k: int, dtype: torch.dtype, out: Tensor | None = None
+) -> Tensor:
     """[rows, H] -> [T, H], weighted by `scores` [T, K] if given."""
     tokens, hidden = order.row_of_slot.numel() // k, sorted_rows.shape[1]
-    out = sorted_rows.new_empty((tokens, hidden), dtype=dtype)
+    if out is None:
+        out = sorted_rows.new_empty((tokens, hidden), dtype=dtype)
     tile = row_pieces(hidden, elements=1024, widest=1024)
     launch(
         _combine_kernel, (ceil_div(tokens, tile.rows) * ceil_div(hidden, tile.cols),),

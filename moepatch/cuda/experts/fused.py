@@ -14,11 +14,11 @@ from moepatch.cuda.experts.operands import Saved
 from moepatch.cuda.experts.packing import grads_of, needs_of, operand_of, tensors_of, to_save, unpacked, without_tensors
 from moepatch.cuda.experts.passes import Call
 from moepatch.cuda.experts.sort import Order, ids_of
-from moepatch.cuda.opaque import applied
+from moepatch.cuda.opaque import applied, on_device
 from moepatch.ops import Experts, Projection
 from moepatch.ops.backward import incoming, needs_definition, through_definition
 from moepatch.ops.experts import reference_in
-from moepatch.ops.saving import needs_backward, private
+from moepatch.ops.saving import needs_backward, private, saving_is_hooked
 
 
 def fused_experts(x: Tensor, ids: Tensor, scores: Tensor, layer: Experts, call: Call) -> Tensor:
@@ -28,27 +28,44 @@ def fused_experts(x: Tensor, ids: Tensor, scores: Tensor, layer: Experts, call: 
     if not needs_backward(x, scores, *up, *down):
         operands = operand_of(layer.up, up), operand_of(layer.down, down)
         return passes.forward(x.to(dtype), ids, scores, *operands, call, False).out
+    # A checkpoint ends its recomputation as the last tensor is saved. So what no backward reads runs after the saving.
+    postponed: list[passes.RestOfForward] | None = [] if saving_is_hooked() else None
     # Eager code saves gathered rows, so its caller is free to overwrite x and the scores.
-    return applied(
-        _Experts, call, without_tensors(layer.up), without_tensors(layer.down),
+    out = applied(
+        _Experts, postponed, call, without_tensors(layer.up), without_tensors(layer.down),
         None if x.dtype == dtype else x, private(x, dtype), private(scores), ids, *to_save(up), *to_save(down),
     )  # fmt: skip
+    return _finish(out, postponed.pop()) if postponed else out
+
+
+_start = on_device(passes.start_forward)
+
+
+@on_device
+def _finish(out: Tensor, rest: passes.RestOfForward) -> Tensor:
+    return rest.run(out)
 
 
 class _Experts(torch.autograd.Function):
     """`up` and `down` hold no tensors: theirs follow the ids.
 
     `uncast` is the input that autocast made `x` of, if it did. It takes the gradient, unrounded.
+    Given `postponed`, the result is not yet filled in, and that list gets the work that fills it.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, call: Call, up: Projection, down: Projection,
+        ctx: Any, postponed: list[passes.RestOfForward] | None, call: Call, up: Projection, down: Projection,
         uncast: Tensor | None, x: Tensor, scores: Tensor, ids: Tensor, *tensors: Tensor | None,
     ) -> Tensor:  # fmt: skip
         cut = 3 + len(up.storage.tensors)
         operands = operand_of(up, tensors[:cut]), operand_of(down, tensors[cut:])
-        out, saved = passes.forward(x, ids, scores, *operands, call, True)
+        if postponed is None:
+            out, saved = passes.forward(x, ids, scores, *operands, call, True)
+        else:
+            saved, rest = _start(x, ids, scores, *operands, call, True)
+            out = x.new_empty((scores.shape[0], x.shape[1]), dtype=call.dtype)
+            postponed.append(rest)
         # The weights are saved as given, never a cast or a stack: ZeRO-3 and FSDP refill them before backward.
         ctx.save_for_backward(x, scores, saved.z, saved.up_narrow, saved.down_narrow, *saved.order, *tensors)
         ctx.call, ctx.up, ctx.down = call, up, down
@@ -57,13 +74,13 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         d_out, call, up, down = incoming(d_out), ctx.call, ctx.up, ctx.down
-        want_uncast, want_x, want_scores, _, *wanted = ctx.needs_input_grad[3:]
+        want_uncast, want_x, want_scores, _, *wanted = ctx.needs_input_grad[4:]
         x, scores, z, up_narrow, down_narrow, *rest = ctx.saved_tensors
         order, tensors = Order(*rest[: len(Order._fields)]), rest[len(Order._fields) :]
         if needs_definition(call.target, d_out):
             definition = functools.partial(_definition, call, up, down, ids_of(order, scores.shape[1]))
             grads = through_definition(definition, (x, scores, *tensors), (want_x, want_scores, *wanted), [d_out])
-            return None, None, None, None, *grads[:2], None, *grads[2:]
+            return None, None, None, None, None, *grads[:2], None, *grads[2:]
         if not is_dynamo_compiling():
             ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `del z` below then frees it
         cut = 3 + len(up.storage.tensors)
@@ -76,7 +93,7 @@ class _Experts(torch.autograd.Function):
             of_down.input, x, operand_of(up, tensors[:cut]), order, up_narrow, call, needs_of(want_x, wanted[:cut])
         )
         return (
-            None, None, None,
+            None, None, None, None,
             of_up.input if want_uncast else None,
             of_up.input if want_x and not want_uncast else None,
             d_scores if want_scores else None,

@@ -16,7 +16,7 @@ from moepatch.cuda.experts import fp16
 from moepatch.cuda.experts.combine import combine
 from moepatch.cuda.experts.low_rank import Update, factor_grad, narrow_rows
 from moepatch.cuda.experts.operands import Grads, Needs, Operand, Saved, aligned, dense, empty_grads, empty_narrow
-from moepatch.cuda.experts.plan import ProjectionPlan, Weights, plan
+from moepatch.cuda.experts.plan import Multiply, ProjectionPlan, Weights, plan
 from moepatch.cuda.experts.sort import Order, empty_order, sort_slots
 from moepatch.cuda.experts.weight_grads import bias_grad
 from moepatch.cuda.opaque import UNWANTED, count, opaque, refuse_freed
@@ -73,6 +73,27 @@ def forward(x: Tensor, ids: Tensor, scores: Tensor, up: Operand, down: Operand, 
 
     With scores [T * K, 1], each slot is weighted alone and nothing is summed, which gives [T * K, H].
     """
+    saved, rest = start_forward(x, ids, scores, up, down, call, save)
+    return Forward(rest.run(None), saved)
+
+
+class RestOfForward:
+    """The down product and the sum. No backward reads their results."""
+
+    def __init__(self, down: Multiply, a: Tensor, weights: Weights, order: Order, scores: Tensor, call: Call) -> None:
+        self._down, self._operands = down, (a, weights, order, None)
+        self._order, self._scores, self._dtype = order, scores, call.dtype
+
+    def run(self, out: Tensor | None) -> Tensor:
+        y = self._down(*self._operands)
+        del self._operands
+        return combine(y, self._scores, self._order, self._scores.shape[1], self._dtype, out)
+
+
+def start_forward(
+    x: Tensor, ids: Tensor, scores: Tensor, up: Operand, down: Operand, call: Call, save: bool
+) -> tuple[Saved, RestOfForward]:
+    """`forward`, as far as a backward needs it."""
     count(call.target)
     spec, k = call.spec, call.choices
     kernels = plan(spec, gpu_of(x)).fused
@@ -83,9 +104,7 @@ def forward(x: Tensor, ids: Tensor, scores: Tensor, up: Operand, down: Operand, 
     a = kernels.activate_up(x, weights, order, k, z)
     del weights  # under autocast, a copy
     weights, down_narrow = weights_for(a, down, order, spec.down.transposed, None, scores)
-    y = kernels.down(a, weights, order, None)
-    del a, weights
-    return Forward(combine(y, scores, order, scores.shape[1], call.dtype), Saved(z, order, up_narrow, down_narrow))
+    return Saved(z, order, up_narrow, down_narrow), RestOfForward(kernels.down, a, weights, order, scores, call)
 
 
 def _fake_backward_down(

@@ -127,7 +127,7 @@ def _wants_loss(site: Site, model: Any, labels: object) -> bool:
     elif labels is None:
         reason = "it was called without labels, so its caller gets the logits"
     else:
-        reason = checks.why_caller_needs_logits(model, not site.quiet)
+        reason = checks.why_caller_needs_logits(model, not site.optional)
     if reason:
         ops.decline(site, reason, expected=True)
     return reason is None
@@ -155,7 +155,7 @@ class _Head:
         )
         expected = reason is None
         if expected and self._callees:
-            reason = checks.why_logits_are_better(head, hidden, not self._site.quiet)
+            reason = checks.why_logits_are_better(head, hidden, not self._site.optional)
         if recompute.declines(self._site, reason, expected=expected):
             return head(hidden)
         return PendingLogits(HeadCall(self._site, head, hidden))

@@ -1,11 +1,15 @@
-"""PEFT's LoRA adapters on experts, read as low-rank factors for the experts op. Nothing here imports PEFT.
+"""PEFT's LoRA adapters, read as low-rank factors for the ops. Nothing here imports PEFT.
 
 - `stacked`: `target_parameters`, where one `ParamWrapper` per tensor wraps the experts module.
 - `hf.v4.listed_lora`: `target_modules` on transformers 4, where each of an expert's Linears has a wrapper of its own.
-- `factors`: the checks that both make of an adapter's tensors.
+- `dense`: `target_modules` anywhere else, such as attention.
+- `linear`: how those two read a Linear's wrapper.
+- `factors`: the checks that all make of an adapter's tensors.
 """
 
 MODULE = "peft.tuners.lora.layer"
+BNB_MODULE = "peft.tuners.lora.bnb"
+DENSE = "Linear.forward"
 STACKED = "ParamWrapper.forward"
 LISTED = "Linear"
-"""Not a function: PEFT's Linear stays as it is, and the patch only lets the experts' patch read it."""
+"""Not a function: the patch changes nothing, and only lets the experts' patch read PEFT's Linears."""

@@ -17,8 +17,12 @@ NEWEST_TESTED = "0.22"
 _PARAM_WRAPPER = "3be941b93f 0e662b78c6 fb13aedbbe 42a0bcd02c 594373b79f"
 # These add the delta to the weight. The wrapper's fingerprint covers their names and not their code.
 _PROXIES = {"_LoraParameterProxy": "e617de633d 29e47b7cba", "_LoraFactorsProxy": "09e43b5864"}
-# 0.14, 0.15, 0.16 to 0.17, 0.18 to 0.19, 0.20 to 0.21, 0.22
-_LINEAR = "62fe8565c3 f0b73de84f c15c47576f 802f197f9e 354acbcbe2 e099e1083d"
+# From 0.14 on, oldest first.
+_LINEARS = {
+    "Linear": "62fe8565c3 f0b73de84f c15c47576f 802f197f9e 354acbcbe2 e099e1083d",
+    "Linear4bit": "6d3e363a10 7577286076 a83fb1fad3 a816cc5e95 803e4a137b",
+    "Linear8bitLt": "bcc1fe27b0 3c5121a831 581654242b df49b65d7e cd110de220",
+}
 
 
 def param_wrapper(module: ModuleType) -> dict[str, Any] | Refusal:
@@ -29,9 +33,9 @@ def param_wrapper(module: ModuleType) -> dict[str, Any] | Refusal:
     return _recognise(module, "ParamWrapper", _PARAM_WRAPPER)
 
 
-def linear(module: ModuleType) -> Refusal | None:
-    found = _recognise(module, "Linear", _LINEAR)
-    return found if isinstance(found, Refusal) else None
+def linear(module: ModuleType, name: str) -> dict[str, Any] | Refusal:
+    """The same for a wrapper of a Linear."""
+    return _recognise(module, name, _LINEARS[name])
 
 
 def _recognise(module: ModuleType, name: str, digests: str) -> dict[str, Any] | Refusal:

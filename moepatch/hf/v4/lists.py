@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from moepatch import ops
 from moepatch.hf import interception
 from moepatch.hf.forwards import activations, mlp
+from moepatch.hf.lora import linear as linear_lora
 from moepatch.hf.recognise import identify, stock_code
 from moepatch.hf.v4 import listed_lora
 from moepatch.patching.changes import owner_of
@@ -27,7 +28,7 @@ _CAUSES = "(sharded, offloaded or partitioned by ZeRO-3?)"
 class Weights(NamedTuple):
     matrices: list[Tensor]
     """Gate, up and down of each expert in turn."""
-    factors: list[listed_lora.Factors | None] | None
+    factors: list[ops.Factors | None] | None
     """The LoRA adapter of each matrix. `None` if no adapter is in effect."""
     activation: ops.Activation
 
@@ -45,12 +46,12 @@ def read(experts: nn.ModuleList, *, despite_hooks: bool = False) -> Weights | st
     if not despite_hooks:
         if reason := interception.why_not_skippable(interception.LINEAR) or activations.why_must_run(first.act_fn):
             return reason
-    is_intercepted = _never if despite_hooks else interception.is_intercepted
+    is_intercepted = linear_lora.despite_hooks if despite_hooks else interception.is_intercepted
     if kind.__call__ is not nn.Module.__call__:
         return "the experts' class has a __call__ of its own"
     known_activation = type(first.act_fn)
     matrices: list[Tensor] = []
-    factors: list[listed_lora.Factors | None] = []
+    factors: list[ops.Factors | None] = []
     wrapper_kind = None
     for expert in experts:
         state = expert.__dict__
@@ -88,10 +89,6 @@ def read(experts: nn.ModuleList, *, despite_hooks: bool = False) -> Weights | st
             matrices.append(parameters["weight"] if "weight" in parameters else linear.weight)  # noqa: SIM401
     adapted = any(adapter is not None for adapter in factors)
     return Weights(matrices, factors if adapted else None, ops.Activation(function))
-
-
-def _never(module: nn.Module, state: dict[str, Any]) -> bool:
-    return False
 
 
 def has_adapters(experts: nn.ModuleList) -> bool:
