@@ -23,7 +23,7 @@ from moepatch.measure.presets import PRESETS
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 KINDS = ("full", "lora", "lora-fp32")
-SIDES = {"stock": {"disable": "all"}, "apply()": {}, 'enable="loss"': {"enable": "loss"}}
+SIDES = {"stock": {"disable": "all"}, 'disable="loss"': {"disable": "loss"}, "apply()": {}}
 
 
 def build(preset: str, layers: int, kind: str) -> nn.Module:
@@ -105,7 +105,7 @@ def main() -> None:
                     f"  loss {loss:.4f}  {' '.join(sorted(calls()))}",
                     flush=True,
                 )
-                if args.profile and side == 'enable="loss"':
+                if args.profile and side == "apply()":
                     profile(workload)
         del model, workload
 

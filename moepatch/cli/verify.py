@@ -86,10 +86,11 @@ def main(args: argparse.Namespace) -> int:
     model = _model(args, getattr(torch, dtype), device)
     if interpreted and sum(parameter.numel() for parameter in model.parameters()) > 10**8:
         progress("The interpreter takes minutes per billion parameters. --backend reference skips the kernels.")
+    steps = args.steps or (1 if interpreted and args.model else 3)
     with machine.within_free_memory(device.type):
         if args.model is not None:
             _try_stock(model)
-        outcome = _train(model, args.steps or (1 if interpreted and args.model else 3), setting["tokens"], backend)
+        outcome = _train(model, steps, setting["tokens"], backend, _groups_to_name(model, backend))
     report = {"version": FORMAT_VERSION, **setting, **outcome}
     show(report if args.json else _as_text(report))
     return 0 if report["passed"] else 1
@@ -174,7 +175,18 @@ def _require_finite_stock(step: Step, dtype: torch.dtype) -> None:
         )
 
 
-def _train(model: Any, steps: int, tokens: int, backend: str) -> dict[str, Any]:
+def _groups_to_name(model: Any, backend: str) -> frozenset[str]:
+    """A batch as short as these goes without the fused loss unless that is named, and a user's batches are longer."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", moepatch.MoepatchWarning)  # the steps warn again
+        with moepatch.patched(backend=backend):
+            status = moepatch.status(model).to_dict()
+    reached = "lm_head" in model._modules and all(module["module"] for module in status["unreached"])
+    named = resolve(None, None, None, None, None).enable
+    return named | {"loss"} if reached and "loss" in status["environment"]["groups"] else named
+
+
+def _train(model: Any, steps: int, tokens: int, backend: str, named: frozenset[str]) -> dict[str, Any]:
     import torch
 
     from moepatch.measure import few_numbers, models
@@ -188,7 +200,7 @@ def _train(model: Any, steps: int, tokens: int, backend: str) -> dict[str, Any]:
         ids = torch.randint(model.config.get_text_config().vocab_size * 9 // 10, (1, tokens), device=device)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", moepatch.MoepatchWarning)  # the report has them
-            step = compare_step(model, models.text_batch(model, ids), backend=backend, loss_scale=scale)
+            step = compare_step(model, models.text_batch(model, ids), backend=backend, enable=named, loss_scale=scale)
         warned.update(str(warning.message) for warning in caught)
         _require_finite_stock(step, dtype)
         return step
@@ -208,6 +220,8 @@ def _train(model: Any, steps: int, tokens: int, backend: str) -> dict[str, Any]:
     checks, batches = few_numbers.judge_together(doubted, new_batch)
     failures += _failures(f"over {batches} batches", checks)
     failures += _not_fused(status, backend, "\n".join(warned), has_experts=bool(models.moe_blocks(model)))
+    if "loss" in named and "loss" in status["environment"]["groups"] and not _fused_loss(status):
+        failures.append("the loss group is on, and the model's loss did not go through it")
     pooled = [{**check._asdict(), "batches": batches} for check in checks]
     return {"passed": not failures, "failures": failures, "steps": rows, "pooled": pooled, "status": status}
 
@@ -253,8 +267,6 @@ def _not_fused(status: dict[str, Any], backend: str, warned: str, has_experts: b
     if has_experts and "experts" in groups and not fused and not failures:
         reasons = [module["reason"] for module in status["unreached"] if module["module"].endswith("experts")]
         failures.append(": ".join(["the experts did not run fused", *reasons[:1]]))
-    if "loss" in groups and not _fused_loss(status):
-        failures.append("the loss group is on, and the model's loss did not go through it")
     return failures
 
 

@@ -5,6 +5,8 @@ from moepatch.cuda.gated_activation import gated_activation
 from moepatch.cuda.head import cross_entropy, token_log_probs
 from moepatch.cuda.limits import declines
 from moepatch.cuda.linears import linears
+from moepatch.cuda.norm_rope import norm_rope
+from moepatch.cuda.residual_norm import residual_norm
 from moepatch.cuda.rms_norm import rms_norm
 from moepatch.cuda.rope import rope
 from moepatch.cuda.router import route
@@ -15,6 +17,8 @@ __all__ = [
     "experts",
     "gated_activation",
     "linears",
+    "norm_rope",
+    "residual_norm",
     "rms_norm",
     "rope",
     "route",

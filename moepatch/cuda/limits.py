@@ -11,6 +11,7 @@ import triton
 from packaging.version import Version
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 from moepatch.cuda.device import INTERPRETED
 from moepatch.ops.dispatch import product_dtype
@@ -20,6 +21,8 @@ MAX_EXPERTS = 2048
 """The router and the sort hold one value per expert in registers."""
 MAX_NORM_WIDTH = 16384
 """RMSNorm holds one row in registers, unless it has no weight, gate or groups."""
+MAX_FUSED_NORM_WIDTH = 8192
+"""With a residual or RoPE, a row has more operands to hold."""
 
 
 def declines(op: str, tensors: list[Tensor], args: tuple[Any, ...]) -> str | None:
@@ -27,6 +30,8 @@ def declines(op: str, tensors: list[Tensor], args: tuple[Any, ...]) -> str | Non
     reason = _device_problem("cuda", x.get_device()) if x.is_cuda else _device_problem(x.device.type, x.device.index)
     if reason is not None:
         return reason
+    if op in ("linears", "residual_norm", "norm_rope") and is_dynamo_compiling():
+        return "torch.compile fuses these steps by itself"
     if op == "linears":  # it runs no kernel of ours
         return "selective checkpointing chooses among PyTorch's own products" if _len_torch_dispatch_stack() else None
     if INTERPRETED and (product_dtype(x) == torch.bfloat16 or any(t.dtype == torch.bfloat16 for t in tensors)):
@@ -36,7 +41,13 @@ def declines(op: str, tensors: list[Tensor], args: tuple[Any, ...]) -> str | Non
     if op == "rms_norm" and (args[3].group_size or x.shape[-1]) > MAX_NORM_WIDTH:
         if len(tensors) > 1 or args[3].group_size:
             return f"the rows are wider than {MAX_NORM_WIDTH}"
-    if op == "rope" and torch.is_grad_enabled() and (tensors[-2].requires_grad or tensors[-1].requires_grad):
+    if op in ("residual_norm", "norm_rope") and x.shape[-1] > MAX_FUSED_NORM_WIDTH:
+        return f"the rows are wider than {MAX_FUSED_NORM_WIDTH}"
+    if (
+        op in ("rope", "norm_rope")
+        and torch.is_grad_enabled()
+        and (tensors[-2].requires_grad or tensors[-1].requires_grad)
+    ):
         return "cos or sin needs a gradient"
     return None
 

@@ -27,7 +27,7 @@ _PIECE = 4096
 
 
 @triton.jit
-def _scale(weight, cols, inside, ZERO_CENTERED: tl.constexpr):
+def load_scale(weight, cols, inside, ZERO_CENTERED: tl.constexpr):
     if weight is None:
         scale = tl.full(cols.shape, 0.0 if ZERO_CENTERED else 1.0, tl.float32)
     else:
@@ -63,8 +63,8 @@ def _read_gate(gate, gate_copy, rows, cols, inside, gate_stride, WIDTH: tl.const
 
 
 @triton.jit(do_not_specialize=["height"])
-def _forward_kernel(
-    x, weight, gate, out, x_copy, gate_copy, height, x_stride, gate_stride, eps,
+def forward_kernel(
+    x, addend, weight, gate, out, x_copy, gate_copy, height, x_stride, gate_stride, eps,
     WIDTH: tl.constexpr, GROUP: tl.constexpr, ROUND_FIRST: tl.constexpr, ZERO_CENTERED: tl.constexpr,
     GATE: tl.constexpr, GATE_FIRST: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
@@ -72,6 +72,9 @@ def _forward_kernel(
     lanes = tl.arange(0, COLS)[None, :]
     cols, inside = tl.program_id(1) * GROUP + lanes, (rows < height) & (lanes < GROUP)
     values = tl.load(x + rows * x_stride + cols, mask=inside, other=0.0)
+    if addend is not None:  # contiguous. The sum is rounded, since its copy is what the backward normalises.
+        more = tl.load(addend + rows * WIDTH + cols, mask=inside, other=0.0)
+        values = (values.to(tl.float32) + more.to(tl.float32)).to(x.dtype.element_ty)
     if x_copy is not None:
         tl.store(x_copy + rows * WIDTH + cols, values, mask=inside)
     values = values.to(tl.float32)
@@ -80,21 +83,21 @@ def _forward_kernel(
     unit, _ = _normalize(values, eps, GROUP)
     if ROUND_FIRST:
         unit = unit.to(x.dtype.element_ty).to(tl.float32)
-    y = unit * _scale(weight, cols, lanes < GROUP, ZERO_CENTERED)
+    y = unit * load_scale(weight, cols, lanes < GROUP, ZERO_CENTERED)
     if gate is not None and not GATE_FIRST:
         y *= _read_gate(gate, gate_copy, rows, cols, inside, gate_stride, WIDTH, GATE)
     tl.store(out + rows * WIDTH + cols, y, mask=inside)
 
 
 @triton.jit(do_not_specialize=["height"])
-def _backward_kernel(
-    x, weight, gate, d_out, d_x, d_weight_parts, d_gate, height, x_stride, gate_stride, d_out_stride, eps,
+def backward_kernel(
+    x, weight, gate, d_out, d_copy, d_x, d_weight_parts, d_gate, height, x_stride, gate_stride, d_out_stride, eps,
     WIDTH: tl.constexpr, GROUP: tl.constexpr, ZERO_CENTERED: tl.constexpr, GATE: tl.constexpr, GATE_FIRST: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     lanes = tl.arange(0, COLS)[None, :]
     cols = tl.program_id(1) * GROUP + lanes
-    scale = _scale(weight, cols, lanes < GROUP, ZERO_CENTERED)
+    scale = load_scale(weight, cols, lanes < GROUP, ZERO_CENTERED)
     d_weight = tl.zeros((ROWS, COLS), tl.float32)
     for block in tl.range(tl.program_id(0), tl.cdiv(height, ROWS), tl.num_programs(0), num_stages=STAGES):
         rows = tl.cast(block, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -118,6 +121,8 @@ def _backward_kernel(
         if gate is not None and GATE_FIRST:
             tl.store(d_gate + rows * WIDTH + cols, grad * by_gate, mask=inside)
             grad *= factor
+        if d_copy is not None:  # contiguous
+            grad += tl.load(d_copy + rows * WIDTH + cols, mask=inside, other=0.0).to(tl.float32)
         tl.store(d_x + rows * WIDTH + cols, grad, mask=inside)
     if d_weight_parts is not None:
         part = d_weight_parts + tl.program_id(0) * WIDTH + cols
@@ -175,8 +180,8 @@ def _forward(
         return results
     tile = whole_rows(group)
     launch(
-        _forward_kernel, (ceil_div(height, tile.rows), width // group),
-        rows, _contiguous(weight), gate, *results, height, x_stride, gate_stride, eps,
+        forward_kernel, (ceil_div(height, tile.rows), width // group),
+        rows, None, _contiguous(weight), gate, *results, height, x_stride, gate_stride, eps,
         width, group, round_first, zero_centered, gate_kind, gate_first, tile.rows, tile.cols, num_warps=tile.warps,
     )  # fmt: skip
     return results
@@ -209,8 +214,9 @@ def _backward(
     # Each program sums its own rows, and the parts are added in a fixed order: no atomics.
     parts = x.new_empty((programs, width), dtype=torch.float32) if want_weight else None
     launch(
-        _backward_kernel, (programs, width // group),
-        rows, _contiguous(weight), gate, grads, d_x, parts, d_gate, height, x_stride, gate_stride, d_out_stride, eps,
+        backward_kernel, (programs, width // group),
+        rows, _contiguous(weight), gate, grads, None, d_x, parts, d_gate,
+        height, x_stride, gate_stride, d_out_stride, eps,
         width, group, zero_centered, gate_kind, gate_first, tile.rows, tile.cols, stages, num_warps=tile.warps,
     )  # fmt: skip
     return d_x, d_weight if parts is None or weight is None else parts.sum(0).to(weight.dtype), d_gate
@@ -234,7 +240,7 @@ class _RmsNorm(torch.autograd.Function):
             return results[:1]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(results[1], weight, results[2])
-        ctx.forward_weight = weight.data if weight is not None and can_hold(weight) else None
+        ctx.forward_weight = None if weight is None else memory_of(weight)
         return results
 
     @staticmethod
@@ -246,11 +252,20 @@ class _RmsNorm(torch.autograd.Function):
         return *grads, None, None, None
 
 
+def memory_of(weight: Tensor) -> Tensor | None:
+    """For a forward to keep, and give to `weight_in_backward`."""
+    return weight.data if can_hold(weight) else None
+
+
+def weight_in_backward(saved: Tensor, memory: Any, x: Tensor) -> Tensor:
+    """The saved weight, unless its `data` has been freed or offloaded since the forward."""
+    return saved if saved.numel() == x.shape[-1] and saved.is_cuda == x.is_cuda else memory
+
+
 def _gradients(ctx: Any, d_out: Tensor) -> list[Any]:
     x, weight, gate = ctx.saved_tensors
     if weight is not None and not is_dynamo_compiling():
-        if weight.numel() != x.shape[-1] or weight.is_cuda != x.is_cuda:
-            weight = ctx.forward_weight  # `weight.data` has been freed or offloaded
+        weight = weight_in_backward(weight, ctx.forward_weight, x)
     if needs_definition(ctx.target, d_out):
 
         def definition(x: Tensor, weight: Tensor | None, gate: Tensor | None) -> Tensor:

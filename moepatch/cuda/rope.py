@@ -93,16 +93,16 @@ def _rope_kernel(
         )  # fmt: skip
 
 
-def _strides(tensor: Tensor) -> tuple[int, ...]:
+def outer_strides(tensor: Tensor) -> tuple[int, ...]:
     """All but the last. An axis of one gets zero: that broadcasts tables, and its own stride could be anything."""
     return tuple([0 if size == 1 else step for size, step in zip(tensor.shape[:-1], tensor.stride(), strict=False)])
 
 
-def _adjacent_channels(tensor: Tensor) -> Tensor:
+def adjacent_channels(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def _empty_like(x: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
+def empty_heads(x: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
     """Outputs keep the input's memory order. Gradients are token-major, as the projection before RoPE wants them."""
     _, heads, length, width = x.shape
     if backward or x.stride(1) < x.stride(2):
@@ -113,7 +113,7 @@ def _empty_like(x: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:
 def _empty_results(
     q: Tensor, k: Tensor | None, q_dtype: torch.dtype, k_dtype: torch.dtype, backward: bool, *_: Any
 ) -> tuple[Tensor, Tensor]:
-    return _empty_like(q, q_dtype, backward), q.new_empty(0) if k is None else _empty_like(k, k_dtype, backward)
+    return empty_heads(q, q_dtype, backward), q.new_empty(0) if k is None else empty_heads(k, k_dtype, backward)
 
 
 @opaque("rope", _empty_results)
@@ -126,19 +126,19 @@ def _rotate(
     q_out, k_out = _empty_results(q, k, q_dtype, k_dtype, backward)
     if cos.stride() != sin.stride() or cos.stride(2) != 1:
         cos, sin = cos.contiguous(), sin.contiguous()
-    q = _adjacent_channels(q)
+    q = adjacent_channels(q)
     keys: tuple[Any, ...]
     if k is None:
         keys, k_heads = (None, None, None, None), 0
     else:
-        k = _adjacent_channels(k)
-        keys, k_heads = (k, k_out, _strides(k), _strides(k_out)), k.shape[1]
+        k = adjacent_channels(k)
+        keys, k_heads = (k, k_out, outer_strides(k), outer_strides(k_out)), k.shape[1]
     batch, q_heads, length, width = q.shape
     half = cos.shape[2] if half_tables else cos.shape[2] // 2
     tile = rope_tile(q_heads, k_heads, width, half)
     launch(
         _rope_kernel, (ceil_div(batch * length, tile.tokens),),
-        q, q_out, _strides(q), _strides(q_out), *keys, cos, sin, _strides(cos), batch * length, length,
+        q, q_out, outer_strides(q), outer_strides(q_out), *keys, cos, sin, outer_strides(cos), batch * length, length,
         q_heads, k_heads, width, half, half_tables, adjacent, stay_adjacent, trailing, backward,
         tile.tokens, tile.q_heads, tile.k_heads, next_power_of_2(half), next_power_of_2(width - 2 * half),
     )  # fmt: skip

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from moepatch.hf.head.flow import follow
 from moepatch.hf.known import KNOWN
+from moepatch.hf.layer.statements import may_have_steps
 from moepatch.hf.v4.blocks import Block
 from moepatch.patching.fingerprint import definitions, fingerprint, parse
 
@@ -26,6 +27,8 @@ class Targets(NamedTuple):
     """The targets that run experts with code that moepatch does not know. Their patch only warns."""
     unknown_ropes: tuple[str, ...]
     """Not targets. They belong to no module of a model, so `status` can list them only among the patches."""
+    layers: tuple[str, ...]
+    """The `layer` group's targets. Their code is read only when that group is on."""
 
     @property
     def has_experts(self) -> bool:
@@ -57,7 +60,11 @@ def targets_in(source: str) -> Targets:
     fused = {name.partition(".")[0] for name, group in groups.items() if group == "experts"}
     unfused = [f"{name}.forward" for name in _other_experts(classes, fused, lines)]
     ropes = tuple(name for name in defined if _ROPE.match(name) and name not in groups)
-    return Targets({**groups, **dict.fromkeys(unfused, "experts")}, frozenset(unfused), ropes)
+    forwards = {node.name: f"{node.name}.forward" for node in classes}
+    layers = tuple(
+        forward for name, forward in forwards.items() if may_have_steps(name, _text(defined[forward], lines))
+    )
+    return Targets({**groups, **dict.fromkeys(unfused, "experts")}, frozenset(unfused), ropes, layers)
 
 
 def _has_decorator(node: ast.ClassDef) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from moepatch.errors import OptionError
 from moepatch.hf.families import FAMILIES, OLDEST, Family, Part
-from moepatch.hf.patches import patch_for, targets_of
+from moepatch.hf.patches import layer_patches, patch_for, targets_of
 from moepatch.hf.recognise import function_inside
 from moepatch.patching.gates import BackendInstalled
 from moepatch.patching.patch import PatchSet
@@ -39,7 +39,9 @@ def patches_of(module: str | ModuleType, like: str, prefix: str | None) -> Patch
     parts = [*_expected_parts(module, family, str(prefix)), *found]
     if not any("." in part.attribute for part in parts) and (named or not heads):
         raise OptionError(f"{module.__name__} defines none of {family.name}'s classes under the prefix {prefix!r}")
-    return PatchSet((BackendInstalled(),), tuple(patch_for(module.__name__, part) for part in (*parts, *heads)))
+    patches = [patch_for(module.__name__, part) for part in (*parts, *heads)]
+    layers = [patch for patch in layer_patches(module.__name__, targets) if patch.attribute.startswith(str(prefix))]
+    return PatchSet((BackendInstalled(),), (*patches, *layers))
 
 
 def _defined_heads(module: ModuleType) -> list[Part]:

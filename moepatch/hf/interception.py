@@ -183,6 +183,13 @@ def _same_forward(*functions: Any) -> bool:
     return first is second
 
 
+def noted_on(function: object, name: str) -> Any:
+    """An attribute of one of moepatch's replacements. Anyone's `functools.wraps` would copy it to another function."""
+    if type(function) is FunctionType and function.__globals__.get("__name__") in REPLACERS:
+        return function.__dict__.get(name)
+    return None
+
+
 def overridden(module: Any, helpers: tuple[tuple[str, Any], ...]) -> str | None:
     """`helpers` are the methods that the bypassed code calls, as they were when it was recognised."""
     for name, known in helpers:

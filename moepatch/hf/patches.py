@@ -56,9 +56,15 @@ def _find(module: ModuleType) -> PatchSet:
     if not dense and not re.search(MAY_HAVE_EXPERTS, " ".join(list(vars(module)))):
         return PatchSet((), ())
     found = targets_of(module)
-    groups = {**found.groups, **dict.fromkeys(found.unknown_ropes, "rope")} if dense or found.has_experts else {}
+    if not dense and not found.has_experts:
+        return PatchSet((), ())
+    groups = {**found.groups, **dict.fromkeys(found.unknown_ropes, "rope")}
     parts = [Part(group, attribute, "") for attribute, group in groups.items()]
-    return PatchSet(_GATES, tuple(patch_for(name, part) for part in parts))
+    return PatchSet(_GATES, (*[patch_for(name, part) for part in parts], *layer_patches(name, found)))
+
+
+def layer_patches(module: str, found: Targets) -> list[Patch]:
+    return [Patch("layer", module, attribute, _make_layer, optional=True) for attribute in found.layers]
 
 
 FINDER = Finder(f"{_MODELING}|{_QUANTISED}", _find)
@@ -84,6 +90,12 @@ def _make(part: Part, module: ModuleType, attribute: str, site: Site) -> Change 
     if isinstance(outcome, Refusal) and not part.since and part.group != "experts":
         return Refusal(outcome.reason)  # nobody was promised it
     return outcome
+
+
+def _make_layer(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
+    from moepatch.hf.layer.change import fuse_steps
+
+    return fuse_steps(module, attribute, site)
 
 
 def _make_interface(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:

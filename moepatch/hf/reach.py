@@ -104,7 +104,7 @@ def _modules(model: nn.Module, manifest: Manifest) -> Iterator[tuple[str, nn.Mod
     entries: dict[object, Entry] = {}
     for entry in manifest.entries:
         name, _, method = entry.patch.attribute.partition(".")
-        if entry.patch.group == "loss" and manifest.options and manifest.options.why_off("loss"):
+        if entry.patch.group in ("loss", "layer") and manifest.options and manifest.options.why_off(entry.patch.group):
             continue  # it is off, so nobody misses it
         if entry.changes and isinstance(entry.changes[0], MethodChange):
             entries.setdefault(entry.changes[0].owner, entry)

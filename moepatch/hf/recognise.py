@@ -47,7 +47,7 @@ def recognise(module: ModuleType, attribute: str, digests: Container[str]) -> Re
     assert home is not None
     known = _among(digests, home, attribute)
     if known is _UNKNOWN and method == "forward" and follows_contract(thing):
-        eager = _as_written(home, attribute)
+        eager = as_written(home, attribute)
         return eager if isinstance(eager, Refusal) else Recognised("", eager, {})
     if isinstance(known, Refusal):
         return known
@@ -128,7 +128,7 @@ def _may_define(home: ModuleType, module: ModuleType) -> bool:
 
 def _among(digests: Container[str], home: ModuleType, attribute: str) -> tuple[FunctionType, str, list[str]] | Refusal:
     """The function as written, its fingerprint, and the names of the methods that the fingerprint also covers."""
-    function = _as_written(home, attribute)
+    function = as_written(home, attribute)
     if isinstance(function, Refusal):
         return function
     try:
@@ -138,13 +138,16 @@ def _among(digests: Container[str], home: ModuleType, attribute: str) -> tuple[F
     if found is None or found.digest not in digests:
         return _UNKNOWN
     for helper in found.covers[1:]:
-        if isinstance(refusal := _as_written(home, helper), Refusal):
+        if isinstance(refusal := as_written(home, helper), Refusal):
             return Refusal(f"it calls {helper}, and {refusal.reason}", refusal.remedy)
     return function, found.digest, [helper.partition(".")[2] for helper in found.covers[1:] if "." in helper]
 
 
-def _as_written(home: ModuleType, attribute: str) -> FunctionType | Refusal:
-    """The live function, under transformers' own decorators, provided that it is the one in `home`'s source."""
+def as_written(home: ModuleType, attribute: str, *wrappers_allowed: str) -> FunctionType | Refusal:
+    """The live function, under transformers' own decorators, provided that it is the one in `home`'s source.
+
+    `wrappers_allowed` names more modules whose wrappers the caller leaves in place.
+    """
     live: Any = wrapt.resolve_path(home, attribute)[2]
     if isinstance(live, staticmethod):
         live = live.__func__
@@ -157,7 +160,7 @@ def _as_written(home: ModuleType, attribute: str) -> FunctionType | Refusal:
     # Some routers choose their experts in this method, under `torch.no_grad`. Ids have no gradient anyway.
     decorators = (*_DECORATORS, "torch.utils._contextlib") if attribute.endswith(".get_topk_indices") else _DECORATORS
     for wrapper in wrappers:
-        if not owner_of(wrapper).startswith(decorators):
+        if not owner_of(wrapper).startswith((*decorators, *wrappers_allowed)):
             return Refusal(f"{owner_of(wrapper)} has already wrapped it", _TAKEN)
     if type(function) is not FunctionType or function.__globals__ is not vars(home):
         return Refusal(f"{owner_of(function)} has already replaced it", _TAKEN)

@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from moepatch import ops
 from moepatch.hf import interception, recompute
 from moepatch.hf.experts import contract
 from moepatch.hf.experts.stacked import BY_LOOP
+from moepatch.hf.forwards import Forward
 from moepatch.hf.handover import KEYWORD
 from moepatch.hf.known import KNOWN
 from moepatch.hf.recognise import Recognised, is_replacement, recognise
@@ -25,6 +26,15 @@ from moepatch.patching.patch import Change
 from moepatch.patching.site import Site
 
 _MISSING = inspect.Parameter.empty
+
+
+class Replaced(NamedTuple):
+    """What a replacement does, for a patch that takes over its work. It is the function's `_moepatch_replaced`."""
+
+    site: Site
+    forward: Forward
+    code: interception.BypassedCode
+    helpers: tuple[tuple[str, Any], ...]
 
 
 def replace(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
@@ -92,6 +102,7 @@ def _replacement(
         result = fuse(args[skip:], kwargs) if site.enabled else None
         return original(*args, **kwargs) if result is None else result
 
+    replacement._moepatch_replaced = Replaced(site, fused, code, helpers)  # type: ignore[attr-defined]
     return replacement
 
 

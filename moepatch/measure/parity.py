@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -52,17 +52,19 @@ class Step(NamedTuple):
     """The norm of each true tensor, to which its errors are relative."""
 
 
-def compare_step(model: nn.Module, batch: dict[str, Any], *, backend: str, loss_scale: float = 1.0) -> Step:
+def compare_step(
+    model: nn.Module, batch: dict[str, Any], *, backend: str, enable: Collection[str] = (), loss_scale: float = 1.0
+) -> Step:
     """The patched run has the model's own experts implementation, and the stock runs have the eager one.
 
     The model is left unpatched, and without gradients. `loss_scale` keeps fp16 gradients from underflowing.
     """
     tape = RoutingTape()
     ours: dict[str, Tensor] = {}
-    with moepatch.patched(backend=backend):
+    with moepatch.patched(backend=backend, enable=enable or None):
         loss = _run(model, batch, tape.record(), ours.__setitem__, loss_scale)
         status = moepatch.status(model).to_dict()
-    run = functools.partial(_run, loss_scale=loss_scale, logits="logits" in ours)  # the loss group withholds them
+    run = functools.partial(_run, loss_scale=loss_scale)
     dtype = dtype_of(model)
     stacked = _stacked(model)
     our_errors, stock_errors = _Errors(stacked), _Errors(stacked)
@@ -107,7 +109,6 @@ def _run(
     routing: AbstractContextManager[None],
     sink: _Sink,
     loss_scale: float,
-    logits: bool = True,
 ) -> float:
     """Hand the loss, the logits and every gradient to `sink`."""
 
@@ -125,7 +126,7 @@ def _run(
         with routing, _SliceOnce():
             output = model(**batch)
         sink("loss", output.loss.detach())
-        if logits and isinstance(output.logits, Tensor):
+        if isinstance(output.logits, Tensor):
             sink("logits", output.logits.detach())
         (output.loss * loss_scale).backward()
     finally:

@@ -14,7 +14,9 @@ from moepatch.ops.experts import Experts, experts
 from moepatch.ops.gated_activation import gated_activation
 from moepatch.ops.linears import Factors, Linear, linears
 from moepatch.ops.log_probs import token_log_probs
+from moepatch.ops.norm_rope import HeadsSpec, norm_rope
 from moepatch.ops.projection import Dense, Listed, LowRank, Paired, Projection
+from moepatch.ops.residual_norm import residual_norm
 from moepatch.ops.rms_norm import NormStyle, rms_norm
 from moepatch.ops.rope import RopeStyle, rope
 from moepatch.ops.router import Groups, RouterSpec, route
@@ -25,6 +27,7 @@ __all__ = [
     "Experts",
     "Factors",
     "Groups",
+    "HeadsSpec",
     "Linear",
     "Listed",
     "LowRank",
@@ -39,6 +42,8 @@ __all__ = [
     "experts",
     "gated_activation",
     "linears",
+    "norm_rope",
+    "residual_norm",
     "rms_norm",
     "rope",
     "route",

@@ -64,7 +64,7 @@ def through_definition(
         inputs = [value.view_as(value) if want else value for value, want in zip(inputs, wanted, strict=True)]
         results = definition(*inputs)
     results = results if isinstance(results, tuple) else (results,)
-    pairs = [(result, grad) for result, grad in zip(results, grads, strict=True) if grad is not None]
+    pairs = [(y, grad) for y, grad in zip(results, grads, strict=True) if grad is not None and y.requires_grad]
     chosen = [value for value, want in zip(inputs, wanted, strict=True) if want]
     found = iter(
         torch.autograd.grad(

@@ -67,7 +67,7 @@ def reference(x: Tensor, weight: Tensor | None, eps: float, style: NormStyle, ga
     return y.to(result_dtype(x, weight, style))
 
 
-def _why_invalid(
+def why_invalid(
     x: Tensor, weight: Tensor | None, eps: float | None, style: NormStyle, gate: Tensor | None
 ) -> str | None:
     if eps is None:
@@ -81,4 +81,4 @@ def _why_invalid(
     return None
 
 
-_OP = Op("rms_norm", reference, _why_invalid)
+_OP = Op("rms_norm", reference, why_invalid)

@@ -88,7 +88,7 @@ def _halves(table: Tensor, style: RopeStyle) -> tuple[Tensor, ...]:
     return (table[:, None], table[:, None]) if style.half_tables else _members(table[:, None], style.stay_adjacent)
 
 
-def _why_invalid(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, style: RopeStyle) -> str | None:
+def why_invalid(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, style: RopeStyle) -> str | None:
     if q.ndim != 4 or cos.ndim != 3 or cos.shape != sin.shape or cos.dtype != sin.dtype:
         return "q is not [B, heads, S, D], or cos and sin are not alike and [B, S, R]"
     batch, _, length, width = q.shape
@@ -105,4 +105,4 @@ def _why_invalid(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, style: R
     return None
 
 
-_OP = Op("rope", reference, _why_invalid)
+_OP = Op("rope", reference, why_invalid)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from moepatch.errors import OptionError
 
-GROUPS = ("experts", "router", "rms_norm", "rope", "mlp", "lora", "compat", "loss")
-OPT_IN: set[str] = set()
-"""Groups that a trainer's hook leaves off in its processes, unless they are named. The others are on by default."""
+GROUPS = ("experts", "router", "rms_norm", "rope", "mlp", "lora", "compat", "loss", "layer")
+OPT_IN = {"layer"}
+"""Groups that are off unless they are named. verl's hook adds one."""
 BACKENDS = ("auto", "triton", "npu", "reference")
 VARIABLES = ("MOEPATCH_ENABLE", "MOEPATCH_DISABLE", "MOEPATCH_BACKEND", "MOEPATCH_STRICT", "MOEPATCH_GLUON")
 EXPERT_PARALLEL = "MOEPATCH_EXPERT_PARALLEL"

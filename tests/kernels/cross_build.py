@@ -64,6 +64,17 @@ def small_ops():
     return sum(result.sum() for result in results)
 
 
+def layer_ops():
+    q, k, table = empty(2, 9, 32, 128).transpose(1, 2), empty(2, 9, 4, 128).transpose(1, 2), empty(1, 9, 128).detach()
+    spec = ops.HeadsSpec(1e-6, ops.NormStyle(), ops.RopeStyle())
+    results = list(cuda.norm_rope("build", q, k, empty(128), empty(128), table, table, spec))
+    # The most shared memory: fp32, at the widest sizes with three and two stages.
+    for width, dtype in ((2048, BF16), (2048, torch.float32), (4096, torch.float32)):
+        x, weight = empty(9, width, dtype=dtype), empty(width, dtype=dtype)
+        results += cuda.residual_norm("build", x, x.clone(), weight, 1e-6, ops.NormStyle())
+    return sum(result.sum() for result in results)
+
+
 CASES = {
     "plain": lambda: experts(2048, 768, BF16),
     "narrow": lambda: experts(512, 512, BF16),
@@ -77,6 +88,7 @@ CASES = {
     "gelu": lambda: experts(2816, 704, BF16, "gelu_tanh"),
     "own_code": lambda: experts(1024, 512, BF16, "own_gate"),
     "small_ops": small_ops,
+    "layer_ops": layer_ops,
 }
 
 

@@ -68,6 +68,30 @@ def test_output_and_every_gradient(name):
         assert_experts_alone(next(module for module in experts if hasattr(module, "is_transposed")))
 
 
+def test_the_layer_group_on_every_architecture():
+    """In one test, since each `apply()` reads every layer again. Adapters on attention bring in the other two steps."""
+    peft = pytest.importorskip("peft")
+    runs = {}
+    for name in architectures.names():
+        model = architectures.build(name)
+        plain = [key for key, module in model.named_modules() if type(module) is torch.nn.Linear]
+        if targets := [key for key in plain if key.endswith(("attn.q_proj", "attn.v_proj", "attn.o_proj"))]:
+            config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+            peft.inject_adapter_in_model(config, model).requires_grad_()
+        batch = architectures.batch(name, model)
+        torch.manual_seed(0)  # some routers sample
+        runs[name] = model, batch, train_step(model, batch)
+    moepatch.apply(disable="all", enable="layer,rms_norm,rope,lora,experts", backend="triton" if GPU else "reference")
+    for model, batch, stock in runs.values():
+        torch.manual_seed(0)
+        assert_same(train_step(model, batch), stock)
+    patches = [patch for patch in moepatch.status().to_dict()["patches"] if patch["group"] == "layer"]
+    ran = {patch["target"].split(".")[-2] for patch in patches if patch["calls"]}
+    for family in ("Qwen3Moe", "Qwen3VLMoeText", "Qwen3Next", "Qwen3_5Moe", "GptOss", "Mixtral", "DeepseekV3"):
+        assert {f"{family}Attention", f"{family}DecoderLayer"} <= ran
+    assert [patch for patch in patches if "failed" in (patch["reason"] or "")] == []
+
+
 def assert_experts_alone(experts):
     hidden = experts.down_proj.shape[2 if experts.is_transposed else 1]
     x = torch.randn(5, hidden, device=DEVICE, requires_grad=True)

@@ -78,6 +78,7 @@ def test_fp32_adapters_on_a_bf16_base(autocast, dropout):
         assert (ours[name] - truth[name]).norm() <= 1.5 * (stock[name] - truth[name]).norm(), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Linear4bit", "Linear8bitLt"])
 def test_a_bitsandbytes_base(kind, tmp_path):
     need("bitsandbytes")

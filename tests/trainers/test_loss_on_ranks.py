@@ -111,7 +111,9 @@ def test_fsdp2s_output_dtype_does_not_round_the_loss():
     loss_only("reference")
     output = backward_of(model, 0, own_row())
     assert output.logits.dtype == torch.bfloat16
-    assert_same({"logits": logits_of(output), **gradients(model)}, {**stock[0], "logits": stock[0]["logits"].bfloat16()})
+    assert_same(
+        {"logits": logits_of(output), **gradients(model)}, {**stock[0], "logits": stock[0]["logits"].bfloat16()}
+    )
     assert [p["calls"] for p in patches() if p["calls"]] == [{"reference": 1}]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -16,11 +17,15 @@ from moepatch.patching.site import Site
 _ROUND_LAST = NormStyle(round_first=False)
 
 
-def weighted(eps: str, style: NormStyle) -> Forward:
-    def forward(site: Site, module: Any, x: Tensor) -> Tensor | None:
-        return ops.rms_norm(site, x, module.weight, getattr(module, eps), style)
+@dataclass(frozen=True, eq=False)
+class Weighted:
+    """The usual norm. As a value, because the `layer` group reads it too."""
 
-    return forward
+    eps: str
+    style: NormStyle
+
+    def __call__(self, site: Site, module: Any, x: Tensor) -> Tensor | None:
+        return ops.rms_norm(site, x, module.weight, getattr(module, self.eps), self.style)
 
 
 def weighted_in_fp32(eps: str) -> Forward:
@@ -86,10 +91,10 @@ def _gated(site: Site, module: Any, x: Tensor, weight: Tensor, gate: Tensor | No
 
 
 KNOWN: dict[Forward, str] = {
-    weighted("variance_epsilon", NormStyle()): "1e5c5a8d60 e5ba32eafc",
-    weighted("eps", NormStyle()): "d3cbbc2498",
-    weighted("variance_epsilon", _ROUND_LAST): "0293b43800",
-    weighted("eps", NormStyle(round_first=False, zero_centered=True)): "3e6bac6023",
+    Weighted("variance_epsilon", NormStyle()): "1e5c5a8d60 e5ba32eafc",
+    Weighted("eps", NormStyle()): "d3cbbc2498",
+    Weighted("variance_epsilon", _ROUND_LAST): "0293b43800",
+    Weighted("eps", NormStyle(round_first=False, zero_centered=True)): "3e6bac6023",
     weighted_in_fp32("variance_epsilon"): "3b9986ab99",
     weighted_in_fp32("eps"): "d58fc253ca",
     weightless("variance_epsilon"): "47c2ab5e33 ba496cb8fe 1b58f870f9",

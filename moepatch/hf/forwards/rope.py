@@ -206,9 +206,17 @@ class _TableGradients(torch.autograd.Function):
         return grad, None, d_cos, d_sin, None, None
 
 
+_plain, _plain_in_dtype = whole(RopeStyle()), whole(RopeStyle(keep_dtype=True))
+AFTER_NORM: dict[Forward, RopeStyle] = {
+    _plain: RopeStyle(),
+    _plain_in_dtype: RopeStyle(keep_dtype=True),
+    partial: RopeStyle(),
+}
+"""The forwards that `ops.norm_rope` can take over. All but `partial` rotate every channel."""
+
 KNOWN: dict[Forward, str] = {
-    whole(RopeStyle()): "5f5cfee307 201465894f",
-    whole(RopeStyle(keep_dtype=True)): "5d45b1f928 0143442c17",
+    _plain: "5f5cfee307 201465894f",
+    _plain_in_dtype: "5d45b1f928 0143442c17",
     whole(RopeStyle(half_tables=True)): "69620a9380 0e398875a2",
     whole(RopeStyle(adjacent=True)): "6c4e6804b0",
     whole(RopeStyle(half_tables=True, adjacent=True, stay_adjacent=True)): "9751e685e2 2237bda2d8",

@@ -19,7 +19,7 @@ from moepatch.hf.head import checks
 from moepatch.hf.head.call import HeadCall
 from moepatch.hf.head.flow import Flow, follow
 from moepatch.hf.head.pending import PendingLogits
-from moepatch.hf.recognise import _as_written
+from moepatch.hf.recognise import as_written
 from moepatch.ops.modes import why_mode_intercepts
 from moepatch.patching.changes import BodyChange, ForwardChange, owner_of
 from moepatch.patching.fingerprint import definitions
@@ -82,7 +82,7 @@ def wrap_trainers_forward(module: ModuleType, name: str, site: Site) -> Change |
 
 
 def _read(module: ModuleType, attribute: str) -> tuple[FunctionType, Flow] | Refusal:
-    written = _as_written(module, attribute)
+    written = as_written(module, attribute)
     if isinstance(written, Refusal):
         return written
     try:

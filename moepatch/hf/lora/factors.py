@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from moepatch.ops.dispatch import FLOATS
 
-_UNDERFLOW = "an fp32 adapter is trained on fp16 experts without autocast, so its gradient would underflow"
+_UNDERFLOW = "an fp32 adapter is trained on fp16 weights without autocast, so its gradient would underflow"
 
 
 def why_factors_unusable(a: Tensor, b: Tensor, x: Tensor) -> str | None:

@@ -1,0 +1,10 @@
+"""The `layer` group: steps that span several modules of a decoder layer.
+
+The layer's and the attention's `forward` stay transformers' own, less a few statements that moepatch knows. So masks,
+the KV cache, the attention function and the calls of all other children are those of the installed release.
+
+- `statements`: finds those statements, and puts a call of a step in their place.
+- `steps`: runs each one fused, or else calls the modules as the statements did.
+- `children`: reads the modules that a step would skip.
+- `change`: compiles the new function and puts it in place.
+"""

@@ -1,0 +1,133 @@
+"""The steps of a decoder layer. Each runs fused if it can, and else calls the modules that it stands for.
+
+Those have their own patches, so stepping down is quiet. `torch.compile` always steps down: it has no host time to
+save, and fuses the sums and casts by itself.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from moepatch import ops
+from moepatch.hf import interception, recompute
+from moepatch.hf.layer import children
+from moepatch.hf.layer.children import Skipped
+from moepatch.ops.modes import why_mode_intercepts
+from moepatch.patching.site import Site
+
+Found = TypeVar("Found")
+_FROM_NORM = "_moepatch_from_norm"
+"""Marks the result of a fused norm. Only the layer's own code holds it, and that writes to nothing."""
+_RECORDERS = ("transformers.utils.", "torch.distributed.fsdp.")
+"""Their hooks write to no input."""
+
+
+class Steps:
+    """Those of one class. Each takes the module whose `forward` is running."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    def begin(self, module: Any) -> None:
+        """`status(model)` gives the reason of any step that steps down after this."""
+        if not is_dynamo_compiling():
+            self._site.fallback = None
+            self._site.note_call(module)
+
+    def residual_norm(self, layer: Any, norm: Any, x: Any, addend: Any) -> tuple[Any, Any]:
+        """x + addend, if there is one; and `norm` of that."""
+        if not is_dynamo_compiling() and isinstance(x, Tensor) and (addend is None or isinstance(addend, Tensor)):
+            if found := self._read(layer, x, children.read_norm, norm):
+                results = ops.residual_norm(self._site, x, addend, found.weight, found.eps, found.style)
+                if self._ran(layer, results, [found.skipped]) and results is not None:
+                    results[1].__dict__[_FROM_NORM] = True
+                    return results
+        total = x if addend is None else x + addend
+        return total, norm(total)
+
+    def projections(self, attention: Any, x: Any) -> tuple[Callable[[Any], Any], ...]:
+        """What to call in place of q_proj, k_proj and v_proj."""
+        modules = attention.q_proj, attention.k_proj, attention.v_proj
+        if is_dynamo_compiling() or not isinstance(x, Tensor):
+            return modules
+        stays = _FROM_NORM in x.__dict__ and not interception.is_hooked(attention, _RECORDERS)
+        results = self._linears(attention, modules, x, stays)
+        return modules if results is None else tuple([functools.partial(_hand_over, [y]) for y in results])
+
+    def heads(self, attention: Any, rope: Any) -> tuple[Callable[..., Any], ...]:
+        """What to call in place of q_norm, k_norm and `rope`. If they are fused, all the work is in the last."""
+        weight = None if is_dynamo_compiling() else getattr(attention.q_norm, "weight", None)
+        if isinstance(weight, Tensor) and (
+            found := self._read(attention, weight, children.read_heads, attention, rope)
+        ):
+            return _unchanged, _unchanged, functools.partial(self._norm_rope, attention, found, rope)
+        return attention.q_norm, attention.k_norm, rope
+
+    def output(self, attention: Any, x: Any) -> Any:
+        module = attention.o_proj
+        fusable = not is_dynamo_compiling() and isinstance(x, Tensor)
+        results = self._linears(attention, (module,), x, True) if fusable else None
+        return module(x) if results is None else results[0]
+
+    def _linears(self, attention: Any, modules: tuple[Any, ...], x: Tensor, stays: bool) -> tuple[Tensor, ...] | None:
+        """Without an adapter there is nothing to gain."""
+        if all("base_layer" not in getattr(module, "_modules", ()) for module in modules):
+            return None
+        found = self._read(attention, x, children.read_projections, modules, x)
+        if found is None or not found.adapters:
+            return None
+        results = ops.linears(self._site, x, found.layers, x_stays=stays)
+        return results if self._ran(attention, results, found.adapters) else None
+
+    def _norm_rope(
+        self, attention: Any, found: children.Heads, rope: Any, q: Tensor, k: Tensor, cos: Any, sin: Any
+    ) -> Any:
+        """q and k have been transposed to [B, heads, S, D], and not yet normalised."""
+        if isinstance(cos, Tensor) and isinstance(sin, Tensor) and (found.partial or cos.shape[-1:] == q.shape[-1:]):
+            results = ops.norm_rope(self._site, q, k, found.q.weight, found.k.weight, cos, sin, found.spec)
+        else:
+            results = ops.decline(self._site, "cos and sin do not cover the head size")
+        if self._ran(attention, results, [found.q.skipped, found.k.skipped, Skipped(found.rope_site, None)]):
+            return results
+        q, k = attention.q_norm(q.transpose(1, 2)), attention.k_norm(k.transpose(1, 2))
+        return rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+
+    def _read(self, module: Any, tensor: Tensor, read: Callable[..., Found | str], *arguments: Any) -> Found | None:
+        """What `read` finds, or `None` for a step down. `tensor` is on the device that the step would run on."""
+        site = self._site
+        if not site.enabled or ops.backend_for(site, tensor) is None:
+            return None
+        reason = why_mode_intercepts() or interception.why_not_skippable(interception.LINEAR)
+        found = reason or read(*arguments, True)
+        if recompute.declines(site, found if isinstance(found, str) else None):
+            site.note_call(module)
+            return None
+        found = read(*arguments, False) if isinstance(found, str) else found
+        return None if isinstance(found, str) else found
+
+    def _ran(self, module: Any, results: tuple[Tensor, ...] | None, skipped: list[Skipped]) -> bool:
+        """Given an op's results. The groups whose work it has done count that as their own calls."""
+        backend = None if results is None else ops.backend_for(self._site, results[0])
+        if backend is None:
+            self._site.note_call(module)
+            return results is not None
+        for site, child in skipped:
+            site.count_call(backend)
+            if child is not None:
+                site.fallback = None
+                site.note_call(child)
+        return True
+
+
+def _hand_over(result: list[Tensor], x: Any) -> Tensor:
+    """Holding on to it would keep its memory until the attention returns."""
+    return result.pop()
+
+
+def _unchanged(x: Any) -> Any:
+    return x
