@@ -287,8 +287,8 @@ def _as_text(report: dict[str, Any]) -> str:
     status = report["status"]
     used = [patch for patch in status["patches"] if patch["calls"] or patch["fallbacks"]]
     failures = report["failures"]
-    compared = "the fused loss" if _fused_loss(status) else "the loss, the logits"
-    verdict = [f"PASSED: {compared} and every gradient match stock transformers."]
+    compared = "the fused loss" if _fused_loss(status) else "the loss"
+    verdict = [f"PASSED: {compared}, the logits and every gradient match stock transformers."]
     if failures:
         verdict = ["FAILED:", *(f"  {failure}" for failure in failures[:12])]
         verdict += [f"  and {len(failures) - 12} more"] if len(failures) > 12 else []

@@ -164,7 +164,7 @@ class _Control(Tool):
         return torch.addcmul(x, x, draw(x, jitter))
 
     def route(self, forward: Forward, layer: Layer, slot: int, routing: Routing) -> Routing:
-        config, (ids, weights, _) = self._config, routing
+        config, ids, weights = self._config, routing.ids, routing.weights
         if config.weight_norm is not None:
             normalize = functools.partial(_normalize, p=config.weight_norm)
             weights = layer.weighing.renormalized(weights.float(), ids, normalize).to(weights.dtype)
@@ -177,15 +177,16 @@ class _Control(Tool):
         return routing._replace(weights=weights)
 
     def _loss(self, forward: Forward, layer: Layer, slot: int, routing: Routing) -> Tensor:
-        config, (ids, _, logits), terms = self._config, routing, {}
-        assert logits is not None
+        assert routing.logits is not None
+        config, ids, logits, terms = self._config, routing.ids, routing.logits[:, : layer.experts], {}
+        place = slot, routing.visit
         real = forward.real(ids)
         if config.balance_loss:
             counts = forward.notes[self][1]  # kept, so that a recomputation needs no other rank
-            if slot not in counts or not (config.balance_scope == "ranks" and checkpoints.in_backward()):
+            if place not in counts or not (config.balance_scope == "ranks" and checkpoints.in_backward()):
                 local = forward.count(ids, ids.new_zeros(layer.experts, layer.top_k, dtype=torch.int64)).sum(1)
-                counts[slot] = ranks.total(local, self._group) if config.balance_scope == "ranks" else local
-            terms["balance_loss"] = losses.balance(layer.weighing.probabilities(logits), counts[slot], real)
+                counts[place] = ranks.total(local, self._group) if config.balance_scope == "ranks" else local
+            terms["balance_loss"] = losses.balance(layer.weighing.probabilities(logits), counts[place], real)
         if config.z_loss:
             terms["z_loss"] = losses.z(logits, real)
         if not checkpoints.in_backward():

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from moepatch.errors import OptionError
 from moepatch.patching.gates import satisfies
 from moepatch.routing import weighing
+from moepatch.routing.stock_routers import Rewritten
 
 _WRAPPER_ATTRIBUTES = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
 _MODALITIES = ("text_moe", "vision_moe")
@@ -27,6 +28,7 @@ class Style(enum.Enum):
     INLINE = "it chooses and loops over a list of experts inside its forward (transformers 4)"
     SORTED = "its router returns tokens sorted by expert (Granite before transformers 5.13)"
     ROUTER = "only its router returns the real ids (LongCat, which renames those of its zero experts)"
+    REWRITTEN = "its router's results need translating (Zaya's class for skipping, Inkling's shared experts)"
     DENSE = "its router returns a score for every expert, and the experts get their input scaled by it (Llama 4)"
 
 
@@ -36,22 +38,27 @@ class Routing(NamedTuple):
     weights: Tensor
     """[T, K]"""
     logits: Tensor | None
-    """[T, E], if a tool has asked for them."""
+    """[T, E], if a tool has asked for them. Those of Inkling's shared experts follow."""
+    visit: int = 0
+    """Which of the layer's `passes` this is."""
 
 
 class Layer:
     """One MoE block. Wrappers come and go around its router and experts, so those are looked up when needed."""
 
-    def __init__(self, block: nn.Module, number: int, modality: int | None = None) -> None:
+    def __init__(self, block: nn.Module, number: int, modality: int | None = None, passes: int = 1) -> None:
         self.block = block
         self.number = number
         """Its place among the tower's decoder layers, dense ones included."""
         self.modality = modality
         """0 if it routes only text tokens, 1 if only the others, and `None` if all."""
+        self.passes = passes
+        """How often a forward runs it."""
         self.router_name = "gate" if "gate" in block._modules else "router"
         self.style = _style(block, unwrapped(self.router))
-        self.experts: int = self._setting("n_routed_experts", "num_experts", "out_features")
-        """All that the router chooses from, LongCat's zero experts included."""
+        classes = ("num_router_classes",) if self.style is Style.REWRITTEN else ()
+        self.experts: int = self._setting(*classes, "n_routed_experts", "num_experts", "out_features")
+        """All that the router chooses from, LongCat's zero experts and Zaya's class for skipping included."""
         self.top_k: int = self._setting("top_k", "top_k_experts")
         if not isinstance(self.experts, int) or not isinstance(self.top_k, int):
             raise unsupported(block, "its router does not say how many experts there are and how many it chooses")
@@ -107,9 +114,16 @@ def find(model: nn.Module) -> list[Stack]:
         layers = stacks[modules[end - 1]].layers if modules[end - 1] in stacks else ()
         own_name = next((name for name, _ in reversed(trail) if name not in _WRAPPER_ATTRIBUTES), "")
         modality = _MODALITIES.index(own_name) if lists and own_name in _MODALITIES else None
-        layer = Layer(modules[-1], number, modality)
+        layer = Layer(modules[-1], number, modality, _passes(modules[end - 1], number))
         stacks[modules[end - 1]] = Stack(name, tuple(modules[:end]), depth, (*layers, layer))
     return [part for stack in stacks.values() for part in _alike(stack)]
+
+
+def _passes(tower: nn.Module, number: int) -> int:
+    """Inkling 2 Loop runs a range of its layers several times."""
+    config: Any = getattr(tower, "config", None)
+    passes = getattr(config, "loop_num_passes", 1)
+    return passes if passes > 1 and config.loop_layer_index_start <= number < config.loop_layer_index_end else 1
 
 
 def _alike(stack: Stack) -> list[Stack]:
@@ -156,6 +170,8 @@ def _style(block: nn.Module, router: nn.Module) -> Style:
         return Style.METHOD if hasattr(block, "moe") else Style.INLINE
     if getattr(block, "zero_expert_num", 0):
         return Style.ROUTER
+    if isinstance(weighing.known_code(type(router).forward), Rewritten):
+        return Style.REWRITTEN
     if any(kind.__name__ == "Llama4Router" for kind in type(router).__mro__):
         return Style.DENSE
     if len(inspect.signature(type(unwrapped(experts)).forward).parameters) < 3:

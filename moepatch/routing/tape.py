@@ -23,16 +23,25 @@ _SIGNED = (torch.int16, torch.int32, torch.int64)
 
 
 class _Columns:
-    """Where a tower's layers lie along the ids' third dimension. A layer's blocks for text and images share a place."""
+    """Where a tower's layers lie along the ids' third dimension, which follows the order in which they run.
+
+    A layer's blocks for text and images share a place, and a looped layer has one for each pass.
+    """
 
     def __init__(self, parts: list[Tower]) -> None:
         every = [layer for part in parts for layer in part.layers]
-        self.layers = sorted((layer for layer in every if not layer.modality), key=lambda layer: layer.number)
-        self.of = {layer: place for place, layer in enumerate(self.layers)}
-        by_number = {layer.number: place for layer, place in self.of.items()}
-        self.of.update({layer: by_number[layer.number] for layer in every if layer.modality})
+        loop_start = min((layer.number for layer in every if layer.passes > 1), default=0)
+        runs = sorted(
+            ((layer, visit) for layer in every if not layer.modality for visit in range(layer.passes)),
+            key=lambda run: (loop_start if run[0].passes > 1 else run[0].number, run[1], run[0].number),
+        )
+        self.layers = [layer for layer, _ in runs]
+        self.of = {run: place for place, run in enumerate(runs)}
+        by_number = {layer.number: place for (layer, _), place in self.of.items()}
+        self.of.update({(layer, 0): by_number[layer.number] for layer in every if layer.modality})
         self.experts = [layer.experts for layer in self.layers]
-        self.depth, self.top_k = parts[0].depth, parts[0].top_k
+        self.depth = len(runs) if any(layer.passes > 1 for layer in every) else parts[0].depth
+        self.top_k = parts[0].top_k
 
 
 class Recording(Handle):
@@ -133,7 +142,7 @@ class _Recorder(Tool):
             )
 
     def route(self, forward: Forward, layer: Layer, slot: int, routing: Routing) -> Routing:
-        ids, shape, place = routing.ids.to(torch.int16), forward.shape, self._columns.of[layer]
+        ids, shape, place = routing.ids.to(torch.int16), forward.shape, self._columns.of[layer, routing.visit]
         if layer.modality and forward.rows is not None:  # the block for text has run, and left these rows open
             self._pieces[place][-1].view(-1, layer.top_k)[forward.rows.to(ids.device)] = ids
             return routing
@@ -176,7 +185,7 @@ class _Player(Tool):
         assert logits is not None
         if self not in forward.notes:
             forward.notes[self] = self._rows_for(forward, free)
-        place = self._columns.of[layer]
+        place = self._columns.of[layer, routing.visit]
         forced = forward.notes[self][:, place].to(free.device, torch.int64)
         recorded = forced[:, 0] >= 0
         differs = recorded & (forced[:, :, None] != free[:, None, :]).all(2).any(1)
@@ -187,7 +196,7 @@ class _Player(Tool):
         ids = torch.where(differs[:, None], forced, free)
         weights = layer.weighing.weigh(logits, ids).to(routing.weights.dtype)
         weights = torch.where(differs[:, None], weights, routing.weights)
-        return Routing(ids.to(free.dtype), weights, logits)
+        return routing._replace(ids=ids.to(free.dtype), weights=weights)
 
     def totals(self) -> Tensor:
         totals = torch.zeros(len(self._columns.layers), 2, dtype=torch.int64, device="cpu")

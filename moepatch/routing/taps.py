@@ -20,14 +20,21 @@ from moepatch.routing.inline import InlineBlock, RunExperts
 from moepatch.routing.layers import Layer, Routing, Style, unsupported, unwrapped
 from moepatch.routing.noise import Draw
 from moepatch.routing.tools import Forward
+from moepatch.routing.weighing import known_code
 
 
 class Tap:
-    """`current` gives the forward that is under way, or `None` if no tool takes part in it."""
+    """`current` gives the forward that is under way, or `None` if no tool takes part in it.
 
-    def __init__(self, layer: Layer, slot: int, current: Callable[[], Forward | None], draw: Draw) -> None:
-        self._layer, self._slot, self._current, self._draw = layer, slot, current, draw
+    `visit` counts a pass through the layer in this slot, and gives the number of earlier ones.
+    """
+
+    def __init__(
+        self, layer: Layer, slot: int, current: Callable[[], Forward | None], draw: Draw, visit: Callable[[int], int]
+    ) -> None:
+        self._layer, self._slot, self._current, self._draw, self._count_visit = layer, slot, current, draw, visit
         self._inline = InlineBlock(layer) if layer.style is Style.INLINE else None
+        self._code: Any = known_code(type(unwrapped(layer.router)).forward) if layer.style is Style.REWRITTEN else None
         self._version_4 = satisfies(transformers.__version__, "<5")
         self._undo: list[hooks.Undo] = []
         self._children: list[nn.Module | None] = []
@@ -59,7 +66,9 @@ class Tap:
             add(hooks.after(layer.router, self._rescore))
         elif layer.style is Style.ROUTER:
             add(hooks.after(layer.router, self._reroute))
-        if layer.style in (Style.DENSE, Style.ROUTER):
+        elif layer.style is Style.REWRITTEN:  # inside PEFT's wrapper, where an adapter on its weight is in effect
+            add(hooks.after(unwrapped(layer.router), self._rewrite))
+        if layer.style in (Style.DENSE, Style.ROUTER, Style.REWRITTEN):
             if gradient:
                 add(hooks.before(block.get_submodule("experts"), self._scale_inputs))
                 add(hooks.after(block.get_submodule("experts"), self._after_experts))
@@ -106,18 +115,22 @@ class Tap:
         self._logits = logits.reshape(-1, logits.shape[-1])
 
     def _route(self, forward: Forward, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        routing, self._logits = Routing(ids, weights, self._logits), None
+        routing, self._logits = Routing(ids, weights, self._logits, self._visit()), None
         if forward.needs_logits:
             self._check(routing)
         routing = forward.route(self._layer, self._slot, routing)
         return routing.ids, routing.weights
 
+    def _visit(self) -> int:
+        passes = self._layer.passes
+        return 0 if passes == 1 else self._count_visit(self._slot) % passes
+
     def _check(self, routing: Routing) -> None:
-        layer = self._layer
-        if routing.logits is None or routing.logits.shape != (len(routing.ids), layer.experts):
+        layer, logits = self._layer, routing.logits
+        if logits is None or (layer.style is not Style.REWRITTEN and logits.shape != (len(routing.ids), layer.experts)):
             raise unsupported(layer.block, "it does not get one logit per token and expert from its router module")
         weighing = layer.weighing
-        if not weighing.known and (reason := weighing.why_wrong(routing.logits, routing.ids, routing.weights)):
+        if not weighing.known and (reason := weighing.why_wrong(logits, routing.ids, routing.weights)):
             raise unsupported(layer.block, reason)
 
     def _reroute(self, router: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
@@ -129,6 +142,15 @@ class Tap:
         self._logits = output[0]
         ids, weights = self._route(forward, output[2], output[1])
         return output[0], weights, ids
+
+    def _rewrite(self, router: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        forward = self._current()
+        if forward is None:
+            return None
+        logits, weights, ids = self._code.read(router, args[0], output, forward.needs_logits)
+        self._logits = logits
+        ids, weights = self._route(forward, ids, weights)
+        return self._code.write(router, output, logits, weights, ids)
 
     def _rescore(self, router: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         forward = self._current()
@@ -157,7 +179,8 @@ class Tap:
         if forward is None:
             return None
         if forward.only_watched and len(args) == 3 and _is_ids(args[1]) and not self._version_4:
-            forward.route(self._layer, self._slot, Routing(args[1], args[2], None))  # a monitor must cost under 1%
+            routing = Routing(args[1], args[2], None, self._visit())
+            forward.route(self._layer, self._slot, routing)  # a monitor must cost under 1%
             return None
         values: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         keys = [key for key, value in values.items() if isinstance(value, Tensor)]

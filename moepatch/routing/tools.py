@@ -23,7 +23,7 @@ class Tool:
     needs_router_input = False
     needs_logits = False
     needs_one_visit = False
-    """It keeps one value for each layer, which a model that loops over its layers would mix up."""
+    """It keeps one value for each pass through a layer, which a loop that moepatch does not know would mix up."""
     gradient_scale = 1.0
 
     def begin(self, forward: Forward) -> None:
@@ -64,8 +64,8 @@ class Forward:
         """bool [batch * sequence], where the call shows padding."""
         self.notes: dict[Tool, Any] = {}
         """What each tool keeps for the layers and their recomputations."""
-        self.visited: set[int] = set()
-        """The slots of the layers that have routed."""
+        self.visited: set[tuple[int, int]] = set()
+        """The slot and the pass of each layer that has routed."""
         self.dropped: Tensor | None = None
         """bool [T, K]: the slots that the present layer has dropped."""
         self.needs_logits = any(tool.needs_logits for tool in tools)
@@ -104,13 +104,14 @@ class Forward:
 
     def route(self, layer: Layer, slot: int, routing: Routing) -> Routing:
         self.dropped, recomputing = None, checkpoints.in_backward()
-        if slot in self.visited and not recomputing and any(tool.needs_one_visit for tool in self.tools):
+        place = slot, routing.visit
+        if place in self.visited and not recomputing and any(tool.needs_one_visit for tool in self.tools):
             if self.shape is None or len(routing.ids) == self.shape[0] * self.shape[1]:  # else it runs in chunks
                 raise unsupported(
                     layer.block,
                     "it runs more than once in a forward, which record, replay and balance_scope='ranks' do not allow",
                 )
-        self.visited.add(slot)
+        self.visited.add(place)
         if self._differentiated and self.tools[0].stage != OBSERVE and not checkpoints.gradient_wanted():
             raise MoepatchError(
                 "a layer runs without gradients inside a forward that has them, as under a checkpointer other than "

@@ -32,6 +32,8 @@ class _State:
     outer_mask: Any = None
     """The attention mask of the call under way of the model around the tower."""
     link: noise.Link = field(default_factory=noise.Link)
+    visits: tuple[int, ...] = ()
+    """The slot of each looped layer that has routed in this forward, once for each pass."""
 
 
 class _Thread(threading.local):
@@ -50,7 +52,9 @@ class Tower:
         self.module, self.depth, self.layers = stack.path[-1], stack.depth, stack.layers
         self.experts, self.top_k = stack.layers[0].experts, stack.layers[0].top_k
         self.modality = stack.layers[0].modality
-        self._taps = [Tap(layer, slot, self._current, self._draw) for slot, layer in enumerate(stack.layers)]
+        self._taps = [
+            Tap(layer, slot, self._current, self._draw, self._visit) for slot, layer in enumerate(stack.layers)
+        ]
         self._arguments = list(inspect.signature(type(self.module).forward).parameters)[1:]
         self._present = _State()
         self._outer: nn.Module | None = None
@@ -167,6 +171,12 @@ class Tower:
         drawn, state.link = state.link.draw(like, width)
         return drawn
 
+    def _visit(self, slot: int) -> int:
+        state = self._state()
+        assert state is not None
+        state.visits += (slot,)
+        return state.visits.count(slot) - 1
+
     def _begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         state = self._state()
         if state is None:
@@ -185,7 +195,7 @@ class Tower:
         cache = given.get("cache") if given.get("past_key_values") is None else given["past_key_values"]
         types = None if self.modality is None else given.get("moe_mm_token_type_ids")
         rows = None if types is None else (types.flatten() != 0) == bool(self.modality)
-        state.forward = Forward(state.tools, module.training, shape, real, cache, rows)
+        state.forward, state.visits = Forward(state.tools, module.training, shape, real, cache, rows), ()
         state.forward.cache = None  # recomputations must not keep it alive
 
     def _end(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:

@@ -6,7 +6,6 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,35 +14,18 @@ import transformers
 from torch import Tensor, nn
 
 from moepatch.hf import interception
-from moepatch.hf.forwards.routers import Router, gpt_oss
+from moepatch.hf.forwards.routers import Router
 from moepatch.hf.known import KNOWN
 from moepatch.hf.recognise import is_replacement
 from moepatch.hf.v4 import blocks
 from moepatch.ops import RouterSpec
 from moepatch.patching.fingerprint import definitions, fingerprint
 from moepatch.patching.gates import satisfies
+from moepatch.routing import stock_routers
 
 # Until 5.6 most router modules return probabilities, or nothing like logits at all.
 _RETURNS_LOGITS = satisfies(transformers.__version__, ">=5.6")
 _LINEAR_CHILDREN = ("proj", "gate")
-
-
-class _Dbrx(Router):
-    def weigh(self, module: Any, logits: Tensor, ids: Tensor) -> Tensor:
-        weights, p = super().weigh(module, logits, ids), module.moe_normalize_expert_weights
-        return weights if p is None else weights / torch.linalg.vector_norm(weights, p, dim=1, keepdim=True)
-
-
-_OVER_CHOSEN = Router(None, lambda module: RouterSpec(module.top_k, "softmax", True), "logits")
-_NOT_FUSED_AS_SUCH: dict[str, Any] = {
-    "5f83b67ccb": KNOWN["a6617e09c3"].forward,  # DeepSeek-V4's hash layers weigh as its other layers do
-    "0ef8d87f9e": Router(None, lambda module: RouterSpec(module.top_k, "sigmoid"), "logits"),  # Llama 4
-    "1353565666": _Dbrx(None, lambda module: RouterSpec(module.top_k), "logits"),
-    "effb81f4f4": _OVER_CHOSEN,  # Granite before 5.13
-    "8116775713": _OVER_CHOSEN,  # Qwen3-VL-MoE on transformers 4
-    "01456bf7f2": replace(gpt_oss, returns=("weights", "ids")),  # on transformers 4
-}
-"""By fingerprint, the code whose weighing is known although no `Router` replaces it."""
 
 
 class Weighing(NamedTuple):
@@ -144,7 +126,7 @@ def _known_code(function: Any) -> Any:
         return None
     try:
         digest = fingerprint(_definitions_in(function.__module__), function.__qualname__).digest
-        return _NOT_FUSED_AS_SUCH.get(digest) or KNOWN[digest].forward
+        return stock_routers.BY_FINGERPRINT.get(digest) or KNOWN[digest].forward
     except (AttributeError, KeyError, OSError, SyntaxError, TypeError):
         return None
 

@@ -10,16 +10,12 @@ import moepatch
 from moepatch.routing import LoadMonitor, RoutingConfig, configure, layers, record, replay
 from tests.machine import DEVICE
 from tests.models import architectures
-from tests.models.checks import calls
+from tests.models.checks import calls, take_gradients
 from tests.models.zoo import only
 from tests.routing.harness import assert_identical, assert_same, gradients
 
-REFUSED = {
-    "inkling": "may depend on global_scale",  # its weights are normalised together with the shared experts'
-    "phimoe": "not a softmax or a sigmoid",
-    "zaya": "one logit per token and expert",  # it has one more, for skipping the experts
-}
 LOOPED = "inkling2_loop"
+OWN_KINDS = "gemma4", "longcat_flash", "llama4", "dbrx", "deepseek_v4", "ernie4_5_vl_moe", "zaya", "inkling", "phimoe"
 
 
 def having(*names):
@@ -33,11 +29,12 @@ def step(model, batch):
 
 
 class Choices(TorchFunctionMode):
-    """Notes the ids that each layer uses. With `force`, by layer, it makes the router's own code choose those."""
+    """Notes the ids that each layer uses. The router's own code chooses those of `force`, by layer and pass."""
 
     def __init__(self, stacks, force=None):
         super().__init__()
         self.ids, self._force, self._layer, self._handles = {}, force or {}, None, []
+        self.order = []
         for layer in (layer for stack in stacks for layer in stack.layers):
             self._handles.append(layer.router.register_forward_pre_hook(functools.partial(self._begin, layer)))
             if layer.style is layers.Style.MODULE:
@@ -45,7 +42,8 @@ class Choices(TorchFunctionMode):
 
     def _begin(self, layer, router, args):
         self._layer = layer
-        self.ids.setdefault(layer, []).append(None)
+        self.order.append((layer, len(self.ids.setdefault(layer, []))))
+        self.ids[layer].append(None)
 
     def _at_experts(self, experts, args):
         self.ids[self._layer][-1] = args[1]
@@ -55,11 +53,16 @@ class Choices(TorchFunctionMode):
         if layer is None or self.ids[layer][-1] is not None:
             return result
         if func is torch.Tensor.__getitem__ and args[0] is getattr(layer.router, "tid2eid", None):
-            return self._force.get(layer, result)
-        if func in (torch.topk, torch.Tensor.topk) and args[0].shape[1:] == (layer.experts,):
-            ids = self.ids[layer][-1] = self._force.get(layer, result.indices)
-            return torch.return_types.topk((args[0].gather(1, ids), ids))
+            return self._forced(layer, result)
+        if func in (torch.topk, torch.Tensor.topk) and args[0].shape[-1] == layer.experts:
+            ids = self.ids[layer][-1] = self._forced(layer, result.indices.flatten(0, -2))
+            return torch.return_types.topk(
+                (args[0].gather(-1, ids.view_as(result.indices)), ids.view_as(result.indices))
+            )
         return result
+
+    def _forced(self, layer, own):
+        return self._force.get((layer, len(self.ids[layer]) - 1), own)
 
     def __exit__(self, *error):
         for handle in self._handles:
@@ -88,10 +91,13 @@ def assert_replay_weighs_as_the_router(model, batch, tower):
     parts = layers.find(tower)
     every = [layer for part in parts for layer in part.layers]
     fewest = min(layer.experts for layer in every)
-    ids = torch.rand(batch["input_ids"].numel(), parts[0].depth, fewest, device=DEVICE).argsort(2)[
-        ..., : every[0].top_k
-    ]
-    with Choices(parts, {layer: ids[rows_of(layer, batch), layer.number] for layer in every}):
+    with Choices(parts) as free:
+        model(**batch)
+    looped = len(free.order) > len(every)
+    places = {run: place if looped else run[0].number for place, run in enumerate(free.order)}
+    depth = len(places) if looped else parts[0].depth
+    ids = torch.rand(batch["input_ids"].numel(), depth, fewest, device=DEVICE).argsort(2)[..., : every[0].top_k]
+    with Choices(parts, {run: ids[rows_of(run[0], batch), place] for run, place in places.items()}):
         expected = step(model, batch)
     with replay(tower, ids) as replaying:
         assert_same(step(model, batch), expected)
@@ -109,30 +115,84 @@ def test_the_tools_follow_the_architecture(name):
         torch.manual_seed(0)
         assert model(**batch).loss != expected["loss"]
     assert all(load.dropped.all() for load in monitor.read().values())
-    if name == LOOPED:
-        with LoadMonitor(model) as monitor:
-            model(**batch)
-        assert_counts(monitor.read(), stacks, choices, batch)
-        with record(model), pytest.raises(moepatch.OptionError, match="more than once in a forward"):
-            model(**batch)
-        return
     with LoadMonitor(model) as monitor, record(tower) as recording:
         torch.manual_seed(0)
         model(**batch)
     assert_counts(monitor.read(), stacks, choices, batch)
-    if name in REFUSED:
-        for tool in (lambda: replay(model, recording), lambda: configure(model, RoutingConfig(z_loss=0.1))):
-            with pytest.raises(moepatch.OptionError, match=REFUSED[name]), tool():
-                model(**batch)
-        return
     assert all(layer.weighing.known for stack in stacks for layer in stack.layers)
     with replay(tower, recording) as replaying:
         assert_identical(step(model, batch), expected)
     assert replaying.mismatch == 0
-    assert_replay_weighs_as_the_router(model, batch, tower)
+    if name != "phimoe":  # it chooses without `topk`
+        assert_replay_weighs_as_the_router(model, batch, tower)
 
 
-@pytest.mark.parametrize("name", having("gemma4", "longcat_flash", "llama4", "dbrx", "deepseek_v4", "ernie4_5_vl_moe"))
+@pytest.mark.parametrize("name", having("phimoe"))
+def test_phi_moe_weighs_a_forced_expert_as_in_eval_mode(name):
+    model = architectures.build(name, router_jitter_noise=0.3).eval()
+    layer = layers.find(model)[0].layers[0]
+    logits, weights, ids = layer.router(torch.randn(50, layer.router.in_features, device=DEVICE))
+    assert (weights < 1).any() and (weights == 1).any()
+    ours, upstream = layer.weighing.weigh(logits, ids), torch.randn_like(weights)
+    grads = [torch.autograd.grad(result, logits, upstream)[0] for result in (ours, weights)]
+    assert_same({"weights": ours, "grad": grads[0]}, {"weights": weights, "grad": grads[1]})
+    logits = torch.tensor([[4.0, 3.0, -1.0, -2.0]], device=DEVICE)  # only the first two are near each other
+    first, second = layer.weighing.weigh(logits, torch.tensor([[3, 1]], device=DEVICE))[0]
+    torch.testing.assert_close((first, second), (logits[0, [0, 1, 3]].softmax(0)[2], logits[0, :2].softmax(0)[1]))
+    batch, forced = architectures.batch(name, model), torch.tensor([5, 2]).repeat(14, len(model.model.layers), 1)
+    with replay(model.train(), forced), record(model) as recording:
+        assert all(tensor.isfinite().all() for tensor in step(model, batch).values())
+    assert (recording.ids.sort().values.cpu() == torch.tensor([2, 5])).all()
+
+
+@pytest.mark.parametrize("name", having("zaya"))
+def test_a_token_that_skips_zayas_experts_is_recorded_as_such(name):
+    model = architectures.build(name)
+    batch, every = architectures.batch(name, model), layers.find(model)[0].layers
+    skip = model.config.num_experts
+    for layer in every:
+        layer.router.balancing_biases[skip] = 2.0
+    expected = step(model, batch)
+    with record(model) as recording:
+        model(**batch)
+    assert (recording.ids == skip).any(-1).all()
+    for layer in every:
+        layer.router.balancing_biases[skip] = -2.0
+    with replay(model, recording) as replaying:
+        assert_same(step(model, batch), expected)
+    assert replaying.mismatch == 1
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", having(LOOPED))
+def test_a_recomputation_replays_its_own_pass_through_a_loop(name, reentrant):
+    model = architectures.build(name, use_cache=False)
+    batch = architectures.batch(name, model)
+    with record(model) as recording:
+        model(**batch)
+    assert recording.ids.shape[2] > len(layers.find(model)[0].layers)
+    ids = torch.rand(*recording.ids.shape[:3], 8).argsort(3)[..., : recording.ids.shape[3]]
+
+    def replayed():
+        with replay(model, ids):
+            loss = model(**batch).loss
+        loss.backward()
+        return take_gradients(model)
+
+    expected = replayed()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same(replayed(), expected)
+
+
+@only(">=5.17", "the tiny architectures")
+def test_a_loop_that_the_config_does_not_show_is_refused():
+    model = architectures.build("qwen3_moe")
+    model.model.layers[0].mlp.register_forward_hook(lambda block, args, output: block.forward(output))
+    with record(model), pytest.raises(moepatch.OptionError, match="more than once in a forward"):
+        model(**architectures.batch("qwen3_moe", model))
+
+
+@pytest.mark.parametrize("name", having(*OWN_KINDS))
 @pytest.mark.parametrize("patched", [False, True], ids=["stock", "patched"])
 def test_the_controls_on_blocks_of_their_own_kind(name, patched):
     model = architectures.build(name)
@@ -154,9 +214,12 @@ def test_the_controls_on_blocks_of_their_own_kind(name, patched):
         handle.remove()
         real = batch["attention_mask"].flatten().bool()[rows_of(layer, batch)]
         own, ids = logits[layer][real], tape.ids[layer][0][real]
-        scores = {"llama4": torch.sigmoid, "deepseek_v4": getattr(layer.router, "score_fn", None)}.get(name, torch.exp)(
-            own
-        )
+        scores = {
+            "llama4": torch.sigmoid,
+            "inkling": torch.sigmoid,
+            "deepseek_v4": getattr(layer.router, "score_fn", None),
+        }
+        scores = scores.get(name, torch.exp)(own)
         shares = ids.flatten().bincount(minlength=layer.experts) / ids.numel()
         total = total + 0.3 * layer.experts * shares @ (scores / scores.sum(1, keepdim=True)).mean(0)
         total = total + 0.05 * own.logsumexp(1).square().mean()

@@ -10,7 +10,7 @@ from moepatch.measure import job
 from tests.parallel.harness import STACKED
 from tests.trainers.harness import need
 
-pytestmark = pytest.mark.elsewhere(not STACKED, reason="Liger's experts need transformers 5")
+pytestmark = [pytest.mark.slow, pytest.mark.elsewhere(not STACKED, reason="Liger's experts need transformers 5")]
 
 
 def test_liger_goes_under_the_adapters_and_leaves_no_trace(monkeypatch):

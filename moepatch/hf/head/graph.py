@@ -52,9 +52,8 @@ class _Note(NamedTuple):
 def product(fused: Tensor, x: Tensor, weight: Tensor) -> Link:
     """The head's logits. `fused` is their summed loss, and x [..., H] and the weight [V, H] are private copies."""
     origin, key = _Origin(next(_calls), weight.nbytes, weakref.ref(weight)), object()
-    for (
-        values
-    ) in unread():  # A program that collects outputs must not collect copies of the head, where stock's are less.
+    # A program that collects outputs must not collect copies of the head, where stock's logits are smaller.
+    for values in unread():
         older = values.origin
         if origin.call - older.call >= _GRACE and older.graph() is None and values.size < older.size:
             values.get()

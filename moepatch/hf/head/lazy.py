@@ -53,9 +53,11 @@ class Values:
         """As at the time of the recipe, whatever modes and stream the reader is under."""
         device = self.stream.device if hasattr(self.stream, "device") else torch.device("cpu")
         streams = torch.get_device_module(device.type)
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), streams.stream(self.stream):
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-                tensor = recipe()
+        with (
+            _disable_current_modes(), torch._C.DisableTorchFunction(), streams.stream(self.stream),
+            torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False),
+        ):  # fmt: skip
+            tensor = recipe()
         streams.current_stream(device).wait_stream(self.stream)
         return tensor
 
