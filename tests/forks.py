@@ -67,6 +67,12 @@ class Forks:
         return server
 
 
+WARM = Forks("torch._dynamo", "transformers.modeling_utils", "transformers.generation.utils", HF_HUB_OFFLINE=1)
+"""Before moepatch or any model is imported. The kernels run as they do in the tests."""
+COMPILING = Forks("torch._dynamo", "transformers.modeling_utils", "triton", TRITON_INTERPRET=None)
+"""The same, without Triton's interpreter."""
+
+
 def _serve(modules):
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # for what the imports print

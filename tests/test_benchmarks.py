@@ -8,6 +8,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
 from benchmarks.chart import COLOURS
+from tests.forks import WARM
 from tests.machine import ROOT, succeed
 
 pytestmark = pytest.mark.slow
@@ -21,7 +22,7 @@ def height_of(pixels, colour):
 
 def test_the_peers_figures_become_a_chart(tmp_path):
     figures, chart = tmp_path / "peers.json", tmp_path / "new folder" / "peers.png"
-    succeed("-m", "benchmarks.peers", *TINY, "--without", "Liger", "SonicMoE", "--json", figures, cwd=ROOT)
+    WARM.succeed("-m", "benchmarks.peers", *TINY, "--without", "Liger", "SonicMoE", "--json", figures, cwd=ROOT)
     run = json.loads(figures.read_text())
     assert run["version"] == 1
     assert [(row["backward"], *row["sides"]) for row in run["rows"]] == [
@@ -36,7 +37,7 @@ def test_the_peers_figures_become_a_chart(tmp_path):
 
 
 def test_each_side_of_the_step_runs_the_groups_that_it_names():
-    lines = succeed("-m", "benchmarks.step", *TINY, "--layers", 1, "--repeats", 1, "--kinds", "lora", cwd=ROOT)
+    lines = WARM.succeed("-m", "benchmarks.step", *TINY, "--layers", 1, "--repeats", 1, "--kinds", "lora", cwd=ROOT)
     stock, default, with_loss = (set(line.partition("  loss ")[2].split()[1:]) for line in lines.splitlines())
     assert not stock
     assert {"lora", "router", "rms_norm", "rope"} <= default
@@ -44,5 +45,5 @@ def test_each_side_of_the_step_runs_the_groups_that_it_names():
 
 
 def test_all_six_products_are_timed():
-    lines = succeed("benchmarks/products.py", *TINY, "--repeats", 1, cwd=ROOT).splitlines()
+    lines = WARM.succeed("benchmarks/products.py", *TINY, "--repeats", 1, cwd=ROOT).splitlines()
     assert len({line.split()[1] for line in lines}) == 6

@@ -8,7 +8,7 @@ from moepatch.measure.presets import PRESETS
 from tests.machine import DEVICE
 
 MODULE = "transformers.models.qwen3_moe.modeling_qwen3_moe"
-GROUPS = {"experts", "router", "rms_norm", "rope", "mlp"}
+GROUPS = {"experts", "router", "rms_norm", "rope", "mlp", "loss"}
 
 
 def tiny_model(dtype=torch.float32, **settings):

@@ -95,7 +95,7 @@ def _family_problems() -> list[machine.Problem]:
         return [{"what": "transformers", "reason": f"{version} is too old", "remedy": f"Upgrade to {OLDEST} or newer."}]
     modules = [family.module for family in FAMILIES if satisfies(version, f">={family.since}")]
     if importlib.util.find_spec("peft"):  # a broken PEFT is nobody's problem until a trainer imports it, either
-        _import_problems(lora.MODULE)
+        _import_problems(lora.BNB_MODULE if importlib.util.find_spec("bitsandbytes") else lora.MODULE)
     return [problem for module in modules for problem in _import_problems(module)]
 
 

@@ -31,13 +31,14 @@ def _fuse_dense(module: ModuleType, attribute: str, site: Site) -> Change | Refu
     return helpers if isinstance(helpers, Refusal) else dense.replace_wrapper(module, name, helpers, site)
 
 
+_BNB = (Installed("bitsandbytes", "bitsandbytes is not installed"),)
 PATCHES = PatchSet(
     (Installed("peft", "PEFT is not installed"), NeedsGroup("experts"), BackendInstalled()),
     (
         Patch("lora", lora.MODULE, lora.STACKED, _hand_factors_down, (Requires("peft", ">=0.17"),)),
         Patch("lora", lora.MODULE, lora.DENSE, _fuse_dense, optional=True),
-        Patch("lora", lora.BNB_MODULE, "Linear4bit.forward", _fuse_dense, optional=True),
-        Patch("lora", lora.BNB_MODULE, "Linear8bitLt.forward", _fuse_dense, optional=True),
+        Patch("lora", lora.BNB_MODULE, "Linear4bit.forward", _fuse_dense, _BNB, optional=True),
+        Patch("lora", lora.BNB_MODULE, "Linear8bitLt.forward", _fuse_dense, _BNB, optional=True),
         Patch("lora", lora.MODULE, lora.LISTED, _read_linears, (Requires("transformers", "<5"),)),
     ),
 )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 
@@ -31,7 +32,10 @@ class Redirection:
         while key in _keys_in_use:  # an earlier change that is buried under someone else's
             key += "+"
         self.function, self._key = function, key
-        self._copy, self._code = _copy_of(function), _forwarder(function, key)
+        self._copy, self._code = (
+            _copy_of(function),
+            _forwarder(function.__code__, key).replace(co_name=function.__name__),
+        )
         self.replacement = BODIES[key] = factory(self._copy)
         _keys_in_use.add(key)
         vars(function)["__wrapped__"] = self._copy
@@ -54,29 +58,26 @@ def is_redirected(function: object) -> bool:
     return type(function) is FunctionType and _IMPORTED_AS in function.__code__.co_varnames
 
 
-def _bare_copy_of(function: FunctionType) -> FunctionType:
-    return FunctionType(function.__code__, function.__globals__, function.__name__, None, function.__closure__)
-
-
 def _copy_of(function: FunctionType) -> FunctionType:
-    copy = _bare_copy_of(function)
+    copy = FunctionType(function.__code__, function.__globals__, function.__name__, None, function.__closure__)
     for name in ("__defaults__", "__kwdefaults__", "__annotations__", "__doc__", "__module__", "__qualname__"):
         setattr(copy, name, getattr(function, name))
     vars(copy).update(vars(function))
     return copy
 
 
-def _forwarder(function: FunctionType, key: str) -> CodeType:
-    """Code that takes the parameters of `function` and hands them all to `BODIES[key]`.
+@functools.lru_cache(maxsize=2048)
+def _forwarder(original: CodeType, key: str) -> CodeType:
+    """Code that takes the parameters of `original` and hands them all to `BODIES[key]`.
 
     Python accepts new code for a function only if it has as many free variables as the old, so it names them all.
     """
     import inspect
 
-    signature = inspect.signature(_bare_copy_of(function))
+    signature = inspect.signature(FunctionType(original, {}, closure=tuple(CellType() for _ in original.co_freevars)))
     parameters = signature.parameters.values()
     arguments = ", ".join(f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else str(p) for p in parameters)
-    free = ", ".join(function.__code__.co_freevars)
+    free = ", ".join(original.co_freevars)
     source = f"""
 def outer({free}):
     def forwarder{signature}:
@@ -86,6 +87,6 @@ def outer({free}):
     return forwarder
 """
     defined: dict[str, Any] = {}
-    exec(compile(source, f"<moepatch {function.__name__}>", "exec", dont_inherit=True), defined)
-    code: CodeType = defined["outer"](*function.__code__.co_freevars).__code__
-    return code.replace(co_name=function.__name__)
+    exec(compile(source, f"<moepatch {original.co_name}>", "exec", dont_inherit=True), defined)
+    code: CodeType = defined["outer"](*original.co_freevars).__code__
+    return code

@@ -21,6 +21,9 @@ from moepatch.patching.status import PatchStatus
 
 _DISPLACED = "Turn the other library's patch off, or pass disable= for this group to let it take over."
 
+Answers = dict[int, Refusal | None]
+"""By the id of each gate that has been asked. Hundreds of patches share a few gates."""
+
 
 class Entry:
     """One patch and what has become of it."""
@@ -32,21 +35,28 @@ class Entry:
         """The patch's own change, then those that `attach` made to instances."""
         self.refusal: Refusal | None = None
 
-    def gate(self, options: Options) -> Refusal | None:
+    def gate(self, options: Options, answers: Answers | None = None) -> Refusal | None:
         off = options.why_off(self.patch.group)
         if self.patch.serves_all and not all(map(options.why_off, GROUPS)):
             off = None
-        refusals = (gate.refusal(options) for gate in self.gates)
-        return Refusal(off) if off else next((refusal for refusal in refusals if refusal), None)
+        if off:
+            return Refusal(off)
+        answers = {} if answers is None else answers
+        for gate in self.gates:
+            if id(gate) not in answers:
+                answers[id(gate)] = gate.refusal(options)
+            if refusal := answers[id(gate)]:
+                return refusal
+        return None
 
     def is_optional(self, options: Options) -> bool:
         return self.patch.optional or options.is_optional(self.patch.group)
 
-    def status(self, options: Options) -> PatchStatus:
+    def status(self, options: Options, answers: Answers | None = None) -> PatchStatus:
         refusal: Refusal | None
         if not self.changes:
             # Until its module is imported, nobody is waiting for the patch, and a closed gate is no problem.
-            closed = self.gate(options)
+            closed = self.gate(options, answers)
             refusal = self.refusal or (closed and Refusal(closed.reason))
             state = "skipped" if refusal else "pending"
             refusal = refusal or Refusal("its module is not imported yet")
@@ -128,7 +138,8 @@ class Manifest:
 
     def statuses(self) -> list[PatchStatus]:
         with self.lock:  # a forward in another thread asks when it has news
-            return [] if self.options is None else [entry.status(self.options) for entry in self.entries]
+            answers: Answers = {}
+            return [] if self.options is None else [entry.status(self.options, answers) for entry in self.entries]
 
     def snapshot(self) -> Restore:
         """A context manager that has the present options in force, whatever they are by then."""

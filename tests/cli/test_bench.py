@@ -5,7 +5,8 @@ import transformers
 from moepatch.cli import bench
 from moepatch.measure import machine, models, speed
 from moepatch.measure.presets import CONFIGS, PRESETS
-from tests.machine import GPU, python
+from tests.forks import COMPILING
+from tests.machine import GPU
 from tests.models import architectures
 from tests.tiny import states
 
@@ -169,6 +170,6 @@ def test_a_dense_model_has_no_layer_to_time(cli, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(GPU, reason="needs a machine without a GPU")
 def test_a_backend_that_cannot_run_is_refused_before_anything_is_timed():
-    result = python("-m", "moepatch", *QUICK, MOEPATCH_BACKEND="triton", TRITON_INTERPRET=None)
+    result = COMPILING.python("-m", "moepatch", *QUICK, MOEPATCH_BACKEND="triton")
     assert (result.returncode, result.stdout) == (2, "")
     assert "needs CUDA tensors" in result.stderr and "stock" not in result.stderr

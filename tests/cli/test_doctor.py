@@ -12,11 +12,14 @@ from moepatch.hf.families import FAMILIES
 from moepatch.measure.machine import cache_problems
 from moepatch.patching.gates import satisfies
 from moepatch.patching.table import render
+from tests.forks import COMPILING
 from tests.machine import GPU, python
 
 
 def doctor(*flags, **variables):
-    result = python("-m", "moepatch", "doctor", *flags, **{"TRITON_INTERPRET": None, **variables})
+    """A package can be hidden only from a Python that starts afresh."""
+    start = python if "PYTHONPATH" in variables else COMPILING.python
+    result = start("-m", "moepatch", "doctor", *flags, **{"TRITON_INTERPRET": None, **variables})
     assert "Traceback" not in result.stderr, result.stderr
     return result
 
@@ -42,7 +45,7 @@ def test_a_healthy_installation():
         patches = [patch for patch in report["patches"] if patch["target"].startswith(f"{family.module}.")]
         if satisfies(transformers.__version__, f">={family.since}"):
             assert "active" in {patch["state"] for patch in patches}, family.name
-    assert re.search(r"^active +experts, mlp, rms_norm, rope, router +[\w,\s]+ and\s+\d+\s+more$", text, re.M)
+    assert re.search(r"^active +experts, loss, mlp, rms_norm, rope, router +[\w,\s]+ and\s+\d+\s+more$", text, re.M)
 
 
 def test_every_problem_has_a_remedy_even_when_strict(tmp_path):

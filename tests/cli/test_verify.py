@@ -56,11 +56,11 @@ def test_without_triton_the_reference_backend_is_checked(without):
 
 
 @pytest.mark.parametrize("factor", [1.0, 1.01], ids=["right", "wrong"])
-def test_the_fused_loss_is_checked_when_it_is_on(factor, cli, monkeypatch):
+def test_the_fused_loss_is_checked_however_short_the_batch(factor, cli, monkeypatch):
     kernel = cuda.cross_entropy
     monkeypatch.setattr(cuda, "cross_entropy", lambda *args: factor * kernel(*args))
-    monkeypatch.setenv("MOEPATCH_ENABLE", "loss")
-    monkeypatch.setenv("MOEPATCH_DISABLE", ",".join(GROUPS))
+    monkeypatch.setattr("moepatch.hf.head.checks._LITTLE", 0)  # as if the head were too large for so short a batch
+    monkeypatch.setenv("MOEPATCH_DISABLE", ",".join(GROUPS - {"loss"}))
     report = cli(*QUICK, "--dtype", "fp32").json
     assert groups_run(report, "triton") == {"loss"}
     assert report["passed"] == (factor == 1)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.machine import python, succeed
+from tests.forks import COMPILING
 
 pytestmark = pytest.mark.slow
 
@@ -47,9 +47,7 @@ def kernels(output):
 
 def test_one_missing_file_is_ridden_out(tmp_path):
     code = PRELUDE + "lost = lose_files(1); build(); assert len(lost) == 1"
-    assert kernels(succeed("-c", code, TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path)) == [
-        "_gated_activation_kernel"
-    ]
+    assert kernels(COMPILING.succeed("-c", code, TRITON_CACHE_DIR=tmp_path)) == ["_gated_activation_kernel"]
     assert list(tmp_path.rglob("_gated_activation_kernel.cubin"))
 
 
@@ -60,7 +58,7 @@ def test_one_missing_file_is_ridden_out(tmp_path):
 )
 def test_a_lasting_fault_gives_the_remedy(cache, fault, cause, tmp_path):
     (tmp_path / "file").touch()
-    result = python("-c", PRELUDE + fault + REPORT, TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path / cache)
+    result = COMPILING.python("-c", PRELUDE + fault + REPORT, TRITON_CACHE_DIR=tmp_path / cache)
     assert (result.returncode, result.stdout) == (1, "")
     assert f"Triton cannot use its cache at {tmp_path / cache}" in result.stderr
     assert f"Set TRITON_CACHE_DIR to a writable folder on a local disk. <- {cause}\n" in result.stderr
@@ -79,7 +77,7 @@ for worker in workers:
     worker.join()
 assert [worker.exitcode for worker in workers] == [0] * 8
 """
-    output = succeed("-c", PRELUDE + code, TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path)
+    output = COMPILING.succeed("-c", PRELUDE + code, TRITON_CACHE_DIR=tmp_path)
     assert output.count('"_gated_activation_kernel"') == 8
 
 
@@ -92,5 +90,5 @@ def start(self):
 
 type(driver).active = property(start)
 """
-    result = python("-c", PRELUDE + code + REPORT, TRITON_INTERPRET=None, TRITON_CACHE_DIR=tmp_path)
+    result = COMPILING.python("-c", PRELUDE + code + REPORT, TRITON_CACHE_DIR=tmp_path)
     assert "Set TRITON_CACHE_DIR to a writable folder on a local disk. <- NotADirectoryError" in result.stderr

@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from tests.forks import WARM
 from tests.kernels.harness import Layer, assert_same_bits, new_site
-from tests.machine import GPU, HALF, ROOT, succeed
+from tests.machine import GPU, HALF, ROOT
 
 SHAPE = (256, 256, 4, 2) if GPU else (64, 48, 4, 2)
 
@@ -55,5 +56,5 @@ compiled = torch.compile(lambda *tensors: layer.op(site, *tensors), fullgraph=Tr
 assert_same_bits(differentiate(compiled, layer.inputs, upstream)[0], expected)
 """
     for script in (older + step, step):
-        succeed("-c", "import torch" + script, cwd=ROOT, TORCHINDUCTOR_CACHE_DIR=tmp_path)
+        WARM.succeed("-c", "import torch" + script, cwd=ROOT, TORCHINDUCTOR_CACHE_DIR=tmp_path)
         assert any((tmp_path / "fxgraph").iterdir())

@@ -12,39 +12,48 @@ from moepatch.measure.machine import describe_kernels
 from moepatch.ops.activation import SWIGLU
 from moepatch.ops.experts import ExpertsSpec, ProjectionSpec
 from moepatch.patching.gates import satisfies
+from tests.forks import Forks
 from tests.kernels.cross_build import CASES
-from tests.machine import succeed
 
 # The most that one block may use, in KiB, from the CUDA programming guide.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 # In plain kernels, "narrow" has the tiles of "plain", and "odd_width" and "gelu" have the masks of "odd_lora_fp16".
 DISTINCT_CASES = [case for case in CASES if case not in ("narrow", "odd_width", "gelu")]
-# These get the tiles of sm86, which has the least shared memory and builds all of those.
-FEWER_CASES = {80: ["plain"], 89: ["plain"], 120: ["plain", "small_ops"]}
-FEWER_CASES[100] = ["plain", "gpt_oss", "fp32", "odd_lora_fp16", "small_ops"]  # its tensor cores are another kind
+# The row kernels and the epilogues are the same on every card, and sm86 has the least shared memory for them.
+# sm80, sm89 and sm120 get its tiles. sm90 and sm100 have other tensor cores.
+BUILDS = {
+    80: ["plain"],
+    86: DISTINCT_CASES,
+    89: ["plain"],
+    90: ["plain", "gpt_oss", "transposed_autocast", "fp32", "lora", "odd_lora_fp16", "own_code"],
+    100: ["plain", "gpt_oss", "fp32", "odd_lora_fp16"],
+    120: ["plain"],
+}
 PRODUCTS = {"_up_kernel", "_product_kernel", "_matrix_kernel"}
 GLUON = {"_rows_kernel", "_sums_kernel"}
+BUILDERS = Forks("torch", "triton", TRITON_INTERPRET=None, TRITON_DISABLE_LINE_INFO=1)  # line info only slows a build
 CLAIM_A_TILE = "atom.relaxed.gpu.global.inc.u32"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_kernels_build_and_fit(capability):
-    cases = FEWER_CASES.get(capability, DISTINCT_CASES)
+    cases = BUILDS[capability]
     names = build_and_check(capability, *cases)
     assert names >= {
         *PRODUCTS,
         "_place_kernel",
-        *(() if cases == ["plain"] else ("_rope_kernel", "_gated_activation_kernel")),
+        *(("_rope_kernel", "_gated_activation_kernel", "_norm_rope_kernel") if "small_ops" in cases else ()),
     }
     assert names & GLUON == (GLUON if capability == 90 and device.has_known_gluon() else set())
 
 
 @pytest.mark.slow
 @pytest.mark.elsewhere(not device.has_known_gluon(), reason="needs a Triton that gets the Gluon kernels")
-def test_the_gluon_kernels_alone_build_and_fit():
+@pytest.mark.parametrize("case", ["narrow", "transposed_autocast", "lora"])
+def test_the_gluon_kernels_alone_build_and_fit(case):
     """Between them the cases have every epilogue, both dtypes and layouts, LoRA, and tiles of only a few steps."""
-    assert build_and_check(90, "narrow", "transposed_autocast", "lora") >= GLUON
+    assert build_and_check(90, case) >= GLUON
 
 
 @pytest.mark.slow
@@ -55,8 +64,7 @@ def test_the_plain_kernels_get_the_proxy_fence(capability):
 
 
 def build_and_check(capability, *cases):
-    variables = {"TRITON_INTERPRET": None, "TRITON_DISABLE_LINE_INFO": 1}  # Line info only slows the build.
-    output = succeed("-m", "tests.kernels.cross_build", capability, *cases, timeout=1200, **variables)
+    output = BUILDERS.succeed("-m", "tests.kernels.cross_build", capability, *cases)
     kernels = [json.loads(line) for line in output.splitlines()]
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY[capability] * 1024, kernel

@@ -17,6 +17,7 @@ from transformers.models.qwen3_moe import modeling_qwen3_moe
 
 import moepatch
 from moepatch.hf.experts import contract
+from tests.forks import WARM
 from tests.machine import DEVICE, succeed
 from tests.models.checks import assert_same, calls, take_gradients
 from tests.models.zoo import only
@@ -163,7 +164,7 @@ print(json.dumps([{p["group"]: sum(p["calls"].values()) or p["reason"] for p in 
 
 @pytest.mark.slow
 def test_next_months_architecture_is_fused_and_its_unknown_functions_are_only_listed(tmp_path):
-    groups, unreached = json.loads(succeed("-c", NEXT_MONTH, tmp_path).splitlines()[-1])
+    groups, unreached = json.loads(WARM.succeed("-c", NEXT_MONTH, tmp_path).splitlines()[-1])
     unknown = "its code is not one that moepatch knows"
     assert groups == {"experts": 1, "router": 1, "rope": unknown}
     assert {(m["type"], m["reason"]) for m in unreached} == {("NovelRMSNorm", unknown), ("NovelMLP", unknown)}

@@ -16,6 +16,7 @@ from transformers.activations import ACT2FN
 import moepatch
 from moepatch.hf.forwards import mlp, norms, rope
 from moepatch.hf.head.forward import READER
+from moepatch.hf.head.lazy import is_unread
 from moepatch.patching.fingerprint import definitions, fingerprint
 from tests.kernels.harness import randn, relative_error
 from tests.machine import DEVICE, HALF
@@ -229,7 +230,7 @@ SOFT_CAP = {"final_logit_softcapping": 1.5}
 def head_step(name, model):
     output = model(**architectures.batch(name, model))
     output.loss.backward()
-    return output.logits, {"loss": output.loss.detach(), **take_gradients(model)}
+    return is_unread(output.logits), {"loss": output.loss.detach(), "logits": output.logits, **take_gradients(model)}
 
 
 def assert_heads_are_fused(models):
@@ -238,8 +239,8 @@ def assert_heads_are_fused(models):
     for name, model in models.items():
         warns = pytest.warns(moepatch.MoepatchWarning, match="not a plain Linear") if name == "ergo" else nullcontext()
         with warns:
-            logits, ours = head_step(name, model)
-        assert isinstance(logits, torch.Tensor) == (name in NO_FUSED_HEAD), name
+            is_lazy, ours = head_step(name, model)
+        assert is_lazy == (name not in NO_FUSED_HEAD), name
         assert_same({f"{name} {key}": x for key, x in ours.items()}, {f"{name} {k}": x for k, x in stock[name].items()})
     assert calls("loss") == len(models.keys() - NO_FUSED_HEAD.keys())
 
@@ -273,8 +274,8 @@ def test_a_soft_cap_that_someone_intercepts_gets_the_logits(name, monkeypatch):
     _, stock = head_step(name, model)
     moepatch.apply(disable="all", enable="loss", backend="triton")
     with pytest.warns(moepatch.MoepatchWarning, match="replaced"):
-        logits, ours = head_step(name, model)
-    assert isinstance(logits, torch.Tensor)
+        is_lazy, ours = head_step(name, model)
+    assert not is_lazy
     assert_same(ours, stock)
 
 

@@ -21,7 +21,7 @@ MODES = {
     "bf16-autocast": (torch.bfloat16, torch.bfloat16),
 }
 # Fusing skips these modules, so a hook on one would send its parent to the original code.
-INSIDE_A_FUSED_OP = re.compile(r"act_fn$|experts\.\d")
+INSIDE_A_FUSED_OP = re.compile(r"act_fn$|experts\.\d|lm_head$")
 
 
 def dtypes(model, batch, autocast):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import moepatch
+from moepatch.hf.head.lazy import is_unread
 from tests.machine import DEVICE
 from tests.models.checks import assert_same, take_gradients
 from tests.models.zoo import SPECIMENS, ZOO, cases, only, randomise, release, text_batch
@@ -44,8 +45,9 @@ def test_every_head(name):
         part.attribute.partition(".")[0] for part in family.parts if part.group == "loss" and release(f">={part.since}")
     }
     count = {"num_items_in_batch": 5} if takes_count(model) else {}
-    _, output = assert_fused_like_stock(model, {**specimen.batch(model), **count})
-    assert not isinstance(output.logits, torch.Tensor)
+    stock, output = assert_fused_like_stock(model, {**specimen.batch(model), **count})
+    assert is_unread(output.logits)
+    assert_same({"logits": output.logits}, {"logits": stock.logits})
     for other in heads - {type(model).__name__}:  # the text-only head of a vision-language family
         text_model = getattr(importlib.import_module(family.module), other)(model.config.text_config)
         randomise(text_model)
@@ -76,7 +78,7 @@ def test_the_arguments_of_the_loss(case):
 
 @pytest.mark.parametrize("name", cases(["qwen3_moe", "olmoe", "qwen2_5_vl", "qwen3_vl_moe"]))
 @pytest.mark.parametrize("return_dict", [True, False], ids=["output", "tuple"])
-def test_all_but_the_logits_come_back_in_their_places(name, return_dict):
+def test_all_outputs_come_back_in_their_places(name, return_dict):
     specimen = SPECIMENS[name]
     model = specimen.build()
     batch = {**specimen.batch(model), "output_hidden_states": True, "return_dict": return_dict}
@@ -84,7 +86,7 @@ def test_all_but_the_logits_come_back_in_their_places(name, return_dict):
     assert type(ours) is type(stock)
     stock, ours = (output.to_tuple() if return_dict else output for output in (stock, ours))
     others = [(type(a), type(b)) for a, b in zip(ours, stock, strict=True) if type(a) is not type(b)]
-    assert [(a.__name__, b) for a, b in others] == [("WithheldLogits", torch.Tensor)]
+    assert [(a.__name__, b) for a, b in others] == [("LazyTensor", torch.Tensor)]
 
 
 @pytest.mark.parametrize("head", ["tied", "frozen"])
@@ -109,7 +111,7 @@ def test_micro_batches_add_up_to_the_batch(name):
     parts = [
         model(input_ids=i[None], labels=row[None], num_items_in_batch=60) for i, row in zip(ids, labels, strict=True)
     ]
-    assert not any(isinstance(part.logits, torch.Tensor) for part in parts)
+    assert all(is_unread(part.logits) for part in parts)
     loss = sum(part.loss for part in parts)
     loss.backward()
     assert_same({"loss": loss.detach(), **take_gradients(model)}, expected)
@@ -121,7 +123,7 @@ def test_a_batch_without_labels_has_stocks_nan_and_stocks_zero_gradients(count):
     for options in ({"disable": "all"}, {"disable": "all", "enable": "loss"}):
         with moepatch.patched(**options, backend="triton", strict=True):
             output, results = run(model, batch)
-        assert isinstance(output.logits, torch.Tensor) == ("enable" not in options)
+        assert is_unread(output.logits) == ("enable" in options)
         assert results.pop("loss").isnan()
         assert not any(gradient.any() for gradient in results.values())
 
@@ -133,7 +135,7 @@ def test_what_the_forward_stores_on_the_model_stays_there(name):
     model, batch = copy.deepcopy(stock), specimen.batch(stock)
     stock(**batch)
     moepatch.apply(disable="all", enable="loss", backend="reference", strict=True)
-    assert not isinstance(model(**batch).logits, torch.Tensor)
+    assert is_unread(model(**batch).logits)
     ours, theirs = (
         next(m.rope_deltas for m in whole.modules() if hasattr(m, "rope_deltas")) for whole in (model, stock)
     )

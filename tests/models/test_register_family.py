@@ -13,6 +13,7 @@ import torch
 import moepatch
 from moepatch.hf import patches
 from moepatch.hf.families import FAMILIES, NEWEST_TESTED
+from moepatch.hf.head.lazy import is_unread
 from moepatch.measure.parity import compare_step
 from moepatch.patching import state
 from moepatch.patching.manifest import Manifest
@@ -269,15 +270,19 @@ def test_a_forks_head_is_fused_or_gives_its_own_result(head, write_module):
         logits, ours = loss_step(model)
     assert_same(ours, stock)
     assert calls("loss") == (0 if words else 1)
-    assert torch.equal(logits, stock_logits) if words else not isinstance(logits, torch.Tensor)
+    assert is_unread(logits) == (not words) and torch.equal(logits, stock_logits)
 
 
 @on_the_newest
-def test_a_head_whose_input_is_overwritten_before_the_loss_is_an_error(write_module):
+def test_a_head_whose_input_is_overwritten_before_the_loss(write_module):
+    """Stock allows that if the head is frozen."""
     model = head_of_its_own(write_module, [LOGITS, "hidden.mul_(2)", LOSS])
-    moepatch.apply(disable="all", enable="loss", backend="reference")
-    with pytest.raises(moepatch.PatchError, match="overwrites lm_head's input"):
-        model(**text_batch())
+    model.lm_head.requires_grad_(False)
+    stock_logits, stock = loss_step(model)
+    moepatch.apply(disable="all", enable="loss", backend="reference", strict=True)
+    logits, ours = loss_step(model)
+    assert_same(ours, stock)
+    assert is_unread(logits) and torch.equal(logits, stock_logits)
 
 
 @pytest.mark.parametrize("like", cases(["qwen3_vl_moe"]))

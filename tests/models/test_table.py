@@ -11,7 +11,8 @@ import pytest
 import transformers
 
 from moepatch.hf.families import FAMILIES, NEWEST_TESTED, OLDEST, TABLE
-from tests.machine import ROOT, python, succeed
+from tests.forks import WARM
+from tests.machine import ROOT
 
 MANUAL = ROOT / "docs" / "models.md"
 TOOL = ROOT / "tools" / "fingerprints.py"
@@ -25,7 +26,9 @@ def test_the_manual_is_generated_from_the_table():
 
 @pytest.mark.slow
 def test_the_tool_recognises_the_installed_release():
-    assert re.fullmatch(rf"transformers {transformers.__version__}: (\d+) of \1 targets recognised\n", succeed(TOOL))
+    assert re.fullmatch(
+        rf"transformers {transformers.__version__}: (\d+) of \1 targets recognised\n", WARM.succeed(TOOL)
+    )
 
 
 @pytest.mark.slow
@@ -43,7 +46,7 @@ def test_the_tool_names_changed_and_missing_targets(tmp_path):
     with zipfile.ZipFile(wheel, "w") as archive:
         for path in package.rglob("*.py"):
             archive.write(path, path.relative_to(package.parent))
-    result = python(TOOL, "--source", wheel, tmp_path, package)
+    result = WARM.python(TOOL, "--source", wheel, tmp_path, package)
     assert result.returncode == 1, result.stderr
     found = re.findall(r"^  (missing|[0-9a-f]{10}) +(\S+)$", result.stdout, re.M)
     assert [target for _, target in found] == 3 * ["qwen3.Qwen3RMSNorm.forward", "qwen3.Qwen3MLP.forward"]
@@ -53,5 +56,5 @@ def test_the_tool_names_changed_and_missing_targets(tmp_path):
 
 @pytest.mark.slow
 def test_the_tool_refuses_a_folder_without_transformers(tmp_path):
-    result = python(TOOL, tmp_path)
+    result = WARM.python(TOOL, tmp_path)
     assert result.returncode == 2 and "neither a transformers wheel nor a folder" in result.stderr

@@ -160,7 +160,7 @@ def _causal(family, text, **calls):
         config = transformers.AutoConfig.for_model(family, **{**_TEXT, **text, **settings})
         return transformers.AutoModelForCausalLM.from_config(config)
 
-    return Specimen(family, make, calls)
+    return Specimen(family, make, {**calls, "loss": 1})
 
 
 def _visual(family, text, vision, **calls):
@@ -170,7 +170,7 @@ def _visual(family, text, vision, **calls):
         config = transformers.AutoConfig.for_model(family, vision_config=dict(vision), **nested, **_TOKENS)
         return transformers.AutoModelForImageTextToText.from_config(config)
 
-    return Specimen(family, make, calls, images=True)
+    return Specimen(family, make, {**calls, "loss": 1}, images=True)
 
 
 def _thinker(settings):
@@ -233,7 +233,7 @@ SPECIMENS = {
     "qwen3_5": _visual("qwen3_5", _HYBRID_VL, _TOWER, rms_norm=8, rope=2, mlp=2),
     "qwen3_5_moe": _visual("qwen3_5_moe", {**_HYBRID_VL, **_SHARED}, _TOWER, **_TWO_MOE, rms_norm=8, rope=2, mlp=2),
     "qwen3_omni_moe": Specimen(
-        "qwen3_omni_moe", _thinker, {**_ONE_MOE, "rms_norm": 9, "rope": 3, "mlp": 1}, images=True
+        "qwen3_omni_moe", _thinker, {**_ONE_MOE, "rms_norm": 9, "rope": 3, "mlp": 1, "loss": 1}, images=True
     ),
     "qwen3_omni_moe-speech": Specimen("qwen3_omni_moe", Speech, {**_ONE_MOE, "rms_norm": 13, "rope": 3, "mlp": 3}),
     "qwen4_exp": _visual(

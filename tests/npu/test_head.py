@@ -45,7 +45,7 @@ def test_a_model_with_the_loss_group(name):
     model = specimen.build()
     moepatch.apply(enable="loss", backend="npu", strict=True)
     step = compare_step(model, specimen.batch(model), backend="npu")
-    assert_fused(step.status, {**specimen.calls, "loss": 1}, "npu")
+    assert_fused(step.status, specimen.calls, "npu")
     assert_parity(step)
     assert "lm_head.weight" in [check.name for check in step.checks]
     assert not isinstance(model(**specimen.batch(model)).logits, torch.Tensor)

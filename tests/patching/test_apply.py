@@ -16,6 +16,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import moepatch
+from tests.forks import WARM
 from tests.machine import GPU, succeed
 from tests.tiny import GROUPS, MODULE, assert_close, gradients, groups_run_on, patches, states, tiny_model
 
@@ -65,7 +66,7 @@ def test_models_built_before_and_after_run_fused(built):
     fused = gradients(model)
     calls = {group: patch["calls"] for group, patch in patches().items()}
     assert calls == {
-        g: {"triton": n} for g, n in {"experts": 1, "router": 1, "rms_norm": 9, "rope": 2, "mlp": 1}.items()
+        g: {"triton": n} for g, n in {"experts": 1, "router": 1, "rms_norm": 9, "rope": 2, "mlp": 1, "loss": 1}.items()
     }
     assert moepatch.status(model).to_dict()["unreached"] == []
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
@@ -255,7 +256,7 @@ with warnings.catch_warnings(record=True) as caught:
 from tests.tiny import states
 print(json.dumps([states(), [str(w.message) for w in caught if w.category is moepatch.MoepatchWarning]]))
 """
-    found, (warning,) = json.loads(succeed("-c", script).splitlines()[-1])
+    found, (warning,) = json.loads(WARM.succeed("-c", script).splitlines()[-1])
     assert found == {**dict.fromkeys(GROUPS, "active"), "rms_norm": "skipped", "rope": "skipped"}
     assert "Qwen3MoeRMSNorm" in warning and "apply_rotary_pos_emb" in warning
 

@@ -4,7 +4,8 @@ import pytest
 
 import moepatch
 from moepatch.patching.gates import satisfies
-from moepatch.patching.options import DEFAULT_GROUPS
+
+DEFAULT_GROUPS = "experts", "router", "rms_norm", "rope", "mlp", "lora", "compat", "loss"
 
 
 def in_force():
@@ -110,14 +111,14 @@ def test_a_later_all_covers_groups_that_were_named_before(monkeypatch):
     assert in_force()[0] >= set(DEFAULT_GROUPS)
 
 
-def test_the_loss_group_is_listed_as_off_until_it_is_asked_for():
-    def heads(status):
-        return {(p["state"], p["reason"]) for p in status.to_dict()["patches"] if "Qwen3MoeForCausalLM" in p["target"]}
+def test_the_layer_group_is_listed_as_off_until_it_is_asked_for():
+    def layers(status):
+        return {(p["state"], p["reason"]) for p in status.to_dict()["patches"] if "Qwen3MoeDecoderLayer" in p["target"]}
 
     importlib.import_module("transformers.models.qwen3_moe.modeling_qwen3_moe")
-    assert heads(moepatch.apply()) == {("skipped", "the group is off by default")}
-    assert heads(moepatch.apply(enable="all")) == {("skipped", "the group is off by default")}
-    assert heads(moepatch.apply(enable="loss", strict=True)) == {("active", None)}
+    assert layers(moepatch.apply()) == {("skipped", "the group is off by default")}
+    assert layers(moepatch.apply(enable="all")) == {("skipped", "the group is off by default")}
+    assert layers(moepatch.apply(enable="layer", strict=True)) == {("active", None)}
 
 
 @pytest.mark.parametrize(

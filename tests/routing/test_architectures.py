@@ -187,7 +187,7 @@ def test_a_recomputation_replays_its_own_pass_through_a_loop(name, reentrant):
 @only(">=5.17", "the tiny architectures")
 def test_a_loop_that_the_config_does_not_show_is_refused():
     model = architectures.build("qwen3_moe")
-    model.model.layers[0].mlp.register_forward_hook(lambda block, args, output: block.forward(output))
+    model.model.layers[-1].mlp.register_forward_hook(lambda block, args, output: block.forward(output))
     with record(model), pytest.raises(moepatch.OptionError, match="more than once in a forward"):
         model(**architectures.batch("qwen3_moe", model))
 

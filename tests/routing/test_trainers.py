@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import moepatch
+from moepatch.hf.head.lazy import is_unread
 from moepatch.routing import LoadMonitor, RoutingConfig, configure, record, replay
 from tests.models.zoo import only, text_batch
 from tests.routing.harness import Stock, assert_same, gradients, random_ids, step, two_layers
@@ -126,7 +127,7 @@ def test_the_fused_loss_sets_the_scale():
     moepatch.apply(backend="reference", enable="loss")
     with configure(model, LOSSES):
         output = model(**batch, num_items_in_batch=40)
-        assert not isinstance(output.logits, torch.Tensor)
+        assert is_unread(output.logits)
         assert_same(gradients(model, 3 * output.loss), expected)
 
 

@@ -23,6 +23,7 @@ from tests.trainers.harness import GROUPS, STACKED, calls, patches, step, tiny_m
 
 qwen = importlib.import_module(QWEN)
 ALL = GROUPS - {"mlp"}
+WARN = ALL - {"loss"}
 EXPERTS = "model.layers.0.mlp.experts" if STACKED else "model.layers.0.mlp"
 ROUTER = {"router"} if STACKED else {"experts"}
 """On transformers 4 the block routes, and its patch is that of the experts."""
@@ -95,12 +96,13 @@ CASES = {
     "another family's rotate_half": (interleaved_rotation, {"rope"}, f"has replaced {QWEN}.rotate_half"),
     "under a decorator of torch's": (compiled_rotation, {"rope"}, f"has replaced {QWEN}.rotate_half"),
     "run in the module": (rotation_defined_in_the_module, {"rope"}, f"has replaced {QWEN}.rotate_half"),
-    "function mode": (Quantise, ALL if STACKED else ALL - {"router"}, "Quantise, a mode from"),
-    "dispatch mode": (HalveSilu, ALL if STACKED else ALL - {"router"}, "HalveSilu, a mode from"),
+    "function mode": (Quantise, WARN if STACKED else WARN - {"router"}, "Quantise, a mode from"),
+    "dispatch mode": (HalveSilu, WARN if STACKED else WARN - {"router"}, "HalveSilu, a mode from"),
     "hook on all modules": (hook_on_all_modules, {"experts"}, "a hook on all modules"),
 }
 if not STACKED:
     CASES["Linear.forward"] = (lambda: wrapped(nn.Linear, "forward", half), {"experts"}, "has replaced Linear.forward")
+AT_THE_HEAD = ("F.linear", "Linear.forward", "function mode", "dispatch mode", "hook on all modules")
 WHOLE_BLOCK = ("F.softmax", "function mode", "dispatch mode")
 
 
@@ -114,6 +116,7 @@ def test_an_interception_is_not_bypassed_and_the_kernels_return_after_it(case):
             return step(model())
 
     fused = ALL - gives_way - ({"router"} if not STACKED and case in WHOLE_BLOCK else set())
+    fused -= {"loss"} if case in AT_THE_HEAD else set()  # quietly
     assert differs(assert_as_stock(program, fused=fused, warned=gives_way, words=words, disable="mlp"), plain)
     assert_same(step(model()), plain)
     assert set(calls()) == ALL
@@ -176,7 +179,7 @@ def test_flop_counts_include_the_experts():
             results = step(model())
         return {**results, "flops": counter.get_total_flops()}
 
-    warned = ALL if STACKED else GROUPS - {"router"}  # the experts of a list are dense MLPs
+    warned = WARN if STACKED else GROUPS - {"router", "loss"}  # the experts of a list are dense MLPs
     assert_as_stock(program, fused=(), warned=warned, words="FlopCounterMode")
 
 

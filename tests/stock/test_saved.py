@@ -214,7 +214,7 @@ def test_a_hook_may_write_to_the_router_logits(checkpointed):
             built.gradient_checkpointing_enable({"use_reentrant": False})
         return step(built)
 
-    assert_as_stock(program, fused=MOE, disable=["rms_norm", "rope"])
+    assert_as_stock(program, fused=MOE, disable=["rms_norm", "rope", "loss"])
 
 
 def test_a_router_trained_over_experts_that_were_loaded_under_inference_mode():

@@ -20,7 +20,8 @@ from tests.machine import DEVICE
 
 RELEASE = Version(transformers.__version__).release[:2]
 STACKED = RELEASE >= (5, 0)
-GROUPS = frozenset({"experts", "router", "rms_norm", "rope", "mlp"})
+GROUPS = frozenset({"experts", "router", "rms_norm", "rope", "mlp", "loss"})
+LAYERS = GROUPS - {"loss"}
 VOCABULARY = 32
 HALF = VOCABULARY // 2
 TOLERANCE = 1e-4

@@ -49,11 +49,9 @@ def inner_forwards(model):
     return {name: model.get_submodule(name)._old_forward for name in wrappers(model)}
 
 
-def assert_fused_with_offloaded_experts():
-    if STACKED:
-        assert_fused()
-    else:
-        assert_fused(GROUPS - {"experts"}, experts="offloaded")
+def assert_fused_with_offloaded_experts(**fallbacks):
+    fallbacks |= {} if STACKED else {"experts": "offloaded"}
+    assert_fused(GROUPS - set(fallbacks), **fallbacks)
 
 
 @pytest.mark.parametrize("place", OFFLOADS)
@@ -104,7 +102,7 @@ def test_cpu_offload_of_the_whole_model():
     stock, model = run(tiny_model()), cpu_offload(tiny_model().cpu(), DEVICE)
     moepatch.apply(backend="triton")
     assert_same(run(model), stock)
-    assert_fused_with_offloaded_experts()
+    assert_fused_with_offloaded_experts(loss="without labels")
 
 
 @pytest.mark.parametrize("removed", [False, True], ids=["hooked", "hooks_removed"])

@@ -55,13 +55,13 @@ def test_one_graph_for_every_length():
         for x, expected in zip(batches, stock, strict=True):
             assert_same(step(compiled, layers, x), expected)
     per_step = {"experts": 1, "router": 1, "rms_norm": 8, "rope": 2, "mlp": 1}
-    assert {group: patch["calls"] for group, patch in patches().items()} == {
+    assert {group: patch["calls"] for group, patch in patches().items() if patch["calls"]} == {
         g: {"triton": 3 * n} for g, n in per_step.items()
     }
     with torch.no_grad():
         assert_same({"out": compiled(batches[0])}, {"out": stock[0]["out"]})
     assert patches()["experts"]["calls"] == {"triton": 4}
-    assert_fused()
+    assert_fused(GROUPS - {"loss"})
 
 
 @pytest.mark.slow
@@ -73,7 +73,7 @@ def test_a_whole_model_with_its_loss():
     model.compile(fullgraph=True, dynamic=True, backend=COMPILER)
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert_same([harness.step(model, ids, use_cache=False) for ids in batches], stock)
-    assert_fused(GROUPS - {"mlp"})
+    assert_fused(GROUPS - {"mlp", "loss"}, loss="torch.compile")
     assert harness.calls()["experts"] == 2
 
 
@@ -97,7 +97,7 @@ def test_the_reference_backend_compiles_and_counts():
     compiled = torch.compile(layers, fullgraph=True, backend="aot_eager")
     for _ in range(2):
         assert_same(step(compiled, layers, x), stock)
-    assert groups_run_on("reference") == GROUPS
+    assert groups_run_on("reference") == GROUPS - {"loss"}
     assert patches()["experts"]["calls"] == {"reference": 2}
 
 

@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 import moepatch
 from moepatch.measure.models import use_experts_backend
 from moepatch.ops.modes import LetsKernelsRun
-from tests.machine import DEVICE, GPU, HALF, ROOT, succeed
+from tests.forks import WARM
+from tests.machine import DEVICE, GPU, HALF, ROOT
 from tests.models import zoo
 from tests.models.checks import train_step
 from tests.trainers.harness import STACKED, assert_same, step, tokens, whole
@@ -359,7 +360,7 @@ def test_train_patched_then_merge_in_a_process_without_moepatch(tmp_path):
         model.save_pretrained(folder / "adapter")
         torch.save(tokens().cpu(), folder / "ids.pt")
     assert_adapters_fused(4)
-    succeed("-c", MERGE, *patched)
+    WARM.succeed("-c", MERGE, *patched)
     for folder, ours in patched.items():
         assert_same([ours, ours], torch.load(folder / "logits.pt"))
 
@@ -367,7 +368,7 @@ def test_train_patched_then_merge_in_a_process_without_moepatch(tmp_path):
 @pytest.mark.slow
 def test_the_example(tmp_path):
     arguments = ["--steps", 4, "--length", 16, "--rank", 4, "--output", tmp_path]
-    output = succeed(ROOT / "examples" / "lora.py", *arguments, MOEPATCH_BACKEND=BACKEND, MOEPATCH_STRICT=1)
+    output = WARM.succeed(ROOT / "examples" / "lora.py", *arguments, MOEPATCH_BACKEND=BACKEND, MOEPATCH_STRICT=1)
     first, last = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
     assert last < first
     assert re.search(rf"^lora +\S+ +12 +{BACKEND}$", output, re.M), output

@@ -25,6 +25,7 @@ from tests.machine import DEVICE, GPU
 from tests.models.checks import take_gradients
 from tests.trainers.harness import (
     GROUPS,
+    LAYERS,
     STACKED,
     Recorder,
     assert_fused,
@@ -61,7 +62,7 @@ def test_with_every_other_group_checkpointing_and_the_aux_loss():
     stock = step(copy.deepcopy(model), output_router_logits=True)  # recording leaves 4.57's blocks a captured forward
     moepatch.apply(backend="triton", strict=True)
     assert_same(step(model, output_router_logits=True), stock)
-    assert_fused(GROUPS | {"loss"})
+    assert_fused(GROUPS)
     assert not unreached(model)
 
 
@@ -225,7 +226,7 @@ def test_nothing_on_the_head_is_bypassed(cause, monkeypatch):
     with pytest.raises(moepatch.FallbackError, match=words):
         forward(model)
     moepatch.revert()
-    moepatch.apply(disable=[*GROUPS, "lora"], backend="triton", strict=True)  # on by default, it is quiet
+    moepatch.apply(disable=[*LAYERS, "lora"], backend="triton", strict=True)  # on by default, it is quiet
     assert type(forward(model).logits) is torch.Tensor
     assert_fused((), loss=words)
     assert words in head_reason(model)
@@ -388,7 +389,7 @@ def test_compiled(case):
     model = tiny_model(num_hidden_layers=0, use_cache=False)  # tracing is slow, and layers have their own tests
     stock, logits = step(model), forward(model).logits
     torch._dynamo.reset()
-    options = {"disable": GROUPS} if case == "by_default" else {"disable": "all", "enable": "loss"}
+    options = {"disable": LAYERS} if case == "by_default" else {"disable": "all", "enable": "loss"}
     moepatch.apply(**options, backend="triton", strict=True)
     model.compile(fullgraph=case == "one_graph", backend="aot_eager")
     with logits_computed() as computed:

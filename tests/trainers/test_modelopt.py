@@ -39,6 +39,6 @@ def test_quantisation_aware_training(first, backend):
     with pytest.warns(moepatch.MoepatchWarning):
         ours = step(quantised() if first == "apply" else model)
     assert_same(ours, stock)
-    assert_fused(GROUPS - {"experts"}, experts="modelopt")
+    assert_fused(GROUPS - {"experts", "loss"}, experts="modelopt", loss="QuantLinear")
     if first == "modelopt":
         assert "modelopt" in unreached(model)[EXPERTS]

@@ -73,7 +73,7 @@ def liger(monkeypatch):
 
 
 def owned_by_liger(state):
-    found = [patch for patch in patches() if "liger_kernel" in (patch["reason"] or "")]
+    found = [patch for patch in patches() if "liger_kernel" in (patch["reason"] or "") and patch["group"] != "loss"]
     assert all(patch["state"] == state for patch in found), found
     return {patch["group"] for patch in found}
 
@@ -95,7 +95,7 @@ def test_liger_shares_a_model(liger, first, level, theirs):
         model = one_layer()
         model.load_state_dict(weights)
     assert_same(step(model), stock)
-    assert_fused(GROUPS - {"mlp"} - theirs)
+    assert_fused(GROUPS - {"mlp", "loss"} - theirs)
     assert owned_by_liger("skipped" if first == "liger" else "displaced") == theirs
     missed = unreached(model)
     assert missed.pop("") == LIGERS_HEAD
@@ -160,7 +160,7 @@ def test_a_model_built_before_ligers_classes_stays_fused(liger):
     assert owned_by_liger("displaced") == {"experts", "rms_norm"}
     assert unreached(model) == {"": LIGERS_HEAD}
     assert_same(step(model), stock)
-    assert_fused(GROUPS - {"mlp"})
+    assert_fused(GROUPS - {"mlp", "loss"})
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def test_adapters_on_attention_leave_frozen_experts_fused():
     stock = step(model)
     moepatch.apply(backend="triton")
     assert_same(step(model), stock)
-    assert_fused()
+    assert_fused(GROUPS | {"lora"})
     assert not unreached(model)
     assert_frozen_weights_have_no_gradient(model)
 

@@ -6,6 +6,7 @@ import transformers
 
 import moepatch
 from tests.trainers.harness import (
+    LAYERS,
     Recorder,
     assert_fused,
     assert_same,
@@ -79,5 +80,5 @@ def test_greedy_generation_with_a_cache_and_left_padding():
     ours = generate()
     assert torch.equal(ours.sequences, stock.sequences)
     assert_same(*([{"logits": whole(logits)} for logits in result.logits] for result in (ours, stock)))
-    assert_fused()
+    assert_fused(LAYERS)
     assert calls()["experts"] == 4

@@ -6,9 +6,11 @@ import torch
 import transformers
 
 import moepatch
+from moepatch.hf.head.lazy import is_unread
 from tests.models.zoo import SPECIMENS
 from tests.trainers.harness import (
     BLOCK,
+    LAYERS,
     VOCABULARY,
     Recorder,
     assert_fused,
@@ -84,11 +86,11 @@ def test_sft(trl, tmp_path, build, loss_type):
     stock = train()
     moepatch.apply(backend="triton")
     assert_same(train(), stock)
-    assert_fused()
+    assert_fused(LAYERS)
 
 
 @pytest.mark.parametrize("reads_logits", [False, True], ids=["as_installed", "reading_the_logits"])
-def test_the_loss_group_steps_aside(trl, tmp_path, reads_logits):
+def test_trl_keeps_its_head_or_reads_our_logits(trl, tmp_path, reads_logits):
     """Newer releases run the head themselves. Older ones, and the distillation trainers, do as `Reading` does."""
 
     class Reading(trl.SFTTrainer):
@@ -107,10 +109,10 @@ def test_the_loss_group_steps_aside(trl, tmp_path, reads_logits):
     moepatch.apply(disable="all", enable="loss", backend="triton", strict=True)
     model, ours = train()
     assert_same(ours, stock)
-    assert_fused((), loss="TRL's SFTTrainer runs the head itself or reads the logits")
+    assert_fused({"loss"} if reads_logits else ())
     if "forward" in vars(model):
         assert unreached(model)[""].startswith("trl.") and unreached(model)[""].endswith("runs the head")
-    assert not isinstance(text_model()(input_ids=tokens(), labels=tokens()).logits, torch.Tensor)
+    assert is_unread(text_model()(input_ids=tokens(), labels=tokens()).logits)
 
 
 def grpo(trl, folder, reward, **settings):
@@ -139,7 +141,7 @@ def test_grpo(trl, tmp_path):
     ours, samples = grpo(trl, tmp_path, lambda ids: float(sum(ids)))
     assert samples == stock_samples
     assert_same(ours, stock)
-    assert_fused()
+    assert_fused(LAYERS)
 
 
 @pytest.mark.parametrize("coefficient", [0.0, 0.1])
@@ -150,7 +152,7 @@ def test_grpo_without_advantages_trains_the_router_by_the_aux_loss_alone(trl, tm
     stock, _ = grpo(trl, tmp_path, lambda ids: 1.0, **settings)
     moepatch.apply(backend="triton")
     ours, _ = grpo(trl, tmp_path, lambda ids: 1.0, **settings)
-    assert_fused()
+    assert_fused(LAYERS)
     for steps in (stock, ours):
         assert bool(torch.any(steps[0][f"{BLOCK}.gate.weight"])) == bool(coefficient)
     if coefficient:

@@ -18,6 +18,7 @@ _READ_BY_IMPORTS = {
     "RAY_USAGE_STATS_ENABLED": 0,
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
     "RAY_DEDUP_LOGS": 0,
+    "RAY_worker_niceness": 0,  # at Ray's default, other tests would leave the workers next to no time
     "VERL_USE_EXTERNAL_MODULES": "tests.verl.on_cpu",
     "VERL_ENGINE_DEVICE": "cuda",
     "CUDA_VISIBLE_DEVICES": "",

@@ -46,7 +46,7 @@ def model_patches(status):
 
 def assert_fused(rank):
     status = rank.steps[-1]["status"]
-    assert {patch["group"] for patch in model_patches(status) if patch["calls"].get("triton")} == GROUPS
+    assert {patch["group"] for patch in model_patches(status) if patch["calls"].get("triton")} == GROUPS - {"loss"}
     assert not any(patch["fallbacks"] for patch in status["patches"])
     assert not status["problems"]
 
@@ -135,7 +135,7 @@ def test_with_verls_fused_head_and_with_liger(models):
         assert_same_outputs(ours, theirs)
     assert_same_gradients(patched, stock, steps=2)
     fused_head, liger = (result["status"] for result in patched.result)
-    assert {patch["group"] for patch in model_patches(fused_head) if patch["calls"]} == GROUPS
+    assert {patch["group"] for patch in model_patches(fused_head) if patch["calls"]} == GROUPS - {"loss"}
     assert [list(patch["fallbacks"]) for patch in fused_head["patches"] if patch["fallbacks"]] == [
         ["verl runs the head itself (use_fused_kernels)"]
     ]
@@ -162,7 +162,7 @@ def test_our_patches_go_over_verls_npu_patches_and_give_them_back(models):
     assert len(summaries(patched)) == 1
     assert_same(patched.result[-1]["vl_step"], stock.result[-1]["vl_step"])  # in transformers' layout, not verl's
     visual = patched.result[-1]["vl_status"]
-    assert {p["group"] for p in visual["patches"] if "qwen3_vl_moe" in p["target"] and p["calls"]} == GROUPS
+    assert {p["group"] for p in visual["patches"] if "qwen3_vl_moe" in p["target"] and p["calls"]} == GROUPS - {"loss"}
     assert not visual["unreached"] and not any(patch["fallbacks"] for patch in visual["patches"])
     assert patched.result[-1]["rope_is_verls"] == [False, False, True, False]
     assert patched.result[-1]["all_are_verls"] == [True] * 4

@@ -114,7 +114,7 @@ def _wrap(original: Callable[..., Any], site: Site, written: FunctionType, flow:
             return original(self, *args, **kwargs)
         head = _Head(site, self, passage, home, callees if labels is not None else ())
         output = original(_View(self, head), *args, **kwargs)
-        return _settled(reader(output) if reader else output)
+        return _settled(reader(output)) if reader else _settled_eagerly(output)
 
     return forward
 
@@ -189,3 +189,7 @@ def _settled(output: Any) -> Any:
     if isinstance(output, dict) and isinstance(output.get("logits"), PendingLogits):
         output["logits"] = _settled(output["logits"])
     return output
+
+
+_settled_eagerly = torch.compiler.disable(_settled)
+"""The compiler would compute any lazy tensor that it is shown."""

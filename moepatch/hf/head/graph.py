@@ -116,7 +116,7 @@ class _Step(torch.autograd.Function):
         ctx.step, ctx.before, ctx.key, ctx.kept = step, before, key, kept
         ctx.shape, ctx.dtype = logits.shape, logits.dtype
         dtype = torch.float32 if step.kind == "float" else logits.dtype
-        return derived(logits, step, step.shape_after(logits.shape), dtype)
+        return derived(logits, step.__call__, step.shape_after(logits.shape), dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -132,7 +132,7 @@ class LazyTensor(Tensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         first: Any = args[0] if args else None
         kwargs = kwargs or {}
         if is_unread(first) and not torch.is_inference_mode_enabled():
@@ -163,7 +163,7 @@ class LazyTensor(Tensor):
     def _is_view(self) -> bool:
         return False
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return _DATA.__get__(self)
 
@@ -171,12 +171,12 @@ class LazyTensor(Tensor):
     def data(self, values: Tensor) -> None:
         self._adopt(values.computed if isinstance(values, LazyTensor) else values.data)
 
-    def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+    def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
         """It reaches no operator, and is what comes before a call of a C++ extension."""
         _ = self.computed
         return super().contiguous(*args, **kwargs)
 
-    def untyped_storage(self) -> torch.UntypedStorage:  # type: ignore[override]
+    def untyped_storage(self) -> torch.UntypedStorage:
         """The compiler cannot take a wrapper that shares a storage, so it gets another one on the same memory."""
         if not self._is_real:
             return super().untyped_storage()

@@ -123,6 +123,7 @@ def _layers_of(attention: Any, name: str) -> list[Any]:
 
 def _rope_patch(function: Any) -> Replaced | None:
     """The function may be a Module, which the `kernels` package has made of it."""
+    replacement: object
     if is_redirected(function):
         replacement = BODIES[f"{function.__module__}.{function.__name__}"]
     else:

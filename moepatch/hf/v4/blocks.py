@@ -110,7 +110,9 @@ def _lent(block: Any, weights: lists.Weights, x: Tensor, ids: Tensor | None) -> 
     flat = [factor for entry in factors if entry is not None for factor in entry[:2]]
     owners = [i // 3 for i, entry in enumerate(factors) if entry is not None for _ in range(2)]
     lent = iter(idle.lend(flat, owners, count, ids, [None] * len(flat)))
-    return lists.Weights(matrices, [entry and (next(lent), next(lent), entry[2]) for entry in factors], activation)
+    return lists.Weights(
+        matrices, [entry and ops.Factors(next(lent), next(lent), entry.scale) for entry in factors], activation
+    )
 
 
 def call_each(experts: Any, x: Tensor, ids: Tensor, scores: Tensor, every: bool, *, by_slot: bool = True) -> Tensor:
