@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-import wrapt
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as all_modules
 
 from moepatch.ops.modes import why_mode_intercepts
 from moepatch.patching.changes import owner_of
+from moepatch.patching.wrapping import wrapt
 
 REPLACERS = ("moepatch.hf.replace", "moepatch.hf.lora.stacked", "moepatch.hf.lora.dense")
 """The modules that write the replacements of fused forwards."""

@@ -11,7 +11,6 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
-import wrapt
 
 from moepatch.hf import interception
 from moepatch.hf.families import NEWEST_TESTED
@@ -19,6 +18,7 @@ from moepatch.patching.bodies import is_redirected
 from moepatch.patching.changes import owner_of
 from moepatch.patching.fingerprint import Fingerprint, definitions, fingerprint
 from moepatch.patching.gates import Refusal
+from moepatch.patching.wrapping import wrapt
 
 _UPGRADE = f"Upgrade moepatch, or use transformers {NEWEST_TESTED} or older. A function you edited stays as it is."
 _TAKEN = "Turn the other library's patch off, or pass disable= for this group to keep it without this message."

@@ -18,12 +18,12 @@ from moepatch.npu.experts import activation
 from moepatch.npu.products import _BY_DEPTH, _multiply, bias_by_row
 from moepatch.ops import Experts
 
-DEGREES = (8, 16, 32, 64)
+DEGREES = (8, 16, 32, 64, 128)
 MAX_LOCAL_EXPERTS = 32
 MAX_EXPERTS = 256
 CHOICES = range(2, 9)
-MIN_BYTES = 2 * 2**20
-"""That each rank sends, and receives."""
+PEER_BYTES = range(2 * 2**20, 100 * 2**20 + 1)
+"""What a rank may send to each rank, itself included. Outside that, the operator fails on those two ranks alone."""
 _ATLAS_A3 = re.compile(r"Ascend910_93\w*")
 
 

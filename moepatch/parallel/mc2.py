@@ -46,9 +46,10 @@ def dispatch(x: Tensor, ids: Tensor, scores: Tensor, share: Share) -> Tensor:
 
     on_host, rank = everyone.cpu(), share.group.rank()
     sent, received = on_host[rank], on_host[:, rank]
-    fewest = min(int(on_host.sum((1, 2)).min()), int(on_host.sum((0, 2)).min()))
-    if fewest * x.shape[1] * x.dtype.itemsize < mc2.MIN_BYTES:
-        site.count_fallback("a rank exchanges less than 2 MiB, so the eager dispatcher runs", expected=True)
+    by_pair = on_host.sum(2) * x.shape[1] * x.dtype.itemsize
+    if int(by_pair.min()) not in mc2.PEER_BYTES or int(by_pair.max()) not in mc2.PEER_BYTES:
+        reason = "two ranks exchange less than 2 MiB or more than 100 MiB, so the eager dispatcher runs"
+        site.count_fallback(reason, expected=True)
         return eager.run(x, scores, order, sent.tolist(), received.tolist(), share)[:tokens]
 
     site.count_call("mc2")

@@ -54,14 +54,15 @@ class MethodChange(ModuleChange):
     """Replace a method of `owner`, which is the global `name` or that global's class."""
 
     def __init__(self, module: ModuleType, name: str, owner: type, method: str, factory: Factory) -> None:
-        import wrapt  # late: it takes longer to import than the whole of an early apply()
+        # Late: wrapt takes longer to import than the whole of an early apply().
+        from moepatch.patching.wrapping import wrapt
 
         super().__init__(module, name)
         self.owner, self.method = owner, method
         self.replacement = wrapt.wrap_object(owner, method, factory)  # type: ignore[arg-type]
 
     def undo(self) -> bool:
-        import wrapt
+        from moepatch.patching.wrapping import wrapt
 
         try:
             wrapt.unwrap_object(self.owner, self.method, self.replacement)

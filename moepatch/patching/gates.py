@@ -16,6 +16,14 @@ class Refusal(NamedTuple):
     """Set when the refusal is a problem, which warns or raises. `None` when it is expected."""
 
 
+class TooOld(ImportError):
+    """A package that moepatch itself needs is too old."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(f"{refusal.reason}. {refusal.remedy}")
+        self.refusal = refusal
+
+
 class Gate(Protocol):
     def refusal(self, options: Options) -> Refusal | None: ...
 

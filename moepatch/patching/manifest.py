@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 from moepatch.errors import MoepatchWarning, PatchError
 from moepatch.patching.changes import owner_of
-from moepatch.patching.gates import Gate, Refusal
+from moepatch.patching.gates import Gate, Refusal, TooOld
 from moepatch.patching.imports import ImportWatcher
 from moepatch.patching.options import GROUPS, Options
 from moepatch.patching.patch import Change, Finder, Patch, PatchSet
@@ -227,6 +227,8 @@ class Manifest:
             return refusal
         try:
             return entry.patch.make(module, entry.patch.attribute, entry.site)
+        except TooOld as error:
+            return error.refusal
         except Exception as error:
             # One broken target must cost neither the other patches nor the user's import.
             return Refusal(f"patching it failed with {error!r}", "Report this to moepatch, with `moepatch doctor`.")

@@ -15,13 +15,15 @@ from tests.npu import emulator
 
 importlib.import_module("tests.parallel.harness")
 CALLS = []
+SCALE = 16
+"""A byte here stands for so many, or eight ranks would take minutes to reach the least size."""
 
 
 def check(x, weight, hcom, ranks, sent, received):
     emulator.require_dense(x, weight)
     group = dist.distributed_c10d._resolve_process_group(hcom)
     assert x.dtype in (torch.float16, torch.bfloat16) and (x.ndim, weight.ndim) == (2, 3)
-    assert ranks == group.size() and ranks in (8, 16, 32, 64), "past the documented sizes"
+    assert ranks == group.size() and ranks in (8, 16, 32, 64, 128), "past the documented sizes"
     assert len(weight) <= 32 and len(weight) * ranks <= 256 and max(weight.shape) < 65536, "past the documented sizes"
     assert len(sent) == len(received) == len(weight) * ranks and sum(sent) == len(x)
     assert min(*sent, *received) > 0, "nothing is documented for an empty group"
@@ -34,8 +36,9 @@ def check(x, weight, hcom, ranks, sent, received):
 def exchange(rows, sent, received, group):
     """The counts go by rank and then by local expert."""
     out = rows.new_empty(sum(received), rows.shape[1])
-    assert min(rows.nbytes, out.nbytes) >= 2 * 2**20, "a rank exchanges less than 2 MiB"
     sizes = [torch.tensor(counts).view(group.size(), -1).sum(1).tolist() for counts in (received, sent)]
+    for count in (*sizes[0], *sizes[1]):
+        assert 2 * 2**20 <= count * rows[0].nbytes * SCALE <= 100 * 2**20, "a peer gets too little or too much"
     dist.all_to_all_single(out, rows, *sizes, group=group)
     return out
 
@@ -71,4 +74,5 @@ _library = emulator.install()
 _device_problem = limits.device_problem.__wrapped__
 limits.device_problem = lambda kind, index: _device_problem(kind.replace("cpu", "npu"), index)
 torch.npu.get_device_name = lambda device=None: "Ascend910_9392"
+mc2.PEER_BYTES = range(mc2.PEER_BYTES[0] // SCALE, mc2.PEER_BYTES[-1] // SCALE + 1)
 mc2.communicator = lambda group: group.group_name

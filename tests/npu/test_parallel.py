@@ -32,7 +32,7 @@ def unpatched(layer):
 
 
 def wide_layer(family):
-    """Wide, so that few tokens make up the 2 MiB that the operators need."""
+    """Wide, so that few tokens make up the bytes that the operators need."""
     if not harness.STACKED:
         pytest.skip("needs transformers>=5: the experts take other arguments")
     narrow = harness.experts_of(harness.build(family, EXPERTS))[0]
@@ -71,16 +71,24 @@ def alone(layer, ids_of_rank):
         ("gpt_oss", torch.float16, "all"),
         ("qwen3_moe", torch.bfloat16, "frozen"),
         ("qwen3_moe", torch.bfloat16, "one rank has no tokens"),
+        ("qwen3_moe", torch.bfloat16, "one peer gets too little"),
+        ("qwen3_moe", torch.bfloat16, "one peer gets too much"),
     ],
 )
 def test_mc2_is_as_close_to_fp32_as_stock(family, dtype, case):
     calls, exact, rank = start(), wide_layer(family).requires_grad_(case != "frozen"), dist.get_rank()
     stock = copy.deepcopy(exact).to(dtype)
     parallel = expert_parallelize(copy.deepcopy(stock), world(), Plan(dispatcher="mc2"))
-    small = case == "one rank has no tokens"
 
     def ids_of_rank(rank):
-        return routing(rank)[: (0 if rank == 3 else 40) if small else None]
+        ids = routing(rank)
+        if case == "one rank has no tokens":
+            return ids[: 0 if rank == 3 else 40]
+        if rank == 3 and case == "one peer gets too little":
+            return ids.masked_fill(ids < 2, -1)
+        if rank == 3 and case == "one peer gets too much":
+            return torch.cat([ids, torch.tensor([0, 1, *[-1] * 6]).repeat(1600, 1)])
+        return ids
 
     ours = {**call(parallel, ids_of_rank(rank), rank), **gradients(parallel)}
     theirs, truths = alone(unpatched(stock), ids_of_rank), alone(unpatched(exact), ids_of_rank)
@@ -91,8 +99,8 @@ def test_mc2_is_as_close_to_fp32_as_stock(family, dtype, case):
             error, stock_error = ((result[name][part] - truth[part]).norm() for result in (ours, theirs))
             assert error <= 1.5 * stock_error, (name, part, error, stock_error)
     (row,) = moepatch.status(parallel).to_dict()["parallel"]
-    if small:
-        assert not calls and row["fallbacks"] == {"a rank exchanges less than 2 MiB, so the eager dispatcher runs": 1}
+    if case.startswith("one"):
+        assert not calls and ["less than 2 MiB or more than 100" in reason for reason in row["fallbacks"]] == [True]
     else:
         assert calls == ["npu_alltoallv_gmm", "npu_gmm_alltoallv"] * 2
         assert_ran(parallel, "mc2")
@@ -119,7 +127,7 @@ def test_fused(family, experts):
     for ids in (some, [some[0][:0], some[1]], [torch.zeros_like(ids) for ids in some]):
         assert_layer_matches(unpatched(stock), parallel, ids)
     assert_ran(parallel, "npu")
-    with pytest.raises(moepatch.OptionError, match="the operators take 8, 16, 32, 64 ranks, not 2"):
+    with pytest.raises(moepatch.OptionError, match="the operators take 8, 16, 32, 64, 128 ranks, not 2"):
         layer_pair(family, experts, "mc2")
 
 
@@ -129,7 +137,8 @@ def test_fused(family, experts):
         ("Ascend910_9392", 8, 256, 65535, None),
         ("Ascend910_9392", 64, 64, 16, None),
         ("Ascend910B3", 8, 128, 16, "need an Atlas A3, and this is an Ascend910B3"),
-        ("Ascend910_9392", 128, 128, 16, "not 128"),
+        ("Ascend910_9392", 128, 128, 16, None),
+        ("Ascend910_9392", 256, 256, 16, "not 256"),
         ("Ascend910_9392", 16, 8, 16, "cannot split an expert's width"),
         ("Ascend910_9392", 16, 512, 16, "at most 256 experts"),
         ("Ascend910_9392", 8, 128, 65536, "longer than 65535"),

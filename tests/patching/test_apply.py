@@ -239,6 +239,20 @@ def test_a_missing_target_costs_only_its_own_patch(monkeypatch):
     assert states() == {**dict.fromkeys(GROUPS, "active"), "mlp": "skipped"}
 
 
+@pytest.mark.slow
+def test_a_wrapt_that_is_too_old_is_named():
+    script = f"""
+import moepatch, wrapt
+wrapt.__version__ = "1.17.3"
+del wrapt.wrapper_chain, wrapt.unwrap_object
+moepatch.apply(strict=True)
+import {MODULE}
+"""
+    errors = WARM.python("-c", script).stderr
+    assert "moepatch needs wrapt 2.4 or newer, found 1.17.3. Run: pip install -U wrapt" in errors.splitlines()[-1]
+    assert "AttributeError" not in errors
+
+
 def test_a_future_release_is_patched_where_it_is_recognised(tmp_path):
     source = inspect.getsource(modeling)
     changed = source.replace("rsqrt(variance + self.variance_epsilon)", "rsqrt(variance) + self.variance_epsilon")

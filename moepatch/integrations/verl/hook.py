@@ -14,8 +14,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
 from moepatch import api
 from moepatch.hf import takeover
 from moepatch.integrations.verl import head, parallel, routing
@@ -25,6 +23,7 @@ from moepatch.patching.gates import Refusal
 from moepatch.patching.options import OPT_IN
 from moepatch.patching.patch import Change, Patch, PatchSet
 from moepatch.patching.site import Site
+from moepatch.patching.wrapping import wrapt
 
 _HOOK = "moepatch.verl"
 _NPU_PATCHES = "verl.models.transformers.npu_patch"
