@@ -6,5 +6,6 @@ from moepatch.patching.gates import Refusal, TooOld, satisfies
 
 __all__ = ["wrapt"]
 
-if not satisfies(wrapt.__version__, ">=2.4"):
-    raise TooOld(Refusal(f"moepatch needs wrapt 2.4 or newer, found {wrapt.__version__}", "Run: pip install -U wrapt"))
+_FOUND: str = wrapt.__version__  # type: ignore[attr-defined]
+if not satisfies(_FOUND, ">=2.4"):
+    raise TooOld(Refusal(f"moepatch needs wrapt 2.4 or newer, found {_FOUND}", "Run: pip install -U wrapt"))

@@ -53,7 +53,8 @@ def test_kernels_build_and_fit(capability):
 @pytest.mark.parametrize("case", ["narrow", "transposed_autocast", "lora"])
 def test_the_gluon_kernels_alone_build_and_fit(case):
     """Between them the cases have every epilogue, both dtypes and layouts, LoRA, and tiles of only a few steps."""
-    assert build_and_check(90, case) >= GLUON
+    only_plain_kernels_store_fp32 = case == "transposed_autocast"
+    assert build_and_check(90, case) & GLUON == ({"_rows_kernel"} if only_plain_kernels_store_fp32 else GLUON)
 
 
 @pytest.mark.slow

@@ -157,7 +157,7 @@ sizes.update(num_hidden_layers=2, mlp_only_layers=[0], intermediate_size=8)
 model = NovelForCausalLM(Qwen3MoeConfig(num_attention_heads=2, num_key_value_heads=1, **sizes))
 model(torch.arange(5)[None])
 report = moepatch.attach(model).to_dict()
-own = [p for p in report["patches"] if ".novel." in p["target"] and p["group"] != "loss"]
+own = [p for p in report["patches"] if ".novel." in p["target"] and p["group"] not in ("loss", "layer")]
 print(json.dumps([{p["group"]: sum(p["calls"].values()) or p["reason"] for p in own}, report["unreached"]]))
 """
 

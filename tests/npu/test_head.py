@@ -5,6 +5,7 @@ import torch
 
 import moepatch
 from moepatch import ops
+from moepatch.hf.head.lazy import is_unread
 from moepatch.measure.parity import compare_step
 from moepatch.ops.log_probs import SLICE
 from tests.models.checks import assert_fused, assert_parity
@@ -48,4 +49,4 @@ def test_a_model_with_the_loss_group(name):
     assert_fused(step.status, specimen.calls, "npu")
     assert_parity(step)
     assert "lm_head.weight" in [check.name for check in step.checks]
-    assert not isinstance(model(**specimen.batch(model)).logits, torch.Tensor)
+    assert is_unread(model(**specimen.batch(model)).logits)

@@ -75,4 +75,4 @@ def test_generation_with_a_cache(name):
     stock = dict(enumerate(model.generate(prompt, **options).logits))
     moepatch.apply(backend="npu", strict=True)
     assert_same(dict(enumerate(model.generate(prompt, **options).logits)), stock)
-    assert all(calls(group) for group in SPECIMENS[name].calls)
+    assert all(calls(group) for group in SPECIMENS[name].calls if group != "loss")

@@ -54,10 +54,13 @@ def apply(lora, kernels=True):
     return backend
 
 
-def assert_all_fused(model, lora, backend):
+def assert_all_fused(model, lora, backend, dense_adapters=None):
+    """`dense_adapters` are words of the reason for which PEFT's code runs the adapters outside the experts."""
     if lora:
         assert_adapters_fused(STEPS[lora], backend)
-        assert all("turned off" in reason for reason in unreached(model).values()), unreached(model)
+        left = {name: reason for name, reason in unreached(model).items() if "turned off" not in reason}
+        assert bool(left) == bool(dense_adapters), left
+        assert all(name.endswith("_proj") and dense_adapters in reason for name, reason in left.items()), left
     else:
         assert_fused()
         assert not unreached(model)
@@ -206,7 +209,7 @@ def test_zero3(variant):
     assert all(p.numel() == 0 for p in model.get_submodule(BLOCK).parameters())
     assert_complete_and_same(steps, stock)
     if not looped:
-        assert_all_fused(model, lora, backend)
+        assert_all_fused(model, lora, backend, dense_adapters="ZeRO-3")
     elif lora:
         assert_fused({"router"}, experts="ZeRO-3", lora="ZeRO-3")
     else:

@@ -85,7 +85,7 @@ def test_a_bitsandbytes_base(kind, tmp_path):
     dense_layer().save_pretrained(tmp_path)
     config = transformers.BitsAndBytesConfig(**{"load_in_4bit" if kind == "Linear4bit" else "load_in_8bit": True})
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path, quantization_config=config, device_map={"": DEVICE}
+        tmp_path, quantization_config=config, device_map={"": DEVICE}, torch_dtype=torch.float32
     )
     model = adapted(model, lora_dropout=0.2)
     stock = seeded_step(model)

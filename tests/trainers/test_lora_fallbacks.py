@@ -10,12 +10,14 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 import moepatch
 from moepatch.hf import recognise
+from moepatch.hf.lora import LISTED
 from moepatch.hf.v4 import listed_lora
 from tests.machine import DEVICE, GPU
 from tests.trainers.harness import STACKED, assert_same, patches, step, unreached
 from tests.trainers.lora import (
     BACKEND,
     BOTH,
+    DENSE,
     adapted,
     apply,
     assert_adapters_fused,
@@ -362,6 +364,15 @@ def test_a_mixed_batch_on_listed_experts_goes_to_peft():
     assert_left_to_peft("adapter_names")
 
 
+def test_an_unknown_release_of_peft_on_dense_linears(monkeypatch):
+    model = adapted()
+    edit_pefts_source(monkeypatch, "    torch_result_dtype = result.dtype")
+    moepatch.apply(backend=BACKEND)
+    assert [patch["state"] for patch in patches() if patch["target"] == DENSE] == ["skipped"]
+    attention = next(module for name, module in model.named_modules() if name.endswith("q_proj"))
+    assert not hasattr(attention.forward, "_moepatch_wrappers")
+
+
 @lists_only
 def test_an_unknown_release_of_peft_on_listed_experts(monkeypatch, request):
     model = adapted()
@@ -370,6 +381,6 @@ def test_an_unknown_release_of_peft_on_listed_experts(monkeypatch, request):
     request.addfinalizer(listed_lora._recognise.cache_clear)
     edit_pefts_source(monkeypatch, "    torch_result_dtype = result.dtype")
     apply()
-    assert lora_patch("Linear")["state"] == "skipped"
+    assert [patch["state"] for patch in patches() if patch["target"].endswith(f"layer.{LISTED}")] == ["skipped"]
     with pytest.warns(moepatch.MoepatchWarning, match="not one that moepatch knows"):
         assert_same(results(model), stock)

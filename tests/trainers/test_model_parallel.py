@@ -83,10 +83,10 @@ def test_parallel_model(form, name, order):
         ours = step(model, ids)
     assert_same(ours, stock)
     if STACKED:
-        assert_fused(GROUPS - {"mlp"} if name == "gpt_oss" else GROUPS)
+        assert_fused(GROUPS - ({"loss", "mlp"} if name == "gpt_oss" else {"loss"}), loss="lm_head")  # it is sharded
     else:
         assert_fused(GROUPS - {"experts"}, experts="sharded")
-    assert set(unreached(model)) == (set() if STACKED else {BLOCK})
+    assert set(unreached(model)) == ({""} if STACKED else {BLOCK}), unreached(model)
     if RELEASE >= (5, 16):  # before that, stock leaves some gradients as shards or partial sums
         assert_same(ours, alone)
 

@@ -85,5 +85,5 @@ def test_four_bit_weights_with_lora(tmp_path):
     if STACKED:
         assert_fused(GROUPS | {"lora"})
     else:
-        assert_fused(GROUPS - {"experts"}, experts="Linear4bit")
+        assert_fused(GROUPS - {"experts"} | {"lora"}, experts="Linear4bit")
         assert "quantised" in unreached(model)[f"base_model.model.{EXPERTS}"]

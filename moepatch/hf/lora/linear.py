@@ -44,16 +44,16 @@ def read_adapter(wrapper: Any, state: dict[str, Any], is_intercepted: IsIntercep
         return None
     if state["use_dora"].get(name) or name in state.get("lora_variant", ()):
         return "an adapter is DoRA or another variant of LoRA"
-    dropout = children["lora_dropout"]._modules[name]
-    if is_intercepted(dropout, dropout.__dict__):
-        return "an adapter's dropout has a hook"
-    if type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not (dropout.training and dropout.p)):
-        dropout = None
     a, b = _matrix(every_a[name], is_intercepted), _matrix(children["lora_B"]._modules[name], is_intercepted)
     if isinstance(a, str):
         return a
     if isinstance(b, str):
         return b
+    dropout = children["lora_dropout"]._modules[name]
+    if is_intercepted(dropout, dropout.__dict__):
+        return "an adapter's dropout has a hook"
+    if type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not (dropout.training and dropout.p)):
+        dropout = None
     scale = as_float(state["scaling"][name])
     return not_a_number("an adapter's scale") if scale is None else Adapter(Factors(a, b, scale), dropout)
 
