@@ -21,6 +21,9 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32] if GPU else [torch.float
 if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
     speed_up()
 
+LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+"""Put before a command, this runs it in a network namespace of its own."""
+
 
 def environment(**variables):
     """For a child process that imports this checkout. A value of None unsets the variable."""

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as all_modules
 
+from moepatch.hf import trainer_wrappers
 from moepatch.ops.modes import why_mode_intercepts
 from moepatch.patching.changes import owner_of
 from moepatch.patching.wrapping import wrapt
@@ -193,7 +194,8 @@ def noted_on(function: object, name: str) -> Any:
 def overridden(module: Any, helpers: tuple[tuple[str, Any], ...]) -> str | None:
     """`helpers` are the methods that the bypassed code calls, as they were when it was recognised."""
     for name, known in helpers:
-        if getattr(type(module), name) is not known or name in module.__dict__:
+        found = getattr(type(module), name)
+        if name in module.__dict__ or (found is not known and not trainer_wrappers.is_axolotls_around(found, known)):
             return f"its {name} has been overridden"
     return None
 
@@ -211,6 +213,7 @@ def instance_function(module: nn.Module, state: dict[str, Any]) -> Any:
         if not isinstance(forward, functools.partial) or forward.func.__module__ != "accelerate.hooks":
             return None
         forward = state.get("_old_forward")
+    forward = trainer_wrappers.under_swifts(forward, state)
     return forward.__func__ if isinstance(forward, MethodType) and forward.__self__ is module else None
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-import textwrap
 from collections.abc import Container
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from moepatch.hf import interception
 from moepatch.hf.families import NEWEST_TESTED
 from moepatch.patching.bodies import is_redirected
 from moepatch.patching.changes import owner_of
-from moepatch.patching.fingerprint import Fingerprint, definitions, fingerprint
+from moepatch.patching.fingerprint import Fingerprint, definitions, digest_of, fingerprint
 from moepatch.patching.gates import Refusal
 from moepatch.patching.wrapping import wrapt
 
@@ -84,12 +83,7 @@ def identify_eager(forward: Any) -> tuple[str, str]:
 
 @functools.cache
 def _identify(function: FunctionType) -> tuple[str, str]:
-    key = interception.register(function)
-    try:
-        defined = definitions(textwrap.dedent(inspect.getsource(function.__code__)))
-        return fingerprint(defined, function.__code__.co_name).digest, key
-    except (KeyError, OSError, SyntaxError):
-        return "", key
+    return digest_of(function), interception.register(function)
 
 
 def follows_contract(kind: Any) -> bool:

@@ -9,6 +9,9 @@ from __future__ import annotations
 import ast
 import functools
 import hashlib
+import inspect
+import textwrap
+from types import FunctionType
 from typing import NamedTuple
 
 _IGNORED_FIELDS = {"annotation", "returns", "decorator_list", "type_comment", "ctx", "kind"}
@@ -57,6 +60,16 @@ def fingerprint(defined: dict[str, ast.FunctionDef], name: str) -> Fingerprint:
                 covers.append(helper)
     text = _spell([defined[part] for part in covers])
     return Fingerprint(hashlib.sha256(text.encode()).hexdigest()[:10], tuple(covers))
+
+
+@functools.lru_cache(maxsize=2048)
+def digest_of(function: FunctionType) -> str:
+    """The fingerprint of one function without its helpers, or nothing if its source is not at hand."""
+    code = function.__code__
+    try:
+        return fingerprint(definitions(textwrap.dedent(inspect.getsource(code))), code.co_name).digest
+    except (KeyError, OSError, SyntaxError):
+        return ""
 
 
 def _spell(node: object) -> str:

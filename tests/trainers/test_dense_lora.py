@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from types import MethodType
 
 import pytest
 import torch
@@ -76,6 +77,17 @@ def test_fp32_adapters_on_a_bf16_base(autocast, dropout):
     for name in truth.keys() - {"loss"}:
         assert ours[name].dtype == stock[name].dtype == torch.float32
         assert (ours[name] - truth[name]).norm() <= 1.5 * (stock[name] - truth[name]).norm(), name
+
+
+def test_a_wrapper_that_only_looks_like_ms_swifts_is_called():
+    model = adapted()
+    factor = attention_of(model).q_proj.lora_A["default"]
+    factor.forward_origin = factor.forward
+    factor.forward = MethodType(lambda self, x: 2 * self.forward_origin(x), factor)
+    stock = seeded_step(model)
+    apply()
+    assert_same(seeded_step(model), stock)
+    assert record()[0] == LINEARS - 1
 
 
 @pytest.mark.slow

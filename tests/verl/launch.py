@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from tests.forks import TIMEOUT, Forks
-from tests.machine import environment
+from tests.machine import LOOPBACK_ONLY, environment
 
 HOOK = "moepatch.verl"
 _READ_BY_IMPORTS = {
@@ -28,7 +28,6 @@ _READ_BY_IMPORTS = {
 }
 # No model and nothing of moepatch: a job imports those after verl, as a user's does.
 _VERL = Forks("verl.workers.engine_workers", **_READ_BY_IMPORTS)
-_LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 class Rank(NamedTuple):
@@ -89,7 +88,7 @@ def run_with_ray(job, models):
         # Ray asks cloud metadata addresses where it runs, unless it finds this file at home.
         Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         variables = environment(**_READ_BY_IMPORTS, **_variables(folder, models, 0, 1))
-        command = [*_LOOPBACK_ONLY, sys.executable, "-m", "tests.verl.jobs", job, HOOK]
+        command = [*LOOPBACK_ONLY, sys.executable, "-m", "tests.verl.jobs", job, HOOK]
         finished = subprocess.run(command, env=variables, cwd=folder, capture_output=True, text=True, timeout=TIMEOUT)
         assert finished.returncode == 0, finished.stderr[-6000:]
         return _collect(Path(folder), 0, finished)
