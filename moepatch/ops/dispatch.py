@@ -16,10 +16,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from moepatch.patching.gates import satisfies
 from moepatch.patching.site import Site, site_of
 
 _BACKEND_OF_DEVICE = {"cuda": "triton", "npu": "npu"}
 _packages: dict[str, ModuleType] = {}
+COMPILER_CAN_TRACE = satisfies(torch.__version__, ">=2.11")
+"""An older one fails on the named tuples that describe a layer."""
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -33,13 +36,16 @@ class Op(NamedTuple):
 
 def backend_for(site: Site, tensor: Tensor) -> str | None:
     """The backend that serves this tensor's device. `auto` has none for CPUs, which is no cause for a warning."""
-    if site.backend != "auto":
-        return site.backend
-    device = tensor.device.type  # not `is_cuda`, which torch_npu can make true of its own tensors
-    if device not in _BACKEND_OF_DEVICE:
-        _count_fallback(site.target, f"backend auto has no kernels for {device} tensors", True, False)
-        return None
-    return _BACKEND_OF_DEVICE[device]
+    name = site.backend
+    if name == "auto":
+        device = tensor.device.type  # not `is_cuda`, which torch_npu can make true of its own tensors
+        if device not in _BACKEND_OF_DEVICE:
+            _count_fallback(site.target, f"backend auto has no kernels for {device} tensors", True, False)
+            return None
+        name = _BACKEND_OF_DEVICE[device]
+    if not COMPILER_CAN_TRACE and is_dynamo_compiling():
+        return decline(site, "under torch.compile, the fused code needs torch 2.11 or newer")
+    return name
 
 
 def decline(site: Site, reason: str, *, expected: bool = False) -> Any:

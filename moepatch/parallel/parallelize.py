@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -18,6 +19,7 @@ from moepatch.parallel.averaging import Averager
 from moepatch.parallel.layer import ParallelForward, SparseBlock, refuse_adapters
 from moepatch.parallel.plan import Plan
 from moepatch.patching import state
+from moepatch.patching.gates import satisfies
 from moepatch.patching.options import resolve
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -37,6 +39,9 @@ def expert_parallelize(model: Model, mesh: DeviceMesh, plan: Plan | None = None)
     Raises:
         OptionError: With the cause, if the model cannot be split this way. Nothing has changed then.
     """
+    # 2.8 gathers zeros for experts that FSDP2 has sharded unevenly, and 2.9 cannot split a mesh for the width.
+    if not satisfies(torch.__version__, ">=2.11"):
+        raise OptionError(f"expert parallelism needs torch 2.11 or newer, found {torch.__version__}")
     plan = Plan() if plan is None else plan
     for name, value, kind in (("model", model, nn.Module), ("mesh", mesh, DeviceMesh), ("plan", plan, Plan)):
         if not isinstance(value, kind):

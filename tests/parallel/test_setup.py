@@ -233,3 +233,9 @@ def test_clipping_without_ranks_is_torch_s():
     torch.testing.assert_close([p.grad for p in ours], [p.grad for p in theirs])
     with pytest.raises(moepatch.OptionError, match="norm_type must be positive"):
         clip_grad_norm_(ours, 1.0, 0)
+
+
+def test_a_torch_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
+    with pytest.raises(moepatch.OptionError, match=r"needs torch 2\.11 or newer, found 2\.9\.1"):
+        expert_parallelize(torch.nn.Linear(1, 1), None)

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 import moepatch
 from tests.machine import environment
+from tests.old_gloo import mend_averaging
 
 COLLECTIVE_TIMEOUT = 90
 LAUNCH_TIMEOUT = 900
@@ -103,6 +104,7 @@ def _main():
     module = importlib.import_module(name)
     timeout = timedelta(seconds=COLLECTIVE_TIMEOUT)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
+    mend_averaging()
     finished = {}
     for case, (function, parameters) in cases.items():
         finished[case] = _run(getattr(module, function), parameters)

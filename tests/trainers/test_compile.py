@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import moepatch
+from moepatch.ops.dispatch import COMPILER_CAN_TRACE
 from tests.machine import DEVICE, GPU
 from tests.tiny import GROUPS, groups_run_on, patches, tiny_model
 from tests.trainers import harness
@@ -140,3 +141,12 @@ def test_compiled_code_follows_strict():
     moepatch.apply(strict=True)
     with pytest.raises(Exception, match=r"FallbackError.*has a hook"):
         compiled(x)
+
+
+@pytest.mark.elsewhere(COMPILER_CAN_TRACE, reason=".ci/torch runs it on the oldest torch")
+def test_a_torch_that_is_too_old_runs_the_original_code():
+    layers, x = Layers(), batch(5)
+    stock = step(layers, layers, x)
+    moepatch.apply(backend="triton")
+    with pytest.warns(moepatch.MoepatchWarning, match="needs torch 2.11"):
+        assert_same(step(torch.compile(layers, backend=COMPILER), layers, x), stock)

@@ -16,6 +16,7 @@ from tests.trainers.lora import DENSE, peft, randomise
 
 TARGETS = r".*(self_attn\..|mlp\.(gate|up|down))_proj"
 LINEARS = 7
+POOLED = 8
 
 
 def dense_layer(**settings):
@@ -65,15 +66,23 @@ def test_every_gradient_is_stocks(settings, reentrant):
     assert record() == (LINEARS * (1 if reentrant is None else 2), {})
 
 
+def pooled_steps(model, autocast=False):
+    """On a single batch, the ratio of two rounding errors is itself too noisy to judge."""
+    torch.manual_seed(3)
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast):
+        steps = [step(model, tokens(seed)) for seed in range(POOLED)]
+    return {name: torch.stack([found[name] for found in steps]) for name in steps[0]}
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_fp32_adapters_on_a_bf16_base(autocast, dropout):
     model = adapted(dense_layer().bfloat16(), lora_dropout=dropout)
-    truth = seeded_step(adapted(dense_layer().bfloat16().float(), lora_dropout=dropout))
-    stock = seeded_step(model, autocast)
+    truth = pooled_steps(adapted(dense_layer().bfloat16().float(), lora_dropout=dropout))
+    stock = pooled_steps(model, autocast)
     apply()
-    ours = seeded_step(model, autocast)
-    assert record() == (LINEARS, {})
+    ours = pooled_steps(model, autocast)
+    assert record() == (POOLED * LINEARS, {})
     for name in truth.keys() - {"loss"}:
         assert ours[name].dtype == stock[name].dtype == torch.float32
         assert (ours[name] - truth[name]).norm() <= 1.5 * (stock[name] - truth[name]).norm(), name

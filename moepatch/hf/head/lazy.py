@@ -176,6 +176,10 @@ class LazyTensor(Tensor):
         _ = self.computed
         return super().contiguous(*args, **kwargs)
 
+    def as_subclass(self, cls: Any) -> Any:
+        """Before torch 2.10, PyTorch's own fails on an alias that has been through Python."""
+        return aten.alias(self).as_subclass(cls)
+
     def untyped_storage(self) -> torch.UntypedStorage:
         """The compiler cannot take a wrapper that shares a storage, so it gets another one on the same memory."""
         if not self._is_real:
