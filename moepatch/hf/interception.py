@@ -134,11 +134,12 @@ def calling(kind: type) -> BypassedCode:
 
 
 LINEAR = calling(nn.Linear)
+ALL_HOOKED = "there is a hook on all modules"
 
 
 def why_not_skippable(code: BypassedCode) -> str | None:
     """Why no module of a class may be skipped, given `calling` of the class."""
-    return "there is a hook on all modules" if all_modules_are_hooked() else code.why_replaced()
+    return ALL_HOOKED if all_modules_are_hooked() else code.why_replaced()
 
 
 def all_modules_are_hooked() -> bool:

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 from moepatch.errors import OptionError
 from moepatch.hf import captures, interception
 from moepatch.hf.describe import forward_of, why_experts_decline
-from moepatch.hf.experts import llama4
+from moepatch.hf.experts import gates, llama4
 from moepatch.hf.experts.description import Description
 from moepatch.hf.experts.stacked import Stacked
 from moepatch.hf.known import KNOWN
@@ -25,6 +25,8 @@ NO_ADAPTERS = (
     "targets, or merge the adapter before the model is made parallel."
 )
 _LIST = "it is a list of experts, as transformers 4 builds them. Use transformers 5, which stacks them."
+_TOLERATED = (interception.ALL_HOOKED, gates.CHILD_HOOKED)
+"""Profilers hook all modules. And a hook on code that runs between the products is called, on this rank's rows."""
 
 
 class Found(NamedTuple):
@@ -37,8 +39,12 @@ class Found(NamedTuple):
         """Anew for each call, as in a patch. But the module's own code cannot read shards, so there is no fallback."""
         found = self.forward.describe(self.module)
         if isinstance(found, Fallback):
-            raise OptionError(f"the expert-parallel {self.name or 'model'} can no longer run: {found.reason}")
-        return found
+            reason = found.reason
+        elif found.declined and found.declined.reason not in _TOLERATED:
+            reason = found.declined.reason
+        else:
+            return found
+        raise OptionError(f"the expert-parallel {self.name or 'model'} can no longer run: {reason}")
 
 
 def find(model: nn.Module, patterns: Sequence[str] | None) -> list[Found]:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.utils.module_tracker import ModuleTracker
 
 import moepatch
 from moepatch.cli import doctor
@@ -89,6 +90,29 @@ def test_refusals_of_the_model():
     refused(spoilt(subclass(_apply_gate=lambda *args: 0)), "_apply_gate has been overridden")
     refused(spoilt(lambda experts: experts.to(torch.float8_e4m3fn)), "quantised")
     refused(spoilt(lambda experts: setattr(experts.config, "_experts_implementation_internal", "mine")), "asks for")
+
+
+@on_ranks(2)
+def test_later_changes_that_would_be_bypassed_are_refused():
+    for change, cause in (
+        (lambda experts: experts.act_fn.register_forward_hook(lambda *call: 2 * call[2]), "has a hook"),
+        (lambda experts: setattr(experts.act_fn, "forward", torch.tanh), "has a forward set on the instance"),
+        (lambda experts: setattr(experts.config, "_experts_implementation_internal", "mine"), "asks for"),
+    ):
+        model = split(build())
+        change(experts_of(model)[0])
+        with pytest.raises(moepatch.OptionError, match=f"layers.0.mlp.experts can no longer run: .*{cause}"):
+            backward(model)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("activation", ["silu", "mish"])
+def test_a_profiler_may_hook_all_modules(activation):
+    alone, model = build(hidden_act=activation), split(build(hidden_act=activation))
+    backward(alone, alone=True)
+    with ModuleTracker():
+        backward(model)
+    assert_same(gradients(model), gradients(alone))
 
 
 @on_ranks(2)

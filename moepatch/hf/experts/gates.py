@@ -41,6 +41,7 @@ class Found(NamedTuple):
 
 
 NOT_ROWWISE = "the experts' activation or norm is not transformers' own, and eager code calls it once for each expert"
+CHILD_HOOKED = "a module inside the experts has a hook, which would see other rows than in stock"
 PLAIN = KnownGate()
 GPT_OSS = KnownGate("silu", "limit", "alpha", 1.0, interleaved=True)
 _DEFAULT = "2888d50e2f"
@@ -106,7 +107,7 @@ def why_children_must_run(module: Any) -> str | None:
     """The module's own code does run, but on its rows in another order and grouping than stock's."""
     for child in module.modules():
         if child is not module and interception.has_listener(child):
-            return "a module inside the experts has a hook, which would see other rows than in stock"
+            return CHILD_HOOKED
     return None
 
 
