@@ -41,7 +41,7 @@ def activate(
     gate, up, FUNCTION: tl.constexpr, LIMIT: tl.constexpr, CAP_LAST: tl.constexpr, ALPHA: tl.constexpr,
     UP_OFFSET: tl.constexpr,
 ):  # fmt: skip
-    """The gated activation, and its derivatives by gate and by up. As in torch, a value at the limit has a gradient."""
+    """The gated activation, and its derivatives by gate and by up. A value at the limit has a gradient."""
     if LIMIT is None:
         value, slope = apply_function(gate, FUNCTION, ALPHA)
         by_up = value

@@ -17,6 +17,10 @@ from moepatch.ops.activation import Activation
 from moepatch.ops.backward import incoming, needs_definition, through_definition
 from moepatch.ops.gated_activation import reference
 from moepatch.ops.saving import needs_backward, private
+from moepatch.patching.gates import satisfies
+
+# From torch 2.14, `clamp` gives a value at the limit no gradient. So the backward's limit is then the next lower fp32.
+_BACKWARD_LIMIT_FACTOR = 1 - 2**-24 if satisfies(torch.__version__, ">=2.14") else 1.0
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -80,6 +84,7 @@ def _backward(
     function: str, limit: float | None, cap_last: bool, alpha: float, up_offset: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     d_gate, d_up = _empty_grads(gate, up)
+    limit = None if limit is None else limit * _BACKWARD_LIMIT_FACTOR
     _launch(gate, up, Activation(function, limit, cap_last, alpha, up_offset), d_out=d_out, d_gate=d_gate, d_up=d_up)
     return d_gate, d_up
 

@@ -44,7 +44,7 @@ def backend_for(site: Site, tensor: Tensor) -> str | None:
             return None
         name = _BACKEND_OF_DEVICE[device]
     if not COMPILER_CAN_TRACE and is_dynamo_compiling():
-        return decline(site, "under torch.compile, the fused code needs torch 2.11 or newer")
+        return decline(site, "torch.compile and torch.export get the original code before torch 2.11")
     return name
 
 

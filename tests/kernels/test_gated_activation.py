@@ -37,6 +37,19 @@ def test_activations(name, dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+@pytest.mark.parametrize("limit", [1.0, 1.25, 7.0])
+def test_values_at_the_limit_have_the_gradient_that_this_torch_gives(limit, dtype):
+    gate, up = randn(37, 75, dtype=dtype), randn(37, 75, dtype=dtype)
+    gate[::2], up[::3], up[1::3] = limit, limit, -limit
+    activation = Activation(limit=limit)
+    assert_matches(
+        lambda site, gate, up: ops.gated_activation(site, gate, up, activation),
+        lambda gate, up: reference(gate, up, activation),
+        [gate, up],
+    )
+
+
 def test_a_negative_limit_is_declined():
     with pytest.raises(moepatch.FallbackError, match="limit is negative"):
         ops.gated_activation(new_site(), randn(3, 8), randn(3, 8), Activation(limit=-1.0))

@@ -13,6 +13,7 @@ from tests.stock.harness import assert_as_stock, block, first, model, module_ste
 from tests.trainers.harness import STACKED
 
 TRACED = {"rms_norm", "router", "experts"} if STACKED else {"rms_norm"}
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 
 
 class Residual(nn.Module):
@@ -38,6 +39,7 @@ def test_export(strict):
     assert_as_stock(program, fused=(), warned=TRACED, words="torch.export")
 
 
+@needs_jit
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_trace_routes_its_own_input():
     def program():
@@ -52,6 +54,7 @@ def test_a_trace_routes_its_own_input():
     )
 
 
+@needs_jit
 @pytest.mark.parametrize("part", ["post_attention_layernorm", "mlp"])
 def test_script_reads_the_original_source(part):
     def program():

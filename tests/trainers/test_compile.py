@@ -148,5 +148,5 @@ def test_a_torch_that_is_too_old_runs_the_original_code():
     layers, x = Layers(), batch(5)
     stock = step(layers, layers, x)
     moepatch.apply(backend="triton")
-    with pytest.warns(moepatch.MoepatchWarning, match="needs torch 2.11"):
+    with pytest.warns(moepatch.MoepatchWarning, match="before torch 2.11"):
         assert_same(step(torch.compile(layers, backend=COMPILER), layers, x), stock)
