@@ -113,6 +113,7 @@ def test_a_profiler_may_hook_all_modules(activation):
     with ModuleTracker():
         backward(model)
     assert_same(gradients(model), gradients(alone))
+    assert_ran(model, "reference")
 
 
 @on_ranks(2)
