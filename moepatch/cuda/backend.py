@@ -4,7 +4,7 @@ from moepatch.cuda.experts.op import experts
 from moepatch.cuda.gated_activation import gated_activation
 from moepatch.cuda.head import cross_entropy, token_log_probs
 from moepatch.cuda.limits import declines
-from moepatch.cuda.linears import linears
+from moepatch.cuda.linears.op import linears
 from moepatch.cuda.norm_rope import norm_rope
 from moepatch.cuda.residual_norm import residual_norm
 from moepatch.cuda.rms_norm import rms_norm

@@ -14,6 +14,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from triton import knobs
 from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -36,18 +38,61 @@ class Boxes(TensorDescriptor):
         pass
 
 
+class TakesLaunches:
+    """A base class for a dispatch mode that gets each launch, in place of the GPU."""
+
+    def take_launch(self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], warps: int, stages: int) -> None:
+        raise NotImplementedError
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, num_stages: int = 3) -> None:
     """`args` holds all of the kernel's arguments, the constexpr ones last. Tensors are on the current device."""
     if 0 in grid:
         return
-    # A profiler's launch hooks are called only by Triton's own dispatch.
-    if INTERPRETED or knobs.runtime.launch_enter_hook.calls or knobs.runtime.launch_exit_hook.calls:
+    if _len_torch_dispatch_stack() and isinstance(mode := _get_current_dispatch_mode(), TakesLaunches):
+        mode.take_launch(kernel, grid, args, num_warps, num_stages)
+        return
+    if needs_tritons_dispatch():
         _through_triton(kernel, grid, args, num_warps, num_stages)
         return
+    gpu = driver.active if kernel.fn in _variants else _first_driver()
+    device = gpu.get_current_device()
+    variants, key, values = _look_up(kernel, args, device, num_warps, num_stages)
+    compiled = variants.get(key)
+    if compiled is None:
+        variants[key] = _through_triton(kernel, grid, args, num_warps, num_stages)
+        return
+    compiled.run(*leading_arguments(compiled, grid, gpu.get_current_stream(device)), *values)
+
+
+def needs_tritons_dispatch() -> bool:
+    """A profiler's launch hooks are called only by that."""
+    return INTERPRETED or bool(knobs.runtime.launch_enter_hook.calls or knobs.runtime.launch_exit_hook.calls)
+
+
+def compiled_for(kernel: Any, args: tuple[Any, ...], warps: int, stages: int) -> Any:
+    """What `launch` would start, loaded on the current device."""
+    variants, key, _ = _look_up(kernel, args, _first_driver().get_current_device(), warps, stages)
+    if key not in variants:
+        compiled = _through_triton(kernel, (1,), args, warps, stages, only_compile=True)
+        _retry_on_cache_race(lambda: compiled.run)  # which loads it
+        variants[key] = compiled
+    return variants[key]
+
+
+def leading_arguments(compiled: Any, grid: tuple[int, ...], stream: int) -> tuple[Any, ...]:
+    """For `compiled.run`, before the kernel's own. The three `None` are the launch's metadata and its two hooks."""
+    x, y, z = (*grid, 1, 1)[:3]
+    return x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None
+
+
+def _look_up(
+    kernel: Any, args: tuple[Any, ...], device: int, warps: int, stages: int
+) -> tuple[dict[tuple[Any, ...], Any], tuple[Any, ...], list[Any]]:
+    """The kernel's compiled variants, this call's key among them, and `args` with addresses in place of tensors."""
     count, variants = _variants.get(kernel.fn) or _register(kernel)
-    gpu = driver.active
-    device, constants = gpu.get_current_device(), args[count:]
-    kinds, values = [device, num_warps, num_stages, constants], []
+    constants = args[count:]
+    kinds, values = [device, warps, stages, constants], []
     for value in args[:count]:
         if value is None:
             kinds.append(None)
@@ -59,24 +104,20 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, n
             kinds.append(_kind(value))
         values.append(value)
     # In a tuple True equals 1. An alignment flag cannot be taken for an integer's kind, since it follows a dtype.
-    key = tuple(kinds)
-    compiled = variants.get(key)
-    if compiled is None:
-        variants[key] = _through_triton(kernel, grid, args, num_warps, num_stages)
-        return
-    x, y, z = (*grid, 1, 1)[:3]
-    stream = gpu.get_current_stream(device)
-    # The three `None` are the launch's metadata and its enter and exit hooks.
-    compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *values, *constants)
+    values += constants
+    return variants, tuple(kinds), values
 
 
 def _register(kernel: Any) -> tuple[int, dict[tuple[Any, ...], Any]]:
     count = max(i + 1 for i, parameter in enumerate(kernel.params) if not parameter.is_constexpr)
     if any(parameter.is_constexpr for parameter in kernel.params[:count]):
         raise TypeError(f"{kernel.fn.__name__} must take its constexpr arguments last")
-    # The driver's first use compiles a C module into the cache, so ranks can race for that too.
-    _retry_on_cache_race(lambda: driver.active)
     return _variants.setdefault(kernel.fn, (count, {}))
+
+
+def _first_driver() -> Any:
+    """The driver's first use compiles a C module into the cache, so ranks can race for that too."""
+    return _retry_on_cache_race(lambda: driver.active)
 
 
 def _kind(value: Any) -> Any:
@@ -97,11 +138,13 @@ def _kind(value: Any) -> Any:
     raise TypeError(f"a kernel cannot take a {kind.__name__} at run time")
 
 
-def _through_triton(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], warps: int, stages: int) -> Any:
+def _through_triton(
+    kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], warps: int, stages: int, *, only_compile: bool = False
+) -> Any:
     # Fused multiply-adds stop being Triton's default after 3.9, which warns unless they are asked for.
     options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
     with fenced():
-        return _retry_on_cache_race(lambda: kernel.run(*args, grid=grid, warmup=False, **options))
+        return _retry_on_cache_race(lambda: kernel.run(*args, grid=grid, warmup=only_compile, **options))
 
 
 def _retry_on_cache_race(use_cache: Callable[[], Any]) -> Any:

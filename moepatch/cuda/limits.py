@@ -10,11 +10,12 @@ import torch
 import triton
 from packaging.version import Version
 from torch import Tensor
-from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
 from moepatch.cuda.device import INTERPRETED
+from moepatch.cuda.linears.low_rank import MOST_ADAPTERS
 from moepatch.ops.dispatch import product_dtype
+from moepatch.ops.modes import is_checkpoint_selective
 
 MIN_TRITON = "3.6"
 MAX_EXPERTS = 2048
@@ -32,8 +33,10 @@ def declines(op: str, tensors: list[Tensor], args: tuple[Any, ...]) -> str | Non
         return reason
     if op in ("linears", "residual_norm", "norm_rope") and is_dynamo_compiling():
         return "torch.compile fuses these steps by itself"
-    if op == "linears":  # it runs no kernel of ours
-        return "selective checkpointing chooses among PyTorch's own products" if _len_torch_dispatch_stack() else None
+    if op == "linears" and is_checkpoint_selective():
+        return "selective checkpointing chooses among PyTorch's own products"
+    if op == "linears" and sum([layer.lora is not None for layer in args[1]]) > MOST_ADAPTERS:
+        return f"more than {MOST_ADAPTERS} adapters share an input"
     if INTERPRETED and (product_dtype(x) == torch.bfloat16 or any(t.dtype == torch.bfloat16 for t in tensors)):
         return "Triton's interpreter computes bfloat16 wrongly; use float32 or float16 there"
     if _expert_count(op, args) > MAX_EXPERTS:

@@ -16,7 +16,7 @@ from torch import Tensor
 from moepatch.cuda.launch import ceil_div, launch, next_power_of_2
 from moepatch.cuda.opaque import applied, count, opaque
 from moepatch.cuda.tiles import whole_rows
-from moepatch.ops.backward import incoming, needs_definition, through_definition
+from moepatch.ops.backward import incoming, may_go_without, needs_definition, through_definition
 from moepatch.ops.router import Groups, RouterSpec, weights_of
 from moepatch.ops.saving import needs_backward, private
 
@@ -228,11 +228,14 @@ class _Route(torch.autograd.Function):
         weights, ids = _choose(logits, spec, dtype, bias, keys, target)
         ctx.save_for_backward(logits, ids)
         ctx.mark_non_differentiable(ids)
+        may_go_without(ctx)  # or autograd would launch a kernel to make zeros for the ids
         ctx.spec, ctx.dtype, ctx.target = spec, dtype, target
         return weights, ids
 
     @staticmethod
-    def backward(ctx: Any, d_weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_weights: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        if d_weights is None:
+            return None, None, None, None, None, None
         d_weights = incoming(d_weights)
         logits, ids = ctx.saved_tensors
         if needs_definition(ctx.target, d_weights):

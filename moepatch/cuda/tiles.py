@@ -48,6 +48,17 @@ class LowRankTiles(NamedTuple):
     gathered_grad: Tile
 
 
+class AdapterTiles(NamedTuple):
+    """For adapters on dense Linears."""
+
+    narrow: Tile
+    """Tokens x rank."""
+    widen: Tile
+    """Tokens x channels."""
+    factor_grad: Tile
+    """Channels x rank."""
+
+
 class RowTile(NamedTuple):
     """One program's share of a memory-bound pass."""
 
@@ -130,6 +141,18 @@ def low_rank_tiles(gpu: Gpu, rank: int, itemsize: int) -> LowRankTiles:
         narrow=Tile(ROW_TILE, ranks, depth, 8, 3),
         sorted_grad=Tile(128, ranks, depth, 4, 3),
         gathered_grad=Tile(128, ranks, depth, 4, 5),
+    )
+
+
+@cache
+def adapter_tiles(gpu: Gpu, rank: int, itemsize: int) -> AdapterTiles:
+    ranks, depth = min(64, next_power_of_2(rank)), 256 // itemsize
+    if gpu.interpreted:
+        return AdapterTiles(Tile(64, ranks, 64, 4, 1), Tile(64, 64, ranks, 4, 1), Tile(64, ranks, 64, 4, 1))
+    return AdapterTiles(
+        narrow=Tile(32, ranks, depth, 2, 4 if ranks <= 32 else 3),
+        widen=Tile(64, 128, min(ranks, depth // 2), 4, 2),
+        factor_grad=Tile(64, ranks, depth, 4, 4 if ranks == 16 else 3),
     )
 
 

@@ -11,7 +11,7 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ from torch.nn.modules import module as all_modules
 
 from moepatch.hf import trainer_wrappers
 from moepatch.ops.modes import why_mode_intercepts
+from moepatch.patching import rehearsal
 from moepatch.patching.changes import owner_of
 from moepatch.patching.wrapping import wrapt
 
@@ -66,6 +67,8 @@ class BypassedCode:
     def why_replaced(self) -> str | None:
         if is_dynamo_compiling():
             return _why_replaced_while_compiling(self._key) or self._replaced_in_trace()
+        if rehearsal.thread.rehearsal is not None:
+            rehearsal.thread.rehearsal.bypassed.add(self)
         if self._stock is not None:
             holders, names, values, inherited = self._stock
             if all(map(operator.is_, map(getattr, holders, names, repeat(None)), values)):
@@ -104,6 +107,23 @@ _by_key: dict[str, BypassedCode] = {}
 @torch.compiler.assume_constant_result
 def _why_replaced_while_compiling(key: str) -> str | None:
     return _by_key[key]._scan()
+
+
+class Unchanged:
+    """Whether every name that some code looks up still holds what it does now, in one pass over them all."""
+
+    def __init__(self, codes: Iterable[BypassedCode]) -> None:
+        places: dict[tuple[int, str], Any] = {}
+        self._inherited: set[str] = set()
+        for holders, names, _, inherited in (code._stock for code in codes if code._stock is not None):
+            places.update({(id(holder), name): holder for holder, name in zip(holders, names, strict=True)})
+            self._inherited.update(name for name in inherited if name not in _TENSORS_OWN)
+        self._holders, self._names = list(places.values()), [name for _, name in places]
+        self._values = list(map(getattr, self._holders, self._names, repeat(None)))
+
+    def holds(self) -> bool:
+        now = map(getattr, self._holders, self._names, repeat(None))
+        return all(map(operator.is_, now, self._values)) and _TENSORS_OWN.isdisjoint(self._inherited)
 
 
 class _MetInCalls:

@@ -6,9 +6,10 @@ original does. In between, a mode may have ended, a hook may have been removed, 
 
 from __future__ import annotations
 
+import enum
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -20,8 +21,21 @@ _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _NOT_PATCHED = "a checkpoint repeats a forward that ran before the patch was on"
 
 
+class Phase(enum.Enum):
+    """With regard to non-reentrant checkpointing."""
+
+    FORWARD = enum.auto()
+    RECOMPUTATION = enum.auto()
+    NO_HOOKS = enum.auto()
+    OTHER_HOOKS = enum.auto()
+
+
+_PHASES = {"_checkpoint_hook": Phase.FORWARD, "_recomputation_hook": Phase.RECOMPUTATION}
+Decision = TypeVar("Decision")
+
+
 class _Thread(threading.local):
-    reasons: dict[str, list[str | None]] | None = None
+    reasons: dict[str, list[Any]] | None = None
     """In a recomputation: what is left of its forward's record."""
 
 
@@ -33,8 +47,8 @@ class _Recompute:
 
     def __init__(self, function: Callable[..., Any], restore: Restore) -> None:
         self._function, self._restore = function, restore
-        self.reasons: dict[str, list[str | None]] = {}
-        """By target, the reason for which each call declined, or `None`."""
+        self.reasons: dict[str, list[Any]] = {}
+        """By target, what each call decided: mostly the reason for which it declined, or `None`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outer, _thread.reasons = _thread.reasons, {target: list(calls) for target, calls in self.reasons.items()}
@@ -53,22 +67,24 @@ def declines(site: Site, reason: str | None, *, expected: bool = False) -> bool:
     return reason is not None
 
 
-def as_in_forward(site: Site, reason: str | None) -> str | None:
-    """`reason`; but in a recomputation, the one that the forward had at this point.
-
-    A checkpoint is found through its saved-tensor hooks. Under other hooks, it does not see what is saved.
-    """
-    hooks = None if is_dynamo_compiling() else _saved_tensor_hooks(True)
+def phase() -> Phase:
+    """A checkpoint is found through its saved-tensor hooks. Under other hooks, it does not see what is saved."""
+    hooks = _saved_tensor_hooks(True)
     if hooks is None:
-        return reason
-    pack: Any = hooks[0]
-    name = getattr(pack, "__qualname__", "")
-    if name.startswith("_checkpoint_hook."):
+        return Phase.NO_HOOKS
+    return _PHASES.get(getattr(hooks[0], "__qualname__", "").partition(".")[0], Phase.OTHER_HOOKS)
+
+
+def as_in_forward(site: Site, reason: Decision) -> Decision | str:
+    """`reason`; but in a recomputation, the one that the forward had at this point."""
+    now = None if is_dynamo_compiling() else phase()
+    if now is Phase.FORWARD:
+        pack: Any = _saved_tensor_hooks(True)[0]
         frame = pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
         if not isinstance(frame.recompute_fn, _Recompute):
             frame.recompute_fn = _Recompute(frame.recompute_fn, site.snapshot())
         frame.recompute_fn.reasons.setdefault(site.target, []).append(reason)
-    elif name.startswith("_recomputation_hook."):
+    elif now is Phase.RECOMPUTATION:
         left = (_thread.reasons or {}).get(site.target)
         return left.pop(0) if left else _NOT_PATCHED
     return reason

@@ -43,6 +43,11 @@ def why_dispatch_intercepts() -> str | None:
     return None
 
 
+def is_checkpoint_selective() -> bool:
+    modes = map(torch._C._get_dispatch_stack_at, range(_len_torch_dispatch_stack()))
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
+
+
 @torch.compiler.assume_constant_result
 def _is_exporting() -> bool:
     """Really called: where torch 2.11 traces `is_exporting`, that is true under `torch.compile` too."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from moepatch.errors import OptionError
 
 GROUPS = ("experts", "router", "rms_norm", "rope", "mlp", "lora", "compat", "loss", "layer")
-OPT_IN = {"layer"}
+OPT_IN: set[str] = set()
 """Groups that are off unless they are named. verl's hook adds one."""
 BACKENDS = ("auto", "triton", "npu", "reference")
 VARIABLES = ("MOEPATCH_ENABLE", "MOEPATCH_DISABLE", "MOEPATCH_BACKEND", "MOEPATCH_STRICT", "MOEPATCH_GLUON")

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar, NamedTuple
 
 from moepatch.errors import FallbackError, MoepatchWarning
+from moepatch.patching.rehearsal import NotReplayableError, thread
 
 Restore = Callable[[], AbstractContextManager[None]]
 
@@ -59,12 +60,20 @@ class Site:
         self._last_calls: dict[int, LastCall] = {}
 
     def count_call(self, backend: str) -> None:
-        self._count(self.calls, backend)
+        if thread.rehearsal is None:
+            self._count(self.calls, backend)
+        else:
+            thread.rehearsal.calls.append((self, backend))
 
     def count_fallback(self, reason: str, *, expected: bool = False, stand_in: str | None = None) -> None:
         """Note that a call goes to the original code. Unless `expected`, warn once, or raise when strict."""
         expected = expected or self.optional
         self.fallback = Fallback(reason, expected)
+        if (rehearsal := thread.rehearsal) is not None:
+            if self is not rehearsal.may_fall_back:
+                raise NotReplayableError(f"{self.target} does not run fused")
+            rehearsal.fallbacks.append((self, reason))
+            return
         if self.strict and not expected:
             raise FallbackError(f"{self.target} cannot run fused: {reason}")
         if self._count(self.fallbacks, reason) and not expected:
@@ -73,6 +82,9 @@ class Site:
 
     def note_call(self, module: object) -> None:
         """Remember the outcome of the call that has just ended. Modules go by identity: not all can be hashed."""
+        if thread.rehearsal is not None:
+            thread.rehearsal.notes.append((self, module, self.fallback))
+            return
         key = id(module)
         last = self._last_calls.get(key)
         if last is None or last.fallback != self.fallback or last.forward != _forward_of(module):

@@ -75,6 +75,15 @@ def layer_ops():
     return sum(result.sum() for result in results)
 
 
+def linears():
+    results = []
+    for dtype, rank in ((BF16, 16), (BF16, 128), (torch.float32, 64)):
+        factors = [(empty(rank, 2048, dtype=torch.float32), empty(n, rank, dtype=torch.float32)) for n in (4096, 512)]
+        layers = [ops.Linear(None, None, ops.Factors(a, b, 2.0)) for a, b in (*factors, factors[1])]
+        results += cuda.linears("build", empty(9, 2048, dtype=dtype), tuple(layers), True)
+    return sum(result.sum() for result in results)
+
+
 CASES = {
     "plain": lambda: experts(2048, 768, BF16),
     "narrow": lambda: experts(512, 512, BF16),
@@ -89,6 +98,7 @@ CASES = {
     "own_code": lambda: experts(1024, 512, BF16, "own_gate"),
     "small_ops": small_ops,
     "layer_ops": layer_ops,
+    "linears": linears,
 }
 
 

@@ -6,7 +6,7 @@ import torch
 from moepatch import ops
 from moepatch.ops.linears import reference
 from tests.kernels.harness import assert_matches, assert_same_bits, new_site, randn
-from tests.machine import GPU
+from tests.machine import DTYPES, GPU, HALF
 
 TOKENS, INPUTS = (2048, 2048) if GPU else (70, 96)
 KINDS = {
@@ -14,6 +14,7 @@ KINDS = {
     "mixed": ["weight bias rank3", "weight bias", "weight", "weight rank16"],
     "no_adapter": ["weight", "weight bias"],
     "adapter_alone": ["rank5"],
+    "high_ranks": ["weight rank80", "bias weight rank33"],
 }
 
 
@@ -44,7 +45,7 @@ class Layers:
         return reference(*self.arguments(*inputs))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("kinds", KINDS)
 def test_results_and_gradients(kinds, dtype, poisoned_memory):
     layers = Layers(KINDS[kinds], dtype, torch.float32)
@@ -53,7 +54,7 @@ def test_results_and_gradients(kinds, dtype, poisoned_memory):
 
 def test_autocast():
     layers = Layers(KINDS["mixed"])
-    assert_matches(layers.op, layers.reference, layers.inputs, autocast=torch.bfloat16)
+    assert_matches(layers.op, layers.reference, layers.inputs, autocast=HALF)
 
 
 @pytest.mark.parametrize("leading", [(), (0,), (3, 0, 2), (1,)], ids=str)
@@ -85,7 +86,7 @@ def test_any_inputs_may_be_frozen(twice):
 
 
 def test_training_gives_the_bits_of_inference_and_results_may_be_overwritten():
-    layers = Layers(KINDS["mixed"], torch.bfloat16, torch.float32)
+    layers = Layers(KINDS["mixed"], HALF, torch.float32)
     leaves = [tensor.clone().requires_grad_() for tensor in layers.inputs]
     results = layers.op(new_site(), *leaves)
     assert_same_bits(results, layers.op(new_site(), *layers.inputs))

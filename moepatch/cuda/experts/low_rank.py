@@ -9,7 +9,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,6 +17,7 @@ from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts.blocks import gather_tile, load_tile, multiply_add, store_tile, token_rows, weight_tile
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.launch import ceil_div, launch
+from moepatch.cuda.pack import pack, padded_rank
 from moepatch.cuda.tiles import ROW_TILE, low_rank_tiles
 from moepatch.ops import LowRank
 
@@ -33,7 +33,7 @@ class Update(NamedTuple):
         return self.narrow.shape[1]
 
 
-def pack(lora: LowRank | None, dtype: torch.dtype, transposed: bool) -> tuple[Tensor | None, Tensor | None]:
+def pack_factors(lora: LowRank | None, dtype: torch.dtype, transposed: bool) -> tuple[Tensor | None, Tensor | None]:
     """a and b as the kernels take them: laid out as two projections of the same kind as the one that they adapt.
 
     They are small, so one copy serves the forward and the backward.
@@ -41,14 +41,20 @@ def pack(lora: LowRank | None, dtype: torch.dtype, transposed: bool) -> tuple[Te
     if lora is None:
         return None, None
     a, b, _ = lora
-    if padding := -a.shape[1] % 16:
-        a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, 0, 0, padding))
-    factors = (a.mT, b) if transposed else (a, b.mT)
-    a, b = [f.to(dtype, memory_format=torch.contiguous_format, copy=not f.is_contiguous()) for f in factors]
+    (count, rank, inputs), outputs = a.shape, b.shape[2]
+    rank = padded_rank(rank)
+    if transposed:
+        factors, shapes = (a.mT, b), ((count, inputs, rank), (count, rank, outputs))
+    else:
+        factors, shapes = (a, b.mT), ((count, rank, inputs), (count, outputs, rank))
+    stays = [f.dtype == dtype and f.shape == shapes[i] and f.is_contiguous() for i, f in enumerate(factors)]
+    moved = [i for i in range(2) if not stays[i]]
+    copies = list(pack([factors[i] for i in moved], [shapes[i] for i in moved], dtype)) if moved else []
+    a, b = [factors[i] if stays[i] else copies.pop(0) for i in range(2)]
     return a, b
 
 
-def unpack(packed: LowRank, transposed: bool) -> LowRank:
+def unpack_factors(packed: LowRank, transposed: bool) -> LowRank:
     a, b, scale = packed
     return LowRank(a.mT, b, scale) if transposed else LowRank(a, b.mT, scale)
 

@@ -17,7 +17,7 @@ class Operand(NamedTuple):
     matrices: Tensor
     bias: Tensor | None
     a: Tensor | None
-    """With `b`, its adapter's factors as `low_rank.pack` gives them."""
+    """With `b`, its adapter's factors as `pack_factors` gives them."""
     b: Tensor | None
     scale: float
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moepatch.cuda.experts.low_rank import pack, unpack
+from moepatch.cuda.experts.low_rank import pack_factors, unpack_factors
 from moepatch.cuda.experts.operands import Grads, Needs, Operand
 from moepatch.ops import Projection
 from moepatch.ops.saving import private
@@ -17,7 +17,7 @@ from moepatch.ops.saving import private
 def tensors_of(projection: Projection, dtype: torch.dtype) -> list[Any]:
     """`Projection.tensors`, with the factors packed for products in `dtype`."""
     storage, bias, lora = projection
-    return [bias, *pack(lora, dtype, storage.transposed), *storage.tensors]
+    return [bias, *pack_factors(lora, dtype, storage.transposed), *storage.tensors]
 
 
 def to_save(tensors: list[Any]) -> list[Any]:
@@ -38,7 +38,7 @@ def operand_of(projection: Projection, tensors: Sequence[Any]) -> Operand:
 def unpacked(projection: Projection, tensors: Sequence[Any]) -> Projection:
     """For the definition."""
     storage, bias, lora = projection.holding(tensors)
-    return Projection(storage, bias, None if lora is None else unpack(lora, storage.transposed))
+    return Projection(storage, bias, None if lora is None else unpack_factors(lora, storage.transposed))
 
 
 def needs_of(of_input: bool, wanted: Sequence[bool]) -> Needs:

@@ -8,6 +8,7 @@ import functools
 import inspect
 from types import CodeType, FunctionType, ModuleType
 
+from moepatch.hf.layer.runs import with_parts
 from moepatch.hf.layer.statements import STEPS, with_steps
 from moepatch.hf.layer.steps import Steps
 from moepatch.hf.recognise import as_written
@@ -56,16 +57,16 @@ def fuse_steps(module: ModuleType, attribute: str, site: Site) -> Change | Refus
 def _compiled(source: str, attribute: str, live: CodeType) -> CodeType | None:
     """The code of a function that takes the `Steps` and returns the new `forward`."""
     written = definitions(source)[attribute]
-    body = with_steps(written)
-    if body is None or live.co_freevars:
+    edited = with_steps(written)
+    if edited is None or live.co_freevars:
         return None
-    unchanged = _only_function_in(_maker(written, written.body, live.co_filename))
+    unchanged = _only_function_in(_maker(written, [], written.body, live.co_filename))
     if (unchanged.co_names, unchanged.co_varnames) != (live.co_names, live.co_varnames):
         return None  # the file has changed since it was imported
-    return _maker(written, body, live.co_filename)
+    return _maker(written, *with_parts(written, edited), live.co_filename)
 
 
-def _maker(written: ast.FunctionDef, body: list[ast.stmt], filename: str) -> CodeType:
+def _maker(written: ast.FunctionDef, parts: list[ast.stmt], body: list[ast.stmt], filename: str) -> CodeType:
     """Nothing in the signature is evaluated again: the caller copies the defaults."""
     arguments = copy.deepcopy(written.args)
     arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
@@ -75,7 +76,7 @@ def _maker(written: ast.FunctionDef, body: list[ast.stmt], filename: str) -> Cod
     forward = copy.copy(written)
     forward.args, forward.body, forward.decorator_list, forward.returns = arguments, body, [], None
     tree = ast.parse(f"def make({STEPS}): return forward")
-    next(node for node in tree.body if isinstance(node, ast.FunctionDef)).body.insert(0, forward)
+    next(node for node in tree.body if isinstance(node, ast.FunctionDef)).body[:0] = [*parts, forward]
     return _only_function_in(compile(tree, filename, "exec", dont_inherit=True))
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import re
+from typing import NamedTuple
 
 STEPS = "_moepatch_steps"
 """The name under which the new function finds its `Steps`."""
@@ -15,7 +16,15 @@ _NORM = re.compile(r"hidden_states = (self\.\w*layernorm)\(hidden_states\)")
 _SUMS = ("hidden_states = residual + hidden_states", "hidden_states = hidden_states + residual")
 _ROPE = "query_states, key_states = apply_rotary_pos_emb(query_states, key_states, cos, sin)"
 _OUTPUT = "attn_output = self.o_proj(attn_output)"
+_STAYS = "_input_stays"
 _MAY_NOT_RUN = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension, ast.NamedExpr)
+
+
+class Edited(NamedTuple):
+    """A statement, and those that run in its place."""
+
+    written: ast.stmt
+    new: list[ast.stmt]
 
 
 def may_have_steps(name: str, source: str) -> bool:
@@ -25,8 +34,8 @@ def may_have_steps(name: str, source: str) -> bool:
     return name.endswith("Attention") and ("self.q_proj(hidden_states)" in source or _OUTPUT in source)
 
 
-def with_steps(function: ast.FunctionDef) -> list[ast.stmt] | None:
-    """The function's new body, or `None` if it has no statement that a step takes over. Line numbers stay."""
+def with_steps(function: ast.FunctionDef) -> list[Edited] | None:
+    """The function's body, or `None` if it has no statement that a step takes over. Line numbers stay."""
     if _writes_in_place(function):
         return None  # a step saves some tensors that eager code does not
     before = [ast.unparse(statement) for statement in function.body]
@@ -35,9 +44,12 @@ def with_steps(function: ast.FunctionDef) -> list[ast.stmt] | None:
         rule(function.body, before, after)
     if after == before:
         return None
-    body = _parsed(f"{STEPS}.begin(self)", function.body[0])
+    opening = f"{STEPS}.begin(self)"
+    if any(_STAYS in text for text in after):
+        opening += f"\n{_STAYS} = {STEPS}.stays(self, hidden_states)"
+    body = [Edited(ast.Pass(), parsed(opening, function.body[0]))]
     for statement, old, new in zip(function.body, before, after, strict=True):
-        body += [statement] if new == old else _parsed(new, statement)
+        body.append(Edited(statement, [statement] if new == old else parsed(new, statement)))
     return body
 
 
@@ -82,7 +94,9 @@ def _projections(body: list[ast.stmt], before: list[str], after: list[str]) -> N
             return
     for side, at in places.items():
         after[at] = after[at].replace(f"self.{side}_proj(hidden_states)", f"_{side}_proj(hidden_states)")
-    after[first] = f"_q_proj, _k_proj, _v_proj = {STEPS}.projections(self, hidden_states)\n{after[first]}"
+    replaced = any(_is_name(node, "hidden_states", ast.Store) for s in body[:first] for node in ast.walk(s))
+    call = f"{STEPS}.projections(self, hidden_states, {False if replaced else _STAYS})"
+    after[first] = f"_q_proj, _k_proj, _v_proj = {call}\n{after[first]}"
 
 
 def _output(body: list[ast.stmt], before: list[str], after: list[str]) -> None:
@@ -126,7 +140,7 @@ def _writes_in_place(function: ast.FunctionDef) -> bool:
     return False
 
 
-def _parsed(text: str, place: ast.stmt) -> list[ast.stmt]:
+def parsed(text: str, place: ast.stmt) -> list[ast.stmt]:
     statements = ast.parse(text).body
     for statement in statements:
         for node in ast.walk(statement):

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
+import transformers
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -17,10 +19,14 @@ from moepatch import ops
 from moepatch.hf import interception, recompute
 from moepatch.hf.layer import children
 from moepatch.hf.layer.children import Skipped
+from moepatch.hf.layer.parts import Part
+from moepatch.hf.layer.plan import Statements
 from moepatch.ops.modes import why_mode_intercepts
+from moepatch.patching.gates import satisfies
 from moepatch.patching.site import Site
 
 Found = TypeVar("Found")
+_REPLAYS = satisfies(transformers.__version__, ">=5")
 _FROM_NORM = "_moepatch_from_norm"
 """Marks the result of a fused norm. Only the layer's own code holds it, and that writes to nothing."""
 _RECORDERS = ("transformers.utils.", "torch.distributed.fsdp.")
@@ -39,6 +45,14 @@ class Steps:
             self._site.fallback = None
             self._site.note_call(module)
 
+    def part(self, function: FunctionType, attributes: tuple[str, ...], names: tuple[str, ...]) -> Part | None:
+        """Before transformers 5, a block's own code decides on the host which experts get a gradient."""
+        return Part(self._site, Statements(function, attributes, names)) if _REPLAYS else None
+
+    def run(self, part: Part | None, function: FunctionType, module: Any, values: tuple[Any, ...]) -> Any:
+        """`function` is the part's statements, which is all that the compiler is to see."""
+        return function(module, *values) if is_dynamo_compiling() or part is None else part.run(module, values)
+
     def residual_norm(self, layer: Any, norm: Any, x: Any, addend: Any) -> tuple[Any, Any]:
         """x + addend, if there is one; and `norm` of that."""
         if not is_dynamo_compiling() and isinstance(x, Tensor) and (addend is None or isinstance(addend, Tensor)):
@@ -50,12 +64,17 @@ class Steps:
         total = x if addend is None else x + addend
         return total, norm(total)
 
-    def projections(self, attention: Any, x: Any) -> tuple[Callable[[Any], Any], ...]:
+    def stays(self, attention: Any, x: Any) -> bool:
+        """Whether the attention's input is sure not to be overwritten before the backward."""
+        if is_dynamo_compiling() or not isinstance(x, Tensor):
+            return False
+        return _FROM_NORM in x.__dict__ and not interception.is_hooked(attention, _RECORDERS)
+
+    def projections(self, attention: Any, x: Any, stays: bool) -> tuple[Callable[[Any], Any], ...]:
         """What to call in place of q_proj, k_proj and v_proj."""
         modules = attention.q_proj, attention.k_proj, attention.v_proj
         if is_dynamo_compiling() or not isinstance(x, Tensor):
             return modules
-        stays = _FROM_NORM in x.__dict__ and not interception.is_hooked(attention, _RECORDERS)
         results = self._linears(attention, modules, x, stays)
         return modules if results is None else tuple([functools.partial(_hand_over, [y]) for y in results])
 

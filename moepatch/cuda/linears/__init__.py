@@ -1,0 +1,1 @@
+"""Dense Linears with LoRA adapters: `op` is the autograd function, and `low_rank` has the adapters' kernels."""

@@ -1,0 +1,198 @@
+"""All that a part of a layer depends on in its modules, other than the values of their tensors.
+
+Layers with the same blueprint do the same work, so they share their recordings. Each call compares its layer with the
+blueprint, in a few passes that run in C. A blueprint holds no module and no tensor.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from transformers import PretrainedConfig
+
+from moepatch.hf import interception
+from moepatch.patching.rehearsal import NotReplayableError
+
+CAPTURING = "transformers.utils.output_capturing"
+"""Its hooks only collect outputs, so a replay can call them afterwards."""
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_TENSORS = ("_parameters", "_buffers")
+_OF_EVERY_MODULE = set(vars(nn.Module())) - {"training", *_HOOKS, *_TENSORS}
+_OF_OWN_FORWARD = {"forward", "_old_forward", "forward_origin", "_hf_hook"}
+CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict)
+"""They are never called."""
+_children = itemgetter("_modules")
+
+
+class _Leaf:
+    """In a description, it stands for a value that `==` must not be trusted with, or that must not be kept alive."""
+
+    def __init__(self, text: str, accepts: Callable[[Any], bool], value: Callable[[], Any] = lambda: None) -> None:
+        self._text, self._accepts, self.value = text, accepts, value
+
+    def __eq__(self, other: object) -> bool:
+        return self._accepts(other)
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+_TENSOR = _Leaf("tensor", Tensor.__instancecheck__)
+_CAPTURES = _Leaf("captures", lambda hooks: bool(hooks) and _only_capture(hooks), dict)
+
+
+class Slot(NamedTuple):
+    """Where a tensor is. FSDP1 keeps its views as plain attributes, which have no `holder`."""
+
+    module: int
+    holder: str | None
+    name: str
+
+
+class Blueprint:
+    """Module 0 is the owner, of which only the attributes in `names` count. The others are those modules and all that
+    is inside them."""
+
+    def __init__(self, owner: nn.Module, names: Sequence[str]) -> None:
+        if any(hasattr(type(owner), name) for name in set(names) - {"training"}):
+            raise NotReplayableError("it calls a method of the layer")
+        modules, self._links = _walk(owner, names)
+        self.types = list(map(type, modules[1:]))
+        states = [vars(module) for module in modules]
+        self._sizes = list(map(len, states[1:])), list(map(len, map(_children, states)))
+        self._own_forwards = [i for i, state in enumerate(states) if i and "forward" in state]
+        self.captured = [i for i, state in enumerate(states) if i and state["_forward_hooks"]]
+        self.slots: list[Slot] = []
+        self._descriptions = [self._describe(i, module, names) for i, module in enumerate(modules)]
+        self._getters = [itemgetter(*description) for description in self._descriptions]
+        self._expected = [tuple(description.values()) for description in self._descriptions]
+        used = (states[i][name] for i, description in enumerate(self._descriptions) for name in description)
+        configs = {id(value): value for value in used if isinstance(value, PretrainedConfig)}.values()
+        self._configs = [(weakref.ref(config), _described(vars(config))) for config in configs]
+        identities = [id(kind) for kind in self.types]
+        self.key = repr((identities, self._links, self._sizes, self._descriptions, [c for _, c in self._configs]))
+
+    def _describe(self, index: int, module: nn.Module, names: Sequence[str]) -> dict[str, Any]:
+        state = vars(module)
+        if index == 0:
+            wanted = [name for name in state if name in names or name in ("training", *_TENSORS)]
+        else:
+            ignored = _OF_EVERY_MODULE | _OF_OWN_FORWARD | set(_HOOKS if type(module) in CONTAINERS else ())
+            wanted = [name for name in state if name not in ignored]
+        description: dict[str, Any] = {}
+        for name in wanted:
+            value = state[name]
+            if name in _TENSORS:
+                if any(hasattr(tensor, "ds_id") for tensor in value.values()):
+                    raise NotReplayableError("ZeRO-3 partitions its weights")
+                description[name] = {key: None if tensor is None else _TENSOR for key, tensor in value.items()}
+                self.slots += [Slot(index, name, key) for key, tensor in value.items() if tensor is not None]
+            elif isinstance(value, Tensor):
+                description[name] = _TENSOR
+                self.slots.append(Slot(index, None, name))
+            elif callable(value) and hasattr(type(module), name):
+                raise NotReplayableError(f"a module inside it has a {name} of its own")
+            else:
+                description[name] = _CAPTURES if name == "_forward_hooks" and value else _described(value)
+        return description
+
+    def modules_of(self, owner: nn.Module) -> list[Any] | None:
+        """The owner's, if they are as described."""
+        modules, states = [owner], [owner.__dict__]
+        try:
+            for parent, name in self._links:
+                module = states[parent]["_modules"][name]
+                modules.append(module)
+                states.append(module.__dict__)
+            if (
+                list(map(type, modules[1:])) != self.types
+                or (list(map(len, states[1:])), list(map(len, map(_children, states)))) != self._sizes
+                or self._expected != [get(state) for get, state in zip(self._getters, states, strict=True)]
+            ):
+                return None
+            for config, description in self._configs:
+                if description != config().__dict__:
+                    return None
+        except (KeyError, AttributeError, RuntimeError, ValueError):  # the last two are an array's, from `==`
+            return None
+        if self._own_forwards and any(interception.has_own_forward(modules[i], states[i]) for i in self._own_forwards):
+            return None
+        return modules
+
+    def tensors_of(self, modules: Sequence[Any]) -> list[Any]:
+        return [
+            modules[index].__dict__[holder][name] if holder else modules[index].__dict__[name]
+            for index, holder, name in self.slots
+        ]
+
+    def build(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """New modules as described, around `tensors`. They have no hooks, and no forwards of their own."""
+        modules = [object.__new__(kind) for kind in (nn.Module, *self.types)]
+        for module, description in zip(modules, self._descriptions, strict=True):
+            nn.Module.__init__(module)
+            vars(module).update(_value_of(description))
+        for module, (parent, name) in zip(modules[1:], self._links, strict=True):
+            modules[parent]._modules[name] = module
+        for (index, holder, name), tensor in zip(self.slots, tensors, strict=True):
+            (vars(modules[index])[holder] if holder else vars(modules[index]))[name] = tensor
+        return modules
+
+
+def refuse_watched(owner: nn.Module, names: Sequence[str]) -> None:
+    """Quicker than making a blueprint, for layers that are refused on every call."""
+    _walk(owner, names)
+
+
+def _walk(owner: nn.Module, names: Sequence[str]) -> tuple[list[nn.Module], list[tuple[int, str]]]:
+    """The modules; and for each but the owner, its parent's index and its name there."""
+    modules, links = [owner], []
+    for index, module in enumerate(modules):
+        state = module.__dict__
+        if index and interception.is_intercepted(module, state):
+            hooked = any(state[name] for name in _HOOKS[1:]) or not _only_capture(state["_forward_hooks"])
+            if hooked or interception.has_own_forward(module, state):
+                raise NotReplayableError(f"its {links[index - 1][1]} has a hook or a forward of its own")
+        for name, child in state["_modules"].items():
+            if index or name in names:
+                if child is None or len(modules) > 2**10:
+                    raise NotReplayableError("it has an empty place for a module, or too many modules")
+                modules.append(child)
+                links.append((index, name))
+    return modules, links
+
+
+def _only_capture(hooks: dict[int, Any]) -> bool:
+    return all(getattr(hook, "__module__", None) == CAPTURING for hook in hooks.values())
+
+
+def _described(value: Any) -> Any:
+    """A copy of the value that equals it for as long as it stays as it is."""
+    kind = type(value)
+    if value is None or kind in (str, int, bool):
+        return value
+    if kind is float:  # which a tensor could equal
+        return _Leaf(repr(value), lambda other: type(other) is float and other == value, lambda: value)
+    if kind in (list, tuple):
+        return kind(map(_described, value))
+    if isinstance(value, dict) and (kind is dict or not value):
+        return {key: _described(item) for key, item in value.items()}
+    if kind is set:
+        return set(value)
+    try:
+        reference: Callable[[], Any] = weakref.ref(value)
+    except TypeError:
+        reference = lambda: value  # noqa: E731
+    return _Leaf(f"<{id(value)}>", lambda other: other is reference(), reference)
+
+
+def _value_of(description: Any) -> Any:
+    kind = type(description)
+    if kind in (list, tuple, set):
+        return kind(map(_value_of, description))
+    if kind is dict:
+        return {key: _value_of(item) for key, item in description.items()}
+    return description.value() if kind is _Leaf else description

@@ -1,0 +1,189 @@
+"""Run a part of a layer: by replaying a recording where that is sure to do the same, and else statement by statement.
+
+A part is a run of statements with a step among them. A recording serves every layer with the same `Blueprint`, for
+inputs and weights with the same shapes, for as long as the code stays the same.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
+
+from moepatch.hf import interception, recompute
+from moepatch.hf.layer import replayed, trusted
+from moepatch.hf.layer.blueprint import Blueprint, refuse_watched
+from moepatch.hf.layer.plan import Plan, Signature, Statements, flattened
+from moepatch.hf.layer.replayed import Call
+from moepatch.ops.modes import why_dispatch_intercepts
+from moepatch.patching import rehearsal
+from moepatch.patching.rehearsal import NotReplayableError
+from moepatch.patching.site import Site
+
+WORTH_RECORDING = 4
+"""A recording takes as long as this many calls save. So it takes as many like layers, or calls with like inputs."""
+_MOST_PLANS = 64
+_MOST_BLUEPRINTS = 4
+"""Of one layer, which may go between training and evaluation, with its adapters on and off."""
+_MOST_OWNERS = 4096
+_PLAIN = {Tensor, nn.Parameter, nn.Buffer}
+_facts = attrgetter("shape", "dtype", "requires_grad")
+
+
+class _Kind:
+    """The layers that have one blueprint."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
+        self.owners: set[int] = set()
+        self.plans: dict[Any, Plan | str | int] = {}
+        """By the signature of a call: its plan, the reason why it can have none, or how often it has come."""
+        self.same_code: trusted.SameCode | None = None
+        self.bypassed: set[Any] = set()
+
+
+class Part:
+    """One for all the layers of a class."""
+
+    def __init__(self, site: Site, statements: Statements) -> None:
+        self._site, self._statements = site, statements
+        self._kinds: weakref.WeakValueDictionary[str, _Kind] = weakref.WeakValueDictionary()
+        self._kinds_of: dict[int, list[_Kind]] = {}
+        """By the owner's identity, what it was of late. Any of them is checked before it is used."""
+
+    def run(self, owner: nn.Module, values: tuple[Any, ...]) -> Any:
+        site, phase = self._site, recompute.phase()
+        if not site.enabled:
+            return self._statements.function(owner, *values)
+        tensors: list[Tensor] = []
+        if phase is recompute.Phase.RECOMPUTATION:
+            call = recompute.as_in_forward(site, None)
+            if isinstance(call, Call):
+                return self._recompute(call, values)
+            return self._statements.function(owner, *values)
+        found = None
+        if _can_replay(phase):
+            try:
+                found = self._plan(owner, flattened(values, tensors), tensors)
+            except NotReplayableError as error:
+                if site.fallback is None:
+                    site.count_fallback(f"its statements run one by one: {error}")
+                    site.note_call(owner)
+        if phase is recompute.Phase.FORWARD:
+            recompute.as_in_forward(site, found and found[0])
+        if found is None:
+            return self._statements.function(owner, *values)
+        call, addresses = found
+        stage = replayed.checkpointed_forward if phase is recompute.Phase.FORWARD else replayed.reentrant_recomputation
+        call.plan.count(call.modules)
+        return call.plan.outputs(call.modules, tensors, replayed.replay(call, tensors, addresses, stage))
+
+    def _recompute(self, call: Call, values: tuple[Any, ...]) -> Any:
+        tensors: list[Tensor] = []
+        flattened(values, tensors)
+        tensors += call.plan.blueprint.tensors_of(call.modules)
+        layouts, addresses = _layouts_of(tensors)
+        if layouts == call.plan.signature.layouts:
+            call.plan.count(call.modules)
+            results = replayed.replay(call, tensors, addresses, replayed.recomputation)
+        else:
+            results = replayed.recompute_by_definition(call, tensors)
+        return call.plan.outputs(call.modules, tensors, results)
+
+    def _plan(self, owner: nn.Module, inputs: Any, tensors: list[Tensor]) -> tuple[Call, list[int]] | None:
+        """Adds the weights to `tensors`."""
+        backend = self._site.backend
+        if not tensors or not (backend == "triton" or (backend == "auto" and tensors[0].device.type == "cuda")):
+            return None
+        kind, modules = self._kind_of(owner)
+        tensors += kind.blueprint.tensors_of(modules)
+        layouts, addresses = _layouts_of(tensors)
+        if layouts is None:
+            raise NotReplayableError("a tensor is not a plain one (sharded, quantised or offloaded?)")
+        has_grad, device = torch.is_grad_enabled(), "cuda" if tensors[0].is_cuda else "cpu"
+        if has_grad and any(map(Tensor.is_inference, tensors)):
+            return None
+        if kind.same_code is not None and not kind.same_code.holds():
+            kind.plans, kind.same_code, kind.bypassed = {}, None, set()
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        key = inputs, has_grad, autocast, layouts
+        plan = kind.plans.get(key, 0)
+        if type(plan) is int:
+            worth = max(plan + 1, len(kind.owners)) >= WORTH_RECORDING
+            kind.plans[key] = plan = self._record(kind, Signature(*key), tensors) if worth else plan + 1
+            if len(kind.plans) > _MOST_PLANS:
+                kind.plans = dict(list(kind.plans.items())[_MOST_PLANS // 4 :])
+        if isinstance(plan, str):
+            raise NotReplayableError(plan)
+        return (Call(plan, modules), addresses) if isinstance(plan, Plan) else None
+
+    def _kind_of(self, owner: nn.Module) -> tuple[_Kind, list[Any]]:
+        recent = self._kinds_of.get(id(owner), [])
+        for kind in recent:
+            if (modules := kind.blueprint.modules_of(owner)) is not None:
+                if kind is not recent[0]:
+                    self._kinds_of[id(owner)] = [kind, *[other for other in recent if other is not kind]]
+                return kind, modules
+        refuse_watched(owner, self._statements.attributes)
+        # Most layers are like the one before, and comparing is much quicker than describing.
+        for kind in [*list(self._kinds.values())[-_MOST_BLUEPRINTS:], None]:
+            if kind is None:
+                blueprint = Blueprint(owner, self._statements.attributes)
+                kind = self._kinds.setdefault(blueprint.key, _Kind(blueprint))
+            if (modules := kind.blueprint.modules_of(owner)) is not None:
+                if len(self._kinds_of) > _MOST_OWNERS:
+                    self._kinds_of = {}
+                kind.owners.add(id(owner))
+                self._kinds_of[id(owner)] = [kind, *recent][:_MOST_BLUEPRINTS]
+                return kind, modules
+        raise NotReplayableError("an attribute of a module inside it cannot be compared")
+
+    def _record(self, kind: _Kind, signature: Signature, tensors: Sequence[Tensor]) -> Plan | str:
+        statements, plan = self._statements, None
+        fallback = self._site.fallback
+        with rehearsal.rehearsing() as heard:
+            heard.may_fall_back = self._site
+            try:
+                plan = Plan(heard, statements, kind.blueprint, signature, tensors)
+            except NotReplayableError as error:
+                reason = str(error)
+            except Exception as error:  # the statements will raise it again, if it is theirs
+                reason = f"recording it raised {type(error).__name__}"
+        self._site.fallback = fallback
+        if kind.same_code is None or not heard.bypassed <= kind.bypassed:
+            kind.bypassed |= heard.bypassed
+            namespace = statements.function.__globals__
+            kind.same_code = trusted.SameCode(kind.blueprint.types, namespace, statements.globals, kind.bypassed)
+        return reason if plan is None else plan
+
+
+def _can_replay(phase: recompute.Phase) -> bool:
+    """With gradients, only under checkpointing. A forward inside a backward is a reentrant checkpoint's."""
+    if torch.is_grad_enabled() and phase is not recompute.Phase.FORWARD:
+        if phase is recompute.Phase.OTHER_HOOKS or torch._C._current_graph_task_id() == -1:
+            return False
+    if _len_torch_dispatch_stack() or why_dispatch_intercepts() or interception.all_modules_are_hooked():
+        return False
+    for index in range(_len_torch_function_stack()):
+        if type(torch._C._get_function_stack_at(index)).__module__ != "torch.utils._device":
+            return False
+    return not torch.is_anomaly_enabled()
+
+
+def _layouts_of(tensors: list[Tensor]) -> tuple[Any, list[int]]:
+    """All that a recording assumes of the tensors, or `None` if one is not plain memory; and their addresses."""
+    if not _PLAIN.issuperset(map(type, tensors)):
+        return None, []
+    try:
+        addresses = list(map(Tensor.data_ptr, tensors))
+        layouts = *map(_facts, tensors), *map(Tensor.stride, tensors), *map(Tensor.get_device, tensors)
+    except RuntimeError:  # sparse or nested
+        return None, []
+    if 0 in addresses or any(map(Tensor.is_neg, tensors)):
+        return None, []
+    return (*layouts, *[address % 16 for address in addresses]), addresses

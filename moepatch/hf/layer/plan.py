@@ -1,0 +1,150 @@
+"""A part's recording for one kind of layer and one kind of input, with all else that a call of the part would do."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moepatch.hf.layer import trusted
+from moepatch.hf.layer.blueprint import Blueprint
+from moepatch.patching.rehearsal import NotReplayableError, Rehearsal
+
+_CONSTANTS = {int, bool, type(None)}
+
+
+class Statements(NamedTuple):
+    """Those of a part, as a function of their owner and of the variables that they read."""
+
+    function: FunctionType
+    attributes: tuple[str, ...]
+    """That they take from the owner."""
+    globals: tuple[str, ...]
+
+
+class Signature(NamedTuple):
+    """All that a plan assumes of a call, besides the blueprint."""
+
+    inputs: Any
+    """As `flattened` gives them."""
+    has_grad: bool
+    autocast: torch.dtype | None
+    layouts: Any
+    """Of the plan's tensors."""
+
+
+class _Tensor:
+    """Takes a tensor's place in some nested tuples."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+_PLACES = [_Tensor(number) for number in range(256)]
+
+
+def flattened(values: Any, tensors: list[Tensor]) -> Any:
+    """Nested tuples with their tensors moved to `tensors`. What is left can be hashed."""
+    found = []
+    for value in values:
+        kind = type(value)
+        if kind is tuple or kind is torch.Size:
+            value = flattened(value, tensors)
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+            value = _PLACES[len(tensors) - 1]
+        elif kind not in _CONSTANTS:
+            raise NotReplayableError(f"it takes or gives a {kind.__name__}")
+        found.append(value)
+    return tuple(found)
+
+
+def filled(values: Any, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    return tuple([
+        tensors[value.number] if type(value) is _Tensor else filled(value, tensors) if type(value) is tuple else value
+        for value in values
+    ])  # fmt: skip
+
+
+class Plan:
+    """Its tensors are those among the part's inputs, followed by the blueprint's."""
+
+    def __init__(
+        self, rehearsal: Rehearsal, statements: Statements, blueprint: Blueprint, signature: Signature,
+        tensors: Sequence[Tensor],
+    ) -> None:  # fmt: skip
+        """`rehearsal` is the one under way."""
+        from moepatch.cuda.replay.recording import Recording
+
+        self._statements, self.blueprint, self.signature = statements, blueprint, signature
+        self._modules: list[Any] = []
+        namespace = statements.function.__globals__
+        called = [namespace[name] for name in statements.globals if callable(namespace.get(name))]
+        trusted.check_code(blueprint.types, called)
+        self.recording = Recording(self._rehearse, tensors)
+        places = {id(module): index for index, module in enumerate(self._modules)}
+        self._calls, self._fallbacks = rehearsal.calls, rehearsal.fallbacks
+        self._notes = [(site, places[id(m)], fallback) for site, m, fallback in rehearsal.notes if id(m) in places]
+        self._modules = []
+
+    def _rehearse(self, tensors: list[Tensor]) -> list[Tensor]:
+        self._modules, self._outputs, leaves = self._run(tensors, check=True)
+        numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
+        results = list({id(leaf): leaf for leaf in leaves if id(leaf) not in numbers}.values())
+        numbers.update({id(result): len(tensors) + number for number, result in enumerate(results)})
+        self._sources = [numbers[id(leaf)] for leaf in leaves]
+        """For each tensor among the outputs, its place among the plan's tensors followed by its results."""
+        self._marks = [(number, dict(vars(result))) for number, result in enumerate(results) if vars(result)]
+        main: list[Tensor] = []
+        flattened(filled(self._outputs[0], leaves), main)
+        self.needed = [n for n, result in enumerate(results) if result.requires_grad and any(result is m for m in main)]
+        """The results without whose gradients some weight may be left with none."""
+        return results
+
+    def _run(self, tensors: Sequence[Tensor], check: bool = False) -> tuple[list[Any], Any, list[Tensor]]:
+        """On new modules. The outputs are the part's own, and then each captured module's index and output."""
+        blueprint, leaves, captured = self.blueprint, list[Tensor](), list[tuple[int, Any]]()
+        modules = blueprint.build(tensors[len(tensors) - len(blueprint.slots) :])
+        for index in blueprint.captured:
+            modules[index]._forward_hooks[0] = functools.partial(_capture, captured, index)
+        if check:
+            trusted.check_experts(modules)
+        before = [dict(vars(module)) for module in modules]
+        outputs = self._statements.function(modules[0], *filled(self.signature.inputs, tensors))
+        for module, state in zip(modules, before, strict=True):
+            if len(state) != len(vars(module)) or any(vars(module).get(key) is not state[key] for key in state):
+                raise NotReplayableError(f"{type(module).__name__} changes its own attributes")
+        return modules, flattened((outputs, *captured), leaves), leaves
+
+    def results_by_definition(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """What the recording gives, from the statements themselves."""
+        leaves = self._run(tensors)[2]
+        return [leaves[self._sources.index(len(tensors) + n)] for n in range(len(self.recording.has_grad))]
+
+    def count(self, modules: Sequence[Any]) -> None:
+        """As if each patch inside had been called."""
+        for site, backend in self._calls:
+            site.count_call(backend)
+        for site, reason in self._fallbacks:
+            site.count_fallback(reason)
+        for site, index, fallback in self._notes:
+            site.fallback = fallback
+            site.note_call(modules[index])
+
+    def outputs(self, modules: Sequence[Any], tensors: list[Tensor], results: Sequence[Tensor]) -> tuple[Any, ...]:
+        for number, marks in self._marks:
+            results[number].__dict__.update(marks)
+        every = [*tensors, *results]
+        outputs, *captured = filled(self._outputs, [every[source] for source in self._sources])
+        for index, output in captured:
+            for hook in modules[index]._forward_hooks.values():
+                hook(modules[index], (), output)
+        return outputs
+
+
+def _capture(captured: list[tuple[int, Any]], index: int, module: Any, args: Any, output: Any) -> None:
+    captured.append((index, output))

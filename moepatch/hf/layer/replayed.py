@@ -1,0 +1,146 @@
+"""A replayed part as one autograd function, for layers under either kind of checkpointing.
+
+Some backward passes cannot be replayed, such as one under `create_graph=True`. They run the part's statements again,
+so the function holds on to its inputs. Only under checkpointing is that brief enough to cost no memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from moepatch.hf.layer.plan import Plan
+from moepatch.ops.backward import incoming, needs_definition
+
+_TOKEN = torch.empty(0, device="cpu")
+"""The one tensor that a non-reentrant checkpoint sees saved: each costs three of its Python hooks."""
+
+
+class Saved(NamedTuple):
+    tensors: list[Tensor]
+    addresses: list[int]
+    random_state: Tensor | None
+    kept: list[Tensor]
+    """Empty if the backward cannot be replayed."""
+
+
+class Call:
+    """One call of a part. A non-reentrant checkpoint's recomputation gets the same object, and fills in `saved`."""
+
+    __slots__ = ("modules", "plan", "saved")
+
+    def __init__(self, plan: Plan, modules: list[Any]) -> None:
+        self.plan, self.modules = plan, modules
+        self.saved: Saved | None = None
+
+
+def replay(call: Call, tensors: list[Tensor], addresses: list[int], stage: Callable[..., Any]) -> Sequence[Tensor]:
+    """`stage` is one of the three below. It runs before any work whose result no backward reads."""
+    recording = call.plan.recording
+    if not recording.differentiated:
+        return recording.finish(recording.start(tensors, addresses), tensors[0])
+    return _apply(call, tensors, addresses, stage, *[tensors[index] for index in recording.differentiated])
+
+
+def checkpointed_forward(ctx: Any, call: Call, saved: Saved) -> None:
+    ctx.save_for_backward(_TOKEN)
+    ctx.call, ctx.saved = call, None
+
+
+def recomputation(ctx: Any, call: Call, saved: Saved) -> None:
+    """The checkpoint raises here if it needs nothing more. Otherwise it drops the graph that this node is a part of,
+    unless a backward with `create_graph=True` refers to that."""
+    call.saved = saved
+    torch._C._autograd._top_saved_tensors_default_hooks(True)[0](_TOKEN)
+    if ctx is not None:  # with `call` itself, the graph would keep itself alive
+        ctx.call, ctx.saved = Call(call.plan, []), saved._replace(kept=[])
+
+
+def reentrant_recomputation(ctx: Any, call: Call, saved: Saved) -> None:
+    ctx.save_for_backward(*saved.kept)
+    ctx.call, ctx.saved = call, saved._replace(kept=[])
+
+
+def recompute_by_definition(call: Call, tensors: list[Tensor]) -> list[Tensor]:
+    """For inputs that are not laid out as the forward's were, as after offloading."""
+    if not call.plan.recording.differentiated:
+        return call.plan.results_by_definition(tensors)
+    recomputation(None, call, Saved(tensors, [], _random_state(call, tensors[0]), []))
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+        return call.plan.results_by_definition(tensors)
+
+
+class _Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, call: Call, tensors: list[Tensor], addresses: list[int], stage: Callable[..., Any], *_: Tensor
+    ) -> tuple[Tensor, ...]:
+        recording = call.plan.recording
+        random_state = None if stage is checkpointed_forward else _random_state(call, tensors[0])
+        frame = recording.start(tensors, addresses)
+        stage(ctx, call, Saved(tensors, addresses, random_state, recording.kept(frame)))
+        results = recording.finish(frame, tensors[0])
+        ctx.set_materialize_grads(False)
+        if not all(recording.has_grad):
+            ctx.mark_non_differentiable(*[y for y, grad in zip(results, recording.has_grad, strict=True) if not grad])
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, unpacked, saved = ctx.call, list(ctx.saved_tensors), ctx.saved  # unpacking may start the recomputation
+        if saved is None:
+            saved, call.saved = call.saved, None
+            kept = saved.kept
+        else:
+            kept = unpacked
+            ctx.maybe_clear_saved_tensors()
+        grads, plan = tuple(map(incoming, grads)), call.plan
+        if (
+            needs_definition(None, *grads)
+            or torch._C._len_torch_dispatch_stack()
+            or not kept
+            or any([grads[number] is None for number in plan.needed])
+            or plan.recording.has_moved(kept, saved.addresses)
+        ):
+            return None, None, None, None, *_by_definition(call, saved, grads)
+        like = saved.tensors[-1]
+        del saved
+        return None, None, None, None, *plan.recording.backward(kept, grads, like)
+
+
+_apply = super(torch.autograd.Function, _Replayed).apply  # without the Python that only `torch.func` needs
+
+
+def _random_state(call: Call, like: Tensor) -> Tensor | None:
+    return _generator(like.device).get_state() if call.plan.recording.is_random else None
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+def _by_definition(call: Call, saved: Saved, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    create_graph, device, wanted = torch.is_grad_enabled(), saved.tensors[0].device, call.plan.recording.differentiated
+    autocast = call.plan.signature.autocast
+    with (
+        _disable_current_modes(),  # a mode is not to see the forward a second time
+        torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=saved.random_state is not None),
+        torch.autocast(device.type, autocast, enabled=autocast is not None, cache_enabled=False),
+        torch.enable_grad(),
+    ):
+        if saved.random_state is not None:
+            _generator(device).set_state(saved.random_state)
+        # One input may depend on another. A view of each takes only this part's gradient.
+        tensors = [tensor.view_as(tensor) if tensor.requires_grad else tensor for tensor in saved.tensors]
+        for index in wanted:
+            tensors[index] = tensors[index] if tensors[index].requires_grad else tensors[index].detach().requires_grad_()
+        results = call.plan.results_by_definition(tensors)
+    pairs = [(y, grad) for y, grad in zip(results, grads, strict=True) if grad is not None and y.requires_grad]
+    if not pairs:
+        return [None] * len(wanted)
+    roots, upstream = zip(*pairs, strict=True)
+    return torch.autograd.grad(roots, [tensors[i] for i in wanted], upstream, create_graph=create_graph, allow_unused=True)
