@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from moepatch.hf.layer import parts
 from tests.interpreter import speed_up
 
 ROOT = Path(__file__).parent.parent
@@ -20,6 +21,8 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32] if GPU else [torch.float
 # Here, and not in conftest.py, so that the ranks that tests start get it too.
 if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
     speed_up()
+
+parts.WORTH_RECORDING = 1  # so that the tests' few layers are replayed, as a real model's are
 
 LOOPBACK_ONLY = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 """Put before a command, this runs it in a network namespace of its own."""

@@ -112,12 +112,14 @@ class _Pack(torch.autograd.Function):
         results = _packed(factors, shapes, dtype)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[y for y, want in zip(results, ctx.needs_input_grad[2:], strict=True) if not want])
-        ctx.layouts = [(factor.shape, _dense_strides(factor.shape, factor.stride()), factor.dtype) for factor in factors]
+        ctx.layouts = [
+            (factor.shape, _dense_strides(factor.shape, factor.stride()), factor.dtype) for factor in factors
+        ]
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        """Each gradient is laid out as its factor, so the views that led to that factor copy nothing on the way back."""
+        """Each gradient is laid out as its factor, so the views that led to it copy nothing on the way back."""
         given = {index: incoming(grad) for index, grad in enumerate(grads) if grad is not None}
         by_definition, results = needs_definition(None, *given.values()), {}
         for index, grad in given.items():

@@ -60,7 +60,9 @@ def _add_widened(
     if factor is not None:
         for rank in range(0, R, BK):
             rows = load_tile(narrow, PART, row, rank, T, R, acc.shape[0], BK, False)
-            acc = multiply_add(rows, weight_tile(factor, 0, rank, col, R, WIDTH, BK, acc.shape[1], RANK_LAST, False), acc)
+            acc = multiply_add(
+                rows, weight_tile(factor, 0, rank, col, R, WIDTH, BK, acc.shape[1], RANK_LAST, False), acc
+            )
     return acc
 
 

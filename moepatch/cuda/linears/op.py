@@ -67,7 +67,8 @@ def _backward(
     narrow, x, *tensors = saved
     weights, _, every_a, every_b = layout.split(tensors)
     want_weights, want_biases, _, _ = layout.split(wanted[1:])
-    d_rows, rows = [_rows(grad) for grad in grads], x if x is None else _rows(x)
+    d_rows = [_rows(grad) for grad in grads]
+    rows: Any = None if x is None else _rows(x)
     d_x = first.new_empty((*first.shape[:-1], layout.inputs)) if wanted[0] else None
     d_factors: Sequence[Tensor | None] = [None] * 2 * len(every_a)
     if every_a and (d_x is not None or narrow is not None):

@@ -95,7 +95,7 @@ class Memory:
 
 
 def steps_of(events: Sequence[Event], memory: Memory, alive: set[int], staying: set[int]) -> list[Step]:
-    """`alive` holds the slots that are filled at the start, and is brought up to date. Those `staying` are not freed."""
+    """`alive` holds the slots that are filled at the start, and is kept up to date. Those `staying` are not freed."""
     slots = [[memory.place(b).slot for b in _buffers_of(event)] for event in events]
     last_use = {slot: index for index, used in enumerate(slots) for slot in used}
     steps: list[Step] = []
@@ -187,7 +187,8 @@ def _kernel(event: Kernel, memory: Memory) -> Step:
 
     def start(tensors: Tensors, addresses: list[int], stream: int | None) -> None:
         if stream is None:
-            return _with_tensors(event, memory, tensors)
+            _with_tensors(event, memory, tensors)
+            return
         values = args.copy()
         values[_STREAM] = stream
         for index, slot, offset in pointers:

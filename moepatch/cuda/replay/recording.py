@@ -91,10 +91,10 @@ class Recording:
     def has_moved(self, kept: Sequence[Tensor], addresses: Sequence[int]) -> bool:
         """Whether an argument that the backward reads is no longer at the address that the forward had for it."""
         count = len(addresses)
-        return any([t.data_ptr() != addresses[slot] for slot, t in zip(self._kept, kept, strict=True) if slot < count])
+        return any(t.data_ptr() != addresses[slot] for slot, t in zip(self._kept, kept, strict=True) if slot < count)
 
     def backward(self, kept: list[Tensor], grads: Sequence[Tensor | None], like: Tensor) -> list[Tensor]:
-        """Those of the `differentiated` arguments. It empties `kept`, so that each tensor is freed after its last use."""
+        """Those of the `differentiated` arguments. It empties `kept`, so each tensor is freed after its last use."""
         tensors, addresses = frame = Frame([None] * self._slots, [0] * self._slots)
         for slot, tensor in zip(self._kept, kept, strict=True):
             tensors[slot], addresses[slot] = tensor, tensor.data_ptr()

@@ -22,6 +22,8 @@ CAPTURING = "transformers.utils.output_capturing"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TENSORS = ("_parameters", "_buffers")
 _OF_EVERY_MODULE = set(vars(nn.Module())) - {"training", *_HOOKS, *_TENSORS}
+_NEVER_READ = {"kwargs"}
+"""PEFT's wrappers keep their constructor's, which name the layer."""
 _OF_OWN_FORWARD = {"forward", "_old_forward", "forward_origin", "_hf_hook"}
 CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict)
 """They are never called."""
@@ -68,8 +70,10 @@ class Blueprint:
         self.captured = [i for i, state in enumerate(states) if i and state["_forward_hooks"]]
         self.slots: list[Slot] = []
         self._descriptions = [self._describe(i, module, names) for i, module in enumerate(modules)]
-        self._getters = [itemgetter(*description) for description in self._descriptions]
-        self._expected = [tuple(description.values()) for description in self._descriptions]
+        with_tensors = {slot.module for slot in self.slots}
+        compared = [i for i, module in enumerate(modules) if type(module) not in CONTAINERS or i in with_tensors]
+        self._getters = [(i, itemgetter(*self._descriptions[i])) for i in compared]
+        self._expected = [tuple(self._descriptions[i].values()) for i in compared]
         used = (states[i][name] for i, description in enumerate(self._descriptions) for name in description)
         configs = {id(value): value for value in used if isinstance(value, PretrainedConfig)}.values()
         self._configs = [(weakref.ref(config), _described(vars(config))) for config in configs]
@@ -81,8 +85,7 @@ class Blueprint:
         if index == 0:
             wanted = [name for name in state if name in names or name in ("training", *_TENSORS)]
         else:
-            ignored = _OF_EVERY_MODULE | _OF_OWN_FORWARD | set(_HOOKS if type(module) in CONTAINERS else ())
-            wanted = [name for name in state if name not in ignored]
+            wanted = [name for name in state if name not in _OF_EVERY_MODULE | _OF_OWN_FORWARD | _NEVER_READ]
         description: dict[str, Any] = {}
         for name in wanted:
             value = state[name]
@@ -111,7 +114,7 @@ class Blueprint:
             if (
                 list(map(type, modules[1:])) != self.types
                 or (list(map(len, states[1:])), list(map(len, map(_children, states)))) != self._sizes
-                or self._expected != [get(state) for get, state in zip(self._getters, states, strict=True)]
+                or self._expected != [get(states[index]) for index, get in self._getters]
             ):
                 return None
             for config, description in self._configs:
@@ -131,7 +134,7 @@ class Blueprint:
 
     def build(self, tensors: Sequence[Tensor]) -> list[Any]:
         """New modules as described, around `tensors`. They have no hooks, and no forwards of their own."""
-        modules = [object.__new__(kind) for kind in (nn.Module, *self.types)]
+        modules: list[Any] = [object.__new__(kind) for kind in (nn.Module, *self.types)]
         for module, description in zip(modules, self._descriptions, strict=True):
             nn.Module.__init__(module)
             vars(module).update(_value_of(description))
@@ -149,7 +152,7 @@ def refuse_watched(owner: nn.Module, names: Sequence[str]) -> None:
 
 def _walk(owner: nn.Module, names: Sequence[str]) -> tuple[list[nn.Module], list[tuple[int, str]]]:
     """The modules; and for each but the owner, its parent's index and its name there."""
-    modules, links = [owner], []
+    modules, links = [owner], list[tuple[int, str]]()
     for index, module in enumerate(modules):
         state = module.__dict__
         if index and interception.is_intercepted(module, state):

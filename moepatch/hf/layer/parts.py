@@ -7,7 +7,7 @@ inputs and weights with the same shapes, for as long as the code stays the same.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -62,9 +62,9 @@ class Part:
             return self._statements.function(owner, *values)
         tensors: list[Tensor] = []
         if phase is recompute.Phase.RECOMPUTATION:
-            call = recompute.as_in_forward(site, None)
-            if isinstance(call, Call):
-                return self._recompute(call, values)
+            decided: object = recompute.as_in_forward(site, None)
+            if isinstance(decided, Call):
+                return self._recompute(decided, values)
             return self._statements.function(owner, *values)
         found = None
         if _can_replay(phase):
@@ -80,7 +80,8 @@ class Part:
             return self._statements.function(owner, *values)
         call, addresses = found
         stage = replayed.checkpointed_forward if phase is recompute.Phase.FORWARD else replayed.reentrant_recomputation
-        call.plan.count(call.modules)
+        call.plan.count()
+        call.plan.note(call.modules)
         return call.plan.outputs(call.modules, tensors, replayed.replay(call, tensors, addresses, stage))
 
     def _recompute(self, call: Call, values: tuple[Any, ...]) -> Any:
@@ -89,7 +90,7 @@ class Part:
         tensors += call.plan.blueprint.tensors_of(call.modules)
         layouts, addresses = _layouts_of(tensors)
         if layouts == call.plan.signature.layouts:
-            call.plan.count(call.modules)
+            call.plan.count()
             results = replayed.replay(call, tensors, addresses, replayed.recomputation)
         else:
             results = replayed.recompute_by_definition(call, tensors)
@@ -130,11 +131,7 @@ class Part:
                     self._kinds_of[id(owner)] = [kind, *[other for other in recent if other is not kind]]
                 return kind, modules
         refuse_watched(owner, self._statements.attributes)
-        # Most layers are like the one before, and comparing is much quicker than describing.
-        for kind in [*list(self._kinds.values())[-_MOST_BLUEPRINTS:], None]:
-            if kind is None:
-                blueprint = Blueprint(owner, self._statements.attributes)
-                kind = self._kinds.setdefault(blueprint.key, _Kind(blueprint))
+        for kind in self._candidates(owner):
             if (modules := kind.blueprint.modules_of(owner)) is not None:
                 if len(self._kinds_of) > _MOST_OWNERS:
                     self._kinds_of = {}
@@ -142,6 +139,12 @@ class Part:
                 self._kinds_of[id(owner)] = [kind, *recent][:_MOST_BLUEPRINTS]
                 return kind, modules
         raise NotReplayableError("an attribute of a module inside it cannot be compared")
+
+    def _candidates(self, owner: nn.Module) -> Iterator[_Kind]:
+        """Most layers are like the one before, and comparing is much quicker than describing."""
+        yield from list(self._kinds.values())[-_MOST_BLUEPRINTS:]
+        blueprint = Blueprint(owner, self._statements.attributes)
+        yield self._kinds.setdefault(blueprint.key, _Kind(blueprint))
 
     def _record(self, kind: _Kind, signature: Signature, tensors: Sequence[Tensor]) -> Plan | str:
         statements, plan = self._statements, None

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from types import FunctionType
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +19,7 @@ _CONSTANTS = {int, bool, type(None)}
 class Statements(NamedTuple):
     """Those of a part, as a function of their owner and of the variables that they read."""
 
-    function: FunctionType
+    function: Callable[..., Any]
     attributes: tuple[str, ...]
     """That they take from the owner."""
     globals: tuple[str, ...]
@@ -125,12 +124,15 @@ class Plan:
         leaves = self._run(tensors)[2]
         return [leaves[self._sources.index(len(tensors) + n)] for n in range(len(self.recording.has_grad))]
 
-    def count(self, modules: Sequence[Any]) -> None:
+    def count(self) -> None:
         """As if each patch inside had been called."""
         for site, backend in self._calls:
             site.count_call(backend)
         for site, reason in self._fallbacks:
             site.count_fallback(reason)
+
+    def note(self, modules: Sequence[Any]) -> None:
+        """How each module has fared, for `status(model)`."""
         for site, index, fallback in self._notes:
             site.fallback = fallback
             site.note_call(modules[index])

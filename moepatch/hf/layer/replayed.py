@@ -103,7 +103,7 @@ class _Replayed(torch.autograd.Function):
             needs_definition(None, *grads)
             or torch._C._len_torch_dispatch_stack()
             or not kept
-            or any([grads[number] is None for number in plan.needed])
+            or any(grads[number] is None for number in plan.needed)
             or plan.recording.has_moved(kept, saved.addresses)
         ):
             return None, None, None, None, *_by_definition(call, saved, grads)
@@ -137,10 +137,14 @@ def _by_definition(call: Call, saved: Saved, grads: Sequence[Tensor | None]) -> 
         # One input may depend on another. A view of each takes only this part's gradient.
         tensors = [tensor.view_as(tensor) if tensor.requires_grad else tensor for tensor in saved.tensors]
         for index in wanted:
-            tensors[index] = tensors[index] if tensors[index].requires_grad else tensors[index].detach().requires_grad_()
+            tensors[index] = (
+                tensors[index] if tensors[index].requires_grad else tensors[index].detach().requires_grad_()
+            )
         results = call.plan.results_by_definition(tensors)
     pairs = [(y, grad) for y, grad in zip(results, grads, strict=True) if grad is not None and y.requires_grad]
     if not pairs:
         return [None] * len(wanted)
     roots, upstream = zip(*pairs, strict=True)
-    return torch.autograd.grad(roots, [tensors[i] for i in wanted], upstream, create_graph=create_graph, allow_unused=True)
+    return torch.autograd.grad(
+        roots, [tensors[i] for i in wanted], upstream, create_graph=create_graph, allow_unused=True
+    )

@@ -86,7 +86,9 @@ class SameCode:
         self, types: Iterable[type], namespace: dict[str, Any], names: Iterable[str], codes: Iterable[Any]
     ) -> None:
         """`names` are the globals that the part itself takes from `namespace`."""
-        classes = {base for kind in set(types).difference(CONTAINERS) for base in kind.__mro__ if base not in nn.Module.__mro__}
+        classes = {
+            base for kind in set(types).difference(CONTAINERS) for base in kind.__mro__ if base not in nn.Module.__mro__
+        }
         self._namespace, self._globals = namespace, {name: namespace.get(name) for name in names}
         classes |= {type(value) for value in self._globals.values() if isinstance(value, nn.Module)}
         self._classes = [vars(kind) for kind in classes]
