@@ -11,7 +11,7 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import repeat
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -58,8 +58,9 @@ class BypassedCode:
     the bytecode. A call only compares what the names hold with what they held when last found to be stock.
     """
 
-    def __init__(self, key: str, *roots: Callable[..., Any] | tuple[Any, str]) -> None:
-        self._key, self._roots = key, roots
+    def __init__(self, key: str, *roots: Callable[..., Any] | tuple[Any, str], leaving: Container[str] = ()) -> None:
+        """`leaving` holds names that the caller checks in another way."""
+        self._key, self._roots, self._leaving = key, roots, leaving
         self._stock: tuple[Any, ...] | None = None
         self._traceable: tuple[_Name, ...] = ()
         _by_key[key] = self
@@ -79,7 +80,7 @@ class BypassedCode:
     def _scan(self) -> str | None:
         found: dict[tuple[int, str], _Name] = {}
         for root in self._roots:
-            if reason := _follow(root, found):
+            if reason := _follow(root, found, self._leaving):
                 return reason
         self._traceable = tuple(
             name
@@ -238,12 +239,14 @@ def instance_function(module: nn.Module, state: dict[str, Any]) -> Any:
     return forward.__func__ if isinstance(forward, MethodType) and forward.__self__ is module else None
 
 
-def _follow(root: Callable[..., Any] | tuple[Any, str], found: dict[tuple[int, str], _Name]) -> str | None:
+def _follow(
+    root: Callable[..., Any] | tuple[Any, str], found: dict[tuple[int, str], _Name], leaving: Container[str]
+) -> str | None:
     """Add the names that `root` reaches to `found`, as far as the first one that does not hold its stock value."""
     pending = [_Name(*root, getattr(*root))] if isinstance(root, tuple) else list(_names_used_by(inspect.unwrap(root)))
     while pending:
         holder, name, value = entry = pending.pop()
-        if (id(holder), name) in found:
+        if (id(holder), name) in found or name in leaving:
             continue
         found[id(holder), name] = entry
         home = holder.__name__ if isinstance(holder, ModuleType) else holder.__module__

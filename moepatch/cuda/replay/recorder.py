@@ -26,7 +26,8 @@ _BESIDES_POINTWISE = {
     *(aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.sum, aten.mean, aten._softmax, aten._softmax_backward_data),
     *(aten._to_copy, aten.clone, aten.copy_, aten.cat, aten.stack, aten.constant_pad_nd, aten.fill_, aten.zero_),
     *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.new_ones, aten.scalar_tensor, aten.masked_fill),
-    *(aten.slice_backward, aten.select_backward, aten.native_dropout_backward, aten.div_, *_RANDOM),
+    *(aten.linalg_vector_norm, aten.amax, aten.slice_backward, aten.select_backward),
+    *(aten.native_dropout_backward, aten.div_, *_RANDOM),
 }
 
 

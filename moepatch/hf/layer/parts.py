@@ -60,29 +60,25 @@ class Part:
         site, phase = self._site, recompute.phase()
         if not site.enabled:
             return self._statements.function(owner, *values)
+        decided: Call | str | None = None
         tensors: list[Tensor] = []
-        if phase is recompute.Phase.RECOMPUTATION:
-            decided: object = recompute.as_in_forward(site, None)
-            if isinstance(decided, Call):
-                return self._recompute(decided, values)
-            return self._statements.function(owner, *values)
-        found = None
-        if _can_replay(phase):
+        addresses: list[int] = []
+        if phase is not recompute.Phase.RECOMPUTATION and _can_replay(phase):
             try:
-                found = self._plan(owner, flattened(values, tensors), tensors)
+                decided = self._call(owner, flattened(values, tensors), tensors, addresses)
             except NotReplayableError as error:
-                if site.fallback is None:
-                    site.count_fallback(f"its statements run one by one: {error}")
-                    site.note_call(owner)
-        if phase is recompute.Phase.FORWARD:
-            recompute.as_in_forward(site, found and found[0])
-        if found is None:
+                decided = f"its statements run one by one: {error}"
+        decided = recompute.as_in_forward(site, decided)
+        if not isinstance(decided, Call):
+            if decided is not None and site.fallback is None:
+                site.count_fallback(decided)
+                site.note_call(owner)
             return self._statements.function(owner, *values)
-        call, addresses = found
+        if phase is recompute.Phase.RECOMPUTATION:
+            return self._recompute(decided, values)
         stage = replayed.checkpointed_forward if phase is recompute.Phase.FORWARD else replayed.reentrant_recomputation
-        call.plan.count()
-        call.plan.note(call.modules)
-        return call.plan.outputs(call.modules, tensors, replayed.replay(call, tensors, addresses, stage))
+        decided.plan.count(decided.modules)
+        return decided.plan.outputs(decided.modules, tensors, replayed.replay(decided, tensors, addresses, stage))
 
     def _recompute(self, call: Call, values: tuple[Any, ...]) -> Any:
         tensors: list[Tensor] = []
@@ -90,20 +86,20 @@ class Part:
         tensors += call.plan.blueprint.tensors_of(call.modules)
         layouts, addresses = _layouts_of(tensors)
         if layouts == call.plan.signature.layouts:
-            call.plan.count()
+            call.plan.count(call.modules)
             results = replayed.replay(call, tensors, addresses, replayed.recomputation)
         else:
             results = replayed.recompute_by_definition(call, tensors)
         return call.plan.outputs(call.modules, tensors, results)
 
-    def _plan(self, owner: nn.Module, inputs: Any, tensors: list[Tensor]) -> tuple[Call, list[int]] | None:
-        """Adds the weights to `tensors`."""
+    def _call(self, owner: nn.Module, inputs: Any, tensors: list[Tensor], addresses: list[int]) -> Call | None:
+        """Adds the weights to `tensors`, and fills in `addresses`."""
         backend = self._site.backend
         if not tensors or not (backend == "triton" or (backend == "auto" and tensors[0].device.type == "cuda")):
             return None
         kind, modules = self._kind_of(owner)
         tensors += kind.blueprint.tensors_of(modules)
-        layouts, addresses = _layouts_of(tensors)
+        layouts, addresses[:] = _layouts_of(tensors)
         if layouts is None:
             raise NotReplayableError("a tensor is not a plain one (sharded, quantised or offloaded?)")
         has_grad, device = torch.is_grad_enabled(), "cuda" if tensors[0].is_cuda else "cpu"
@@ -121,7 +117,7 @@ class Part:
                 kind.plans = dict(list(kind.plans.items())[_MOST_PLANS // 4 :])
         if isinstance(plan, str):
             raise NotReplayableError(plan)
-        return (Call(plan, modules), addresses) if isinstance(plan, Plan) else None
+        return Call(plan, modules) if isinstance(plan, Plan) else None
 
     def _kind_of(self, owner: nn.Module) -> tuple[_Kind, list[Any]]:
         recent = self._kinds_of.get(id(owner), [])
@@ -158,10 +154,9 @@ class Part:
             except Exception as error:  # the statements will raise it again, if it is theirs
                 reason = f"recording it raised {type(error).__name__}"
         self._site.fallback = fallback
-        if kind.same_code is None or not heard.bypassed <= kind.bypassed:
-            kind.bypassed |= heard.bypassed
-            namespace = statements.function.__globals__
-            kind.same_code = trusted.SameCode(kind.blueprint.types, namespace, statements.globals, kind.bypassed)
+        kind.bypassed |= heard.bypassed
+        namespace = statements.function.__globals__
+        kind.same_code = trusted.SameCode(kind.blueprint.types, namespace, statements.globals, kind.bypassed)
         return reason if plan is None else plan
 
 

@@ -81,9 +81,7 @@ class Plan:
 
         self._statements, self.blueprint, self.signature = statements, blueprint, signature
         self._modules: list[Any] = []
-        namespace = statements.function.__globals__
-        called = [namespace[name] for name in statements.globals if callable(namespace.get(name))]
-        trusted.check_code(blueprint.types, called)
+        trusted.check_code(blueprint.types, statements.function, statements.globals)
         self.recording = Recording(self._rehearse, tensors)
         places = {id(module): index for index, module in enumerate(self._modules)}
         self._calls, self._fallbacks = rehearsal.calls, rehearsal.fallbacks
@@ -124,15 +122,12 @@ class Plan:
         leaves = self._run(tensors)[2]
         return [leaves[self._sources.index(len(tensors) + n)] for n in range(len(self.recording.has_grad))]
 
-    def count(self) -> None:
+    def count(self, modules: Sequence[Any]) -> None:
         """As if each patch inside had been called."""
         for site, backend in self._calls:
             site.count_call(backend)
         for site, reason in self._fallbacks:
             site.count_fallback(reason)
-
-    def note(self, modules: Sequence[Any]) -> None:
-        """How each module has fared, for `status(model)`."""
         for site, index, fallback in self._notes:
             site.fallback = fallback
             site.note_call(modules[index])

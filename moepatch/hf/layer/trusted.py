@@ -5,6 +5,7 @@ A replay runs none of that code. So it must be transformers', PyTorch's, PEFT's 
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterable, Iterator
 from types import FunctionType
@@ -23,13 +24,17 @@ from moepatch.patching.wrapping import wrapt
 _MODELS = ("transformers.models.", "transformers.activations.")
 _HOMES = (*_MODELS, "torch.nn.modules.", "peft.tuners.lora.layer.")
 _DECORATORS = ("transformers.utils.", "transformers.integrations.", "kernels.", "torch.utils._contextlib.")
-_codes: dict[FunctionType, interception.BypassedCode] = {}
 
 
-def check_code(types: Iterable[type], functions: Iterable[Any]) -> None:
-    """Raises unless the classes' methods and the `functions` can be skipped. Call it in a rehearsal, which then lists
-    the names that they look up."""
-    if reason := interception.LINEAR.why_replaced():  # for `Module.__call__`
+def check_code(types: Iterable[type], statements: Any, names: Iterable[str]) -> None:
+    """Raises unless the classes' methods can be skipped, and the function `statements`, whose globals are `names`.
+
+    Call it in a rehearsal, which then lists the names that all of them look up.
+    """
+    functions = {name: value for name in names if callable(value := statements.__globals__.get(name))}
+    if (
+        reason := _code_of(statements, *functions).why_replaced() or interception.LINEAR.why_replaced()
+    ):  # the second has `Module.__call__`
         raise NotReplayableError(reason)
     for kind in set(types).difference(CONTAINERS):
         if not f"{kind.__module__}.".startswith(_HOMES):
@@ -38,7 +43,7 @@ def check_code(types: Iterable[type], functions: Iterable[Any]) -> None:
             raise NotReplayableError(f"{kind.__name__} has a __call__ of its own")
         for function in _methods_of(kind):
             _check_function(function)
-    for function in functions:
+    for function in functions.values():
         _check_function(type(function).forward if function_inside(function) else function)
 
 
@@ -73,10 +78,13 @@ def _check_function(function: Any) -> None:
         raise NotReplayableError(f"{home} has replaced a function that it calls")
     if inner.__code__.co_filename != getattr(sys.modules.get(home), "__file__", None):
         raise NotReplayableError(f"it calls code from {inner.__code__.co_filename}")
-    if inner not in _codes:
-        _codes[inner] = interception.BypassedCode(f"skipped_{id(inner)}", inner)
-    if reason := _codes[inner].why_replaced():
+    if reason := _code_of(inner).why_replaced():
         raise NotReplayableError(reason)
+
+
+@functools.lru_cache(maxsize=1024)
+def _code_of(function: FunctionType, *leaving: str) -> interception.BypassedCode:
+    return interception.BypassedCode("a replay", function, leaving=leaving)
 
 
 class SameCode:

@@ -1,0 +1,345 @@
+"""Parts of a layer that are recorded once and replayed: the same bits as statement by statement, whatever changes."""
+
+import contextlib
+import copy
+import gc
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import set_checkpoint_early_stop
+
+import moepatch
+from moepatch.cuda.replay.recording import Recording
+from moepatch.hf.layer import parts
+from tests.machine import DEVICE, GPU, HALF
+from tests.trainers.harness import STACKED, assert_same, gradients, patches, step, tiny_model, tokens, unreached
+from tests.trainers.lora import peft, randomise
+
+pytestmark = pytest.mark.elsewhere(not STACKED, reason="transformers 4 is not replayed")
+PARTS = 4
+"""The first norm; q, k and v; the output projection; the rest."""
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+LAYER = "model.layers.0"
+
+
+def model_of(layers=1, reentrant=False, adapters=True, dropout=0.0, **settings):
+    model = tiny_model(**{"num_hidden_layers": layers, "mlp_only_layers": [], "use_cache": False, **settings})
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.enable_input_require_grads()
+    if not adapters:
+        return model
+    experts = {} if dropout else {"target_parameters": EXPERTS}  # PEFT has no dropout for those
+    config = peft.LoraConfig(r=3, target_modules=r".*self_attn\.._proj", lora_dropout=dropout, **experts)
+    return randomise(peft.inject_adapter_in_model(config, model))
+
+
+def apply():
+    moepatch.apply(backend="triton", strict=True, disable="loss")
+
+
+@contextlib.contextmanager
+def counted(method):
+    with mock.patch.object(Recording, method, autospec=True, side_effect=getattr(Recording, method)) as spy:
+        yield spy
+
+
+def one_by_one():
+    return mock.patch.object(parts, "_can_replay", return_value=False)
+
+
+def counts():
+    return {patch["target"]: (dict(patch["calls"]), dict(patch["fallbacks"])) for patch in patches()}
+
+
+def assert_same_bits(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []
+
+
+def seeded(model, **arguments):
+    torch.manual_seed(1)
+    with set_checkpoint_early_stop(False):  # it would cut short a count that comes after the last saved tensor
+        return step(model, **arguments)
+
+
+CASES = {
+    "adapters": {},
+    "reentrant": {"reentrant": True},
+    "all trained": {"adapters": False, "attention_bias": True},
+    "dropout": {"dropout": 0.3},
+    "dense": {"adapters": False, "mlp_only_layers": [0]},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_replay_has_the_bits_and_the_counts_of_the_statements_and_stocks_gradients(case):
+    model = model_of(**CASES[case])
+    stock = seeded(model)
+    apply()
+    with one_by_one():
+        expected, expected_counts, reasons = seeded(model), counts(), unreached(model)
+    moepatch.revert()
+    apply()
+    with counted("backward") as backward:
+        ours = seeded(model)
+    assert backward.call_count == PARTS
+    assert (counts(), unreached(model)) == (expected_counts, reasons)
+    assert_same_bits(ours, expected)
+    assert_same(ours, stock)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+def test_under_autocast_with_fp32_adapters(dtype):
+    # On a GPU, wide enough for the kernels that take TMA descriptors.
+    model = model_of(**({"hidden_size": 256, "moe_intermediate_size": 256} if GPU else {})).to(dtype)
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data.float() if "lora_" in name else parameter.data
+
+    def results():
+        model.zero_grad()
+        with torch.autocast(DEVICE.type, HALF):
+            loss = model(input_ids=tokens(), labels=tokens()).loss
+        (64 * loss).backward()
+        return {"loss": loss.detach(), **gradients(model)}
+
+    apply()
+    with one_by_one():
+        expected = results()
+    with counted("backward") as backward:
+        assert_same_bits(results(), expected)
+    assert backward.call_count == PARTS, unreached(model)
+
+
+def test_like_layers_share_one_recording_for_each_length(monkeypatch):
+    monkeypatch.setattr(parts, "WORTH_RECORDING", 3)
+    model = model_of(layers=3, reentrant=None).eval()
+    batches = [tokens(shape=(1, length)) for length in (3, 4, 3)]
+    stock = [model(ids).logits for ids in batches]
+    apply()
+    recordings, replays = [], []
+    for ids, logits in zip(batches, stock, strict=True):
+        with counted("__init__") as record, counted("start") as start, torch.inference_mode():
+            assert_same({"logits": model(ids).logits}, {"logits": logits})
+        recordings.append(record.call_count)
+        replays.append(start.call_count)
+    assert (recordings, replays) == ([PARTS, PARTS, 0], [PARTS, 3 * PARTS, 3 * PARTS])
+
+
+def test_without_checkpointing_a_training_step_is_not_replayed_and_nothing_is_reported():
+    model = model_of(reentrant=None)
+    apply()
+    with counted("start") as start:
+        step(model)
+    assert (start.call_count, unreached(model)) == (0, {})
+
+
+def _tanh_of(function):
+    return lambda *args, **kwargs: function(*args, **kwargs).tanh()
+
+
+def _set(path, name, value):
+    return lambda layer, _: setattr(layer.get_submodule(path), name, value)
+
+
+def _replace_forward(path):
+    def change(layer, monkeypatch):
+        kind = type(layer.get_submodule(path))
+        monkeypatch.setattr(kind, "forward", _tanh_of(kind.forward))
+
+    return change
+
+
+def _new_weight(layer, _):
+    layer.mlp.gate.weight = torch.nn.Parameter(layer.mlp.gate.weight.flip(0))
+
+
+def _transposed_weight(layer, _):
+    weight = layer.self_attn.k_proj.base_layer.weight
+    weight.data = weight.data.t().contiguous().t()
+
+
+def _hook_in_a_new_dict(layer, _):
+    layer.mlp._forward_hooks = type(layer.mlp._forward_hooks)()
+    layer.mlp.register_forward_hook(lambda module, args, output: output.tanh())
+
+
+def _trained_scale(layer, _):
+    """Equal to the number that it replaces."""
+    wrapper = layer.self_attn.o_proj
+    layer.scale = wrapper.scaling["default"] = torch.nn.Parameter(
+        torch.tensor(wrapper.scaling["default"], device=DEVICE)
+    )
+
+
+CHANGES = {
+    "a weight": _new_weight,
+    "a weight's strides": _transposed_weight,
+    "a weight is trained": lambda layer, _: layer.post_attention_layernorm.requires_grad_(),
+    "a bias": _set("self_attn.v_proj.base_layer", "bias", torch.nn.Parameter(torch.ones(32, device=DEVICE))),
+    "top_k": _set("mlp.gate", "top_k", 1),
+    "epsilon": _set("self_attn.k_norm", "variance_epsilon", 0.5),
+    "a scale": lambda layer, _: layer.mlp.experts.scaling.update(default=7.0),
+    "a trained scale": _trained_scale,
+    "an adapter is off": lambda layer, _: layer.self_attn.q_proj.enable_adapters(False),
+    "an adapter is merged": lambda layer, _: layer.self_attn.o_proj.merge(),
+    "a module": _set("mlp.experts.base_layer.base_layer", "act_fn", torch.nn.GELU()),
+    "a hook": _hook_in_a_new_dict,
+    "a forward": lambda layer, _: setattr(layer.mlp, "forward", _tanh_of(layer.mlp.forward)),
+    "the block's class": _replace_forward("mlp"),
+    "Linear's class": _replace_forward("self_attn.o_proj.base_layer"),
+    "F.linear": lambda _, monkeypatch: monkeypatch.setattr(F, "linear", _tanh_of(F.linear)),
+    "Tensor.view": lambda _, monkeypatch: monkeypatch.setattr(torch.Tensor, "view", _tanh_if_4d, raising=False),
+}
+
+
+def _tanh_if_4d(tensor, *shape):
+    result = torch._C.TensorBase.view(tensor, *shape)
+    return result.tanh() if result.ndim == 4 and result.shape[:2] == tokens().shape else result
+
+
+@pytest.mark.filterwarnings("ignore::moepatch.MoepatchWarning")
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_after_the_recording_takes_effect(change, monkeypatch):
+    model = model_of()
+    moepatch.apply(backend="triton", disable="loss")
+    with counted("start") as start:
+        model(input_ids=tokens())
+    assert start.call_count == PARTS
+    CHANGES[change](model.get_submodule(LAYER), monkeypatch)
+    ours = step(model)
+    moepatch.revert()
+    assert_same(ours, step(model))
+
+
+def test_a_change_of_the_config_or_the_options_takes_effect():
+    model = model_of(adapters=False).eval().requires_grad_(False)
+
+    def calls_of(group):
+        with torch.no_grad():
+            model(input_ids=tokens())
+        return sum(sum(patch["calls"].values()) for patch in patches() if patch["group"] == group)
+
+    apply()
+    assert (calls_of("router"), calls_of("experts")) == (1, 2)
+    moepatch.apply(disable="router")
+    assert calls_of("router") <= 2 and "aten.topk" in unreached(model)[LAYER]
+    moepatch.apply(enable="router")
+    before = calls_of("experts")
+    model.config._experts_implementation = "sonicmoe"
+    with contextlib.suppress(Exception):  # which is not installed
+        calls_of("experts")
+    assert sum(sum(patch["calls"].values()) for patch in patches() if patch["group"] == "experts") == before
+
+
+def test_a_hook_inside_a_part_is_called_and_status_says_why():
+    model, seen = model_of(), []
+    model.get_submodule(f"{LAYER}.mlp.gate").register_forward_hook(lambda *_: seen.append(1))
+    apply()
+    with counted("backward") as backward:
+        step(model)
+    assert (backward.call_count, len(seen)) == (PARTS - 1, 2)
+    assert unreached(model)[LAYER].endswith("its gate has a hook or a forward of its own")
+
+
+def test_a_recording_runs_no_hook_of_a_weight_and_draws_no_numbers():
+    model, seen = model_of(dropout=0.5), []
+    model.get_submodule(f"{LAYER}.self_attn.q_proj.lora_A.default").weight.register_hook(seen.append)
+    stock = seeded(model) | {"next": torch.rand(4, device=DEVICE)}
+    apply()
+    assert_same(seeded(model) | {"next": torch.rand(4, device=DEVICE)}, stock)
+    assert len(seen) == 2
+
+
+@pytest.mark.parametrize("of", ["loss", "aux_loss", "logits"])
+def test_recorded_router_logits(of):
+    """The aux loss alone leaves the experts without a gradient, and the logits alone leave the router's without one."""
+    model = model_of(adapters=False)
+
+    def results():
+        model.zero_grad()
+        output = model(input_ids=tokens(), labels=tokens(), output_router_logits=True)
+        output[of].square().sum().backward()
+        return {"router": output.router_logits[0].detach(), **gradients(model)}
+
+    stock = results()
+    apply()
+    with counted("start") as start:
+        ours = results()
+    assert start.call_count == 2 * PARTS
+    assert [name for name in ours if ours[name] is None] == [name for name in stock if stock[name] is None]
+    assert_same(ours, stock)
+
+
+@pytest.mark.filterwarnings("ignore::moepatch.MoepatchWarning")
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_second_derivatives(dropout):
+    model = model_of(dropout=dropout)
+    model.config._attn_implementation = "eager"
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def results():
+        torch.manual_seed(1)
+        model.zero_grad()
+        grads = torch.autograd.grad(model(input_ids=tokens(), labels=tokens()).loss, trained, create_graph=True)
+        sum(grad.square().sum() for grad in grads).backward()
+        return gradients(model)
+
+    stock = results()
+    moepatch.apply(backend="triton", disable="loss")
+    with counted("start") as start:
+        assert_same(results(), stock)
+    assert start.call_count >= 2 * PARTS
+
+
+@pytest.mark.parametrize("stops_early", [False, True])
+def test_two_backward_passes_through_one_graph(stops_early):
+    model = model_of()
+    stock = step(model)
+    apply()
+    model.zero_grad()
+    with set_checkpoint_early_stop(stops_early):
+        loss = model(input_ids=tokens(), labels=tokens()).loss
+    with counted("finish") as finish:
+        (loss / 2).backward(retain_graph=True)
+    assert finish.call_count == PARTS - stops_early
+    (loss / 2).backward()
+    assert_same({"loss": loss.detach().cpu(), **gradients(model)}, stock)
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+def test_a_weight_that_comes_back_in_another_layout_for_the_recomputation():
+    model = model_of()
+    stock = step(model)
+    apply()
+    model.zero_grad()
+    loss = model(input_ids=tokens(), labels=tokens()).loss
+    _transposed_weight(model.get_submodule(LAYER), None)
+    with counted("backward") as backward:
+        loss.backward()
+    assert backward.call_count == PARTS - 1
+    assert_same({"loss": loss.detach().cpu(), **gradients(model)}, stock)
+
+
+def test_nothing_keeps_a_module_a_weight_or_an_activation_alive():
+    model, seen = model_of(), []
+    layer = model.get_submodule(LAYER)
+    layer.self_attn.register_forward_hook(lambda module, args, output: seen.append(weakref.ref(output[0])))
+    apply()
+    gc.collect()
+    gc.disable()
+    try:
+        loss = model(input_ids=tokens(), labels=tokens()).loss
+        torch.autograd.grad(loss, layer.mlp.experts.lora_A["default"].weight)  # which leaves most of the graph unused
+        del loss
+        assert len(seen) == 2 and [reference() for reference in seen] == [None, None]
+        old = [weakref.ref(layer.mlp), weakref.ref(layer.mlp.gate.weight)]
+        layer.mlp = copy.deepcopy(layer.mlp)
+    finally:
+        gc.enable()
+    gc.collect()
+    assert [reference() for reference in old] == [None, None]
