@@ -150,7 +150,7 @@ def adapter_tiles(gpu: Gpu, rank: int, itemsize: int) -> AdapterTiles:
     if gpu.interpreted:
         return AdapterTiles(Tile(64, ranks, 64, 4, 1), Tile(64, 64, ranks, 4, 1), Tile(64, ranks, 64, 4, 1))
     return AdapterTiles(
-        narrow=Tile(32, ranks, depth, 2, 4 if ranks <= 32 else 3),
+        narrow=Tile(64, ranks, depth, 4, 4 if ranks == 16 else 3),
         widen=Tile(64, 128, min(ranks, depth // 2), 4, 2),
         factor_grad=Tile(64, ranks, depth, 4, 4 if ranks == 16 else 3),
     )

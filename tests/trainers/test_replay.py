@@ -122,19 +122,19 @@ def test_like_layers_share_one_recording_for_each_length(monkeypatch):
     apply()
     recordings, replays = [], []
     for ids, logits in zip(batches, stock, strict=True):
-        with counted("__init__") as record, counted("start") as start, torch.inference_mode():
+        with counted("__init__") as record, counted("forward") as forward, torch.inference_mode():
             assert_same({"logits": model(ids).logits}, {"logits": logits})
         recordings.append(record.call_count)
-        replays.append(start.call_count)
+        replays.append(forward.call_count)
     assert (recordings, replays) == ([PARTS, PARTS, 0], [PARTS, 3 * PARTS, 3 * PARTS])
 
 
 def test_without_checkpointing_a_training_step_is_not_replayed_and_nothing_is_reported():
     model = model_of(reentrant=None)
     apply()
-    with counted("start") as start:
+    with counted("forward") as forward:
         step(model)
-    assert (start.call_count, unreached(model)) == (0, {})
+    assert (forward.call_count, unreached(model)) == (0, {})
 
 
 def _tanh_of(function):
@@ -206,9 +206,9 @@ def _tanh_if_4d(tensor, *shape):
 def test_a_change_after_the_recording_takes_effect(change, monkeypatch):
     model = model_of()
     moepatch.apply(backend="triton", disable="loss")
-    with counted("start") as start:
+    with counted("forward") as forward:
         model(input_ids=tokens())
-    assert start.call_count == PARTS
+    assert forward.call_count == PARTS
     CHANGES[change](model.get_submodule(LAYER), monkeypatch)
     ours = step(model)
     moepatch.revert()
@@ -267,9 +267,9 @@ def test_recorded_router_logits(of):
 
     stock = results()
     apply()
-    with counted("start") as start:
+    with counted("forward") as forward:
         ours = results()
-    assert start.call_count == 2 * PARTS
+    assert forward.call_count == PARTS
     assert [name for name in ours if ours[name] is None] == [name for name in stock if stock[name] is None]
     assert_same(ours, stock)
 
@@ -290,9 +290,9 @@ def test_second_derivatives(dropout):
 
     stock = results()
     moepatch.apply(backend="triton", disable="loss")
-    with counted("start") as start:
+    with counted("forward") as forward:
         assert_same(results(), stock)
-    assert start.call_count >= 2 * PARTS
+    assert forward.call_count == PARTS
 
 
 @pytest.mark.parametrize("stops_early", [False, True])

@@ -5,6 +5,7 @@ work. So one layer is recorded for each shape, and all replay it. Unlike a CUDA 
 no address: it suits lengths that change every step, and weights that move.
 
 - `recorder`: a dispatch mode that lists what a function does, and launches nothing.
-- `program`: turns such a list into steps that take little time on the host.
+- `memory`: where the buffers in such a list lie.
+- `program` and `launches`: turn the list into steps that take little time on the host.
 - `recording`: records a forward and its backward, and runs them.
 """

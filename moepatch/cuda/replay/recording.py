@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton.runtime import driver
 
-from moepatch.cuda.launch import needs_tritons_dispatch
 from moepatch.cuda.limits import device_problem
 from moepatch.cuda.opaque import on_device
-from moepatch.cuda.replay.program import Memory, Read, Step, Tensors, slots_in, steps_of
+from moepatch.cuda.replay.memory import Memory, Read, Tensors
+from moepatch.cuda.replay.program import run, slots_in, steps_of
 from moepatch.cuda.replay.recorder import Allocation, Event, Operator, Recorder, View, aten, views_in
 from moepatch.patching.rehearsal import NotReplayableError
 
@@ -65,6 +64,7 @@ class Recording:
         alive = set(given)
         self._start = steps_of(start, memory, alive, kept | results | slots_in(rest, memory))
         self._rest = steps_of(rest, memory, alive, results)
+        self._forward = self._start + self._rest
         self._backward = steps_of(backward, memory, kept | {view.buffer for view in passes.incoming.values()}, grads)
         self._kept, self._incoming = sorted(kept), passes.incoming
         self._results = [_result_reader(view, memory) for view in passes.results]
@@ -75,17 +75,24 @@ class Recording:
         """The forward, as far as a backward needs it."""
         spare = self._slots - len(tensors)
         frame = Frame([*tensors, *[None] * spare], [*addresses, *[0] * spare])
-        _run(tensors[0], self._start, frame)
+        run(tensors[0], self._start, *frame)
         return frame
 
     def kept(self, frame: Frame) -> list[Tensor]:
         """What the backward needs, after `start`."""
         return [frame.tensors[slot] for slot in self._kept]
 
+    def forward(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> list[Tensor]:
+        """Both `start` and `finish`, for a call that keeps nothing."""
+        spare = self._slots - len(tensors)
+        slots = [*tensors, *[None] * spare]
+        run(tensors[0], self._forward, slots, [*addresses, *[0] * spare])
+        return [read(slots) for read in self._results]
+
     def finish(self, frame: Frame, like: Tensor) -> list[Tensor]:
         """`like` is any tensor on the device."""
         if self._rest:
-            _run(like, self._rest, frame)
+            run(like, self._rest, *frame)
         return [read(frame.tensors) for read in self._results]
 
     def has_moved(self, kept: Sequence[Tensor], addresses: Sequence[int]) -> bool:
@@ -95,24 +102,15 @@ class Recording:
 
     def backward(self, kept: list[Tensor], grads: Sequence[Tensor | None], like: Tensor) -> list[Tensor]:
         """Those of the `differentiated` arguments. It empties `kept`, so each tensor is freed after its last use."""
-        tensors, addresses = frame = Frame([None] * self._slots, [0] * self._slots)
+        tensors, addresses = Frame([None] * self._slots, [0] * self._slots)
         for slot, tensor in zip(self._kept, kept, strict=True):
             tensors[slot], addresses[slot] = tensor, tensor.data_ptr()
         kept.clear()
         for index, view in self._incoming.items():
             tensors[view.buffer] = tensor = _laid_out(grads[index], view, like)
             addresses[view.buffer] = tensor.data_ptr()
-        _run(like, self._backward, frame)
+        run(like, self._backward, tensors, addresses)
         return [read(tensors) for read in self._grads]
-
-
-@on_device
-def _run(like: Tensor, steps: list[Step], frame: Frame) -> None:
-    tensors, addresses = frame
-    stream = None if needs_tritons_dispatch() else driver.active.get_current_stream(like.get_device())
-    with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():  # the steps hold what these did
-        for step in steps:
-            step(tensors, addresses, stream)
 
 
 def _laid_out(grad: Tensor | None, view: View, like: Tensor) -> Tensor:

@@ -55,6 +55,8 @@ class Part:
         self._kinds: weakref.WeakValueDictionary[str, _Kind] = weakref.WeakValueDictionary()
         self._kinds_of: dict[int, list[_Kind]] = {}
         """By the owner's identity, what it was of late. Any of them is checked before it is used."""
+        self._noted: dict[int, Blueprint] = {}
+        """By the owner's identity: its last call was a replay for this blueprint, as `status(model)` knows already."""
 
     def run(self, owner: nn.Module, values: tuple[Any, ...]) -> Any:
         site, phase = self._site, recompute.phase()
@@ -73,12 +75,19 @@ class Part:
             if decided is not None and site.fallback is None:
                 site.count_fallback(decided)
                 site.note_call(owner)
+            self._noted.pop(id(owner), None)
             return self._statements.function(owner, *values)
         if phase is recompute.Phase.RECOMPUTATION:
             return self._recompute(decided, values)
-        stage = replayed.checkpointed_forward if phase is recompute.Phase.FORWARD else replayed.reentrant_recomputation
-        decided.plan.count(decided.modules)
-        return decided.plan.outputs(decided.modules, tensors, replayed.replay(decided, tensors, addresses, stage))
+        self._count(decided)
+        return decided.plan.outputs(decided.modules, tensors, replayed.replay(decided, tensors, addresses, phase))
+
+    def _count(self, call: Call) -> None:
+        plan, owner = call.plan, call.modules[0]
+        plan.count(owner)
+        if self._noted.get(id(owner)) is not plan.blueprint:
+            self._noted[id(owner)] = plan.blueprint
+            plan.note(call.modules)
 
     def _recompute(self, call: Call, values: tuple[Any, ...]) -> Any:
         tensors: list[Tensor] = []
@@ -86,8 +95,8 @@ class Part:
         tensors += call.plan.blueprint.tensors_of(call.modules)
         layouts, addresses = _layouts_of(tensors)
         if layouts == call.plan.signature.layouts:
-            call.plan.count(call.modules)
-            results = replayed.replay(call, tensors, addresses, replayed.recomputation)
+            self._count(call)
+            results = replayed.replay(call, tensors, addresses, recompute.Phase.RECOMPUTATION)
         else:
             results = replayed.recompute_by_definition(call, tensors)
         return call.plan.outputs(call.modules, tensors, results)
@@ -130,7 +139,7 @@ class Part:
         for kind in self._candidates(owner):
             if (modules := kind.blueprint.modules_of(owner)) is not None:
                 if len(self._kinds_of) > _MOST_OWNERS:
-                    self._kinds_of = {}
+                    self._kinds_of, self._noted = {}, {}
                 kind.owners.add(id(owner))
                 self._kinds_of[id(owner)] = [kind, *recent][:_MOST_BLUEPRINTS]
                 return kind, modules

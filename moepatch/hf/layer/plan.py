@@ -122,12 +122,16 @@ class Plan:
         leaves = self._run(tensors)[2]
         return [leaves[self._sources.index(len(tensors) + n)] for n in range(len(self.recording.has_grad))]
 
-    def count(self, modules: Sequence[Any]) -> None:
+    def count(self, owner: Any) -> None:
         """As if each patch inside had been called."""
         for site, backend in self._calls:
             site.count_call(backend)
         for site, reason in self._fallbacks:
             site.count_fallback(reason)
+            site.note_call(owner)
+
+    def note(self, modules: Sequence[Any]) -> None:
+        """How each module has fared, for `status(model)`."""
         for site, index, fallback in self._notes:
             site.fallback = fallback
             site.note_call(modules[index])

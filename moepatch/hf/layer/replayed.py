@@ -6,7 +6,7 @@ so the function holds on to its inputs. Only under checkpointing is that brief e
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from moepatch.hf.layer.plan import Plan
+from moepatch.hf.recompute import Phase
 from moepatch.ops.backward import incoming, needs_definition
 
 _TOKEN = torch.empty(0, device="cpu")
@@ -38,52 +39,48 @@ class Call:
         self.saved: Saved | None = None
 
 
-def replay(call: Call, tensors: list[Tensor], addresses: list[int], stage: Callable[..., Any]) -> Sequence[Tensor]:
-    """`stage` is one of the three below. It runs before any work whose result no backward reads."""
+def replay(call: Call, tensors: list[Tensor], addresses: list[int], phase: Phase) -> Sequence[Tensor]:
     recording = call.plan.recording
     if not recording.differentiated:
-        return recording.finish(recording.start(tensors, addresses), tensors[0])
-    return _apply(call, tensors, addresses, stage, *[tensors[index] for index in recording.differentiated])
-
-
-def checkpointed_forward(ctx: Any, call: Call, saved: Saved) -> None:
-    ctx.save_for_backward(_TOKEN)
-    ctx.call, ctx.saved = call, None
-
-
-def recomputation(ctx: Any, call: Call, saved: Saved) -> None:
-    """The checkpoint raises here if it needs nothing more. Otherwise it drops the graph that this node is a part of,
-    unless a backward with `create_graph=True` refers to that."""
-    call.saved = saved
-    torch._C._autograd._top_saved_tensors_default_hooks(True)[0](_TOKEN)
-    if ctx is not None:  # with `call` itself, the graph would keep itself alive
-        ctx.call, ctx.saved = Call(call.plan, []), saved._replace(kept=[])
-
-
-def reentrant_recomputation(ctx: Any, call: Call, saved: Saved) -> None:
-    ctx.save_for_backward(*saved.kept)
-    ctx.call, ctx.saved = call, saved._replace(kept=[])
+        return recording.forward(tensors, addresses)
+    return _apply(call, tensors, addresses, phase, *[tensors[index] for index in recording.differentiated])
 
 
 def recompute_by_definition(call: Call, tensors: list[Tensor]) -> list[Tensor]:
     """For inputs that are not laid out as the forward's were, as after offloading."""
     if not call.plan.recording.differentiated:
         return call.plan.results_by_definition(tensors)
-    recomputation(None, call, Saved(tensors, [], _random_state(call, tensors[0]), []))
+    _hand_to_forward(call, Saved(tensors, [], _random_state(call, tensors[0]), []))
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         return call.plan.results_by_definition(tensors)
+
+
+def _hand_to_forward(call: Call, saved: Saved) -> None:
+    """In a recomputation. The checkpoint raises here if it needs nothing more."""
+    call.saved = saved
+    torch._C._autograd._top_saved_tensors_default_hooks(True)[0](_TOKEN)
 
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, call: Call, tensors: list[Tensor], addresses: list[int], stage: Callable[..., Any], *_: Tensor
+        ctx: Any, call: Call, tensors: list[Tensor], addresses: list[int], phase: Phase, *_: Tensor
     ) -> tuple[Tensor, ...]:
         recording = call.plan.recording
-        random_state = None if stage is checkpointed_forward else _random_state(call, tensors[0])
-        frame = recording.start(tensors, addresses)
-        stage(ctx, call, Saved(tensors, addresses, random_state, recording.kept(frame)))
-        results = recording.finish(frame, tensors[0])
+        if phase is Phase.FORWARD:
+            ctx.save_for_backward(_TOKEN)
+            ctx.call, ctx.saved = call, None
+            results = recording.forward(tensors, addresses)
+        else:
+            random_state = _random_state(call, tensors[0])
+            frame = recording.start(tensors, addresses)
+            if phase is Phase.RECOMPUTATION:
+                _hand_to_forward(call, Saved(tensors, addresses, random_state, recording.kept(frame)))
+            else:  # a reentrant checkpoint's, which is itself differentiated
+                ctx.save_for_backward(*recording.kept(frame))
+            # A backward under `create_graph=True` may reach this node. With `call` itself it would keep itself alive.
+            ctx.call, ctx.saved = Call(call.plan, []), Saved(tensors, addresses, random_state, [])
+            results = recording.finish(frame, tensors[0])
         ctx.set_materialize_grads(False)
         if not all(recording.has_grad):
             ctx.mark_non_differentiable(*[y for y, grad in zip(results, recording.has_grad, strict=True) if not grad])
