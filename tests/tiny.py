@@ -8,7 +8,7 @@ from moepatch.measure.presets import PRESETS
 from tests.machine import DEVICE
 
 MODULE = "transformers.models.qwen3_moe.modeling_qwen3_moe"
-GROUPS = {"experts", "router", "rms_norm", "rope", "mlp", "loss"}
+GROUPS = {"experts", "router", "rms_norm", "rope", "mlp", "loss", "layer"}
 
 
 def tiny_model(dtype=torch.float32, **settings):
@@ -35,7 +35,7 @@ def patches(module=MODULE):
     """This release's patches of one module, by group."""
     rows = moepatch.status().to_dict()["patches"]
     rows = [p for p in rows if p["target"].startswith(f"{module}.") and "needs transformers" not in (p["reason"] or "")]
-    return {patch["group"]: patch for patch in rows if patch["reason"] != "the group is off by default"}
+    return {patch["group"]: patch for patch in rows}
 
 
 def groups_run_on(backend):

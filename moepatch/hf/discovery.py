@@ -28,7 +28,7 @@ class Targets(NamedTuple):
     unknown_ropes: tuple[str, ...]
     """Not targets. They belong to no module of a model, so `status` can list them only among the patches."""
     layers: tuple[str, ...]
-    """The `layer` group's targets. Their code is read only when that group is on."""
+    """The `layer` group's targets. Their code is read when they are patched."""
 
     @property
     def has_experts(self) -> bool:

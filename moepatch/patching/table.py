@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+_MOST_ALIKE = 8
+"""With more sets of groups than this, those that only one family has share a row."""
 _WIDTH = 118
 
 
@@ -94,7 +96,11 @@ def _states(patches: list[dict[str, Any]]) -> list[str]:
             alike: dict[str, list[str]] = {}
             for family, listed in families.items():
                 alike.setdefault(_join(sorted(listed)), []).append(family)
-            rows += [(state, names, _some(same)) for names, same in alike.items()]
+            rare = [names for names, same in alike.items() if len(same) == 1 and "," in names]
+            rare = rare if len(alike) > _MOST_ALIKE and len(rare) > 1 else []
+            rows += [(state, names, _some(same)) for names, same in alike.items() if names not in rare]
+            if rare:
+                rows.append((state, "other sets of these, which --json lists", _some([alike[n][0] for n in rare])))
     if absent:
         rows.append(("skipped", "", f"{_some(absent)} (need a newer transformers)"))
     if others:

@@ -45,7 +45,9 @@ def test_a_healthy_installation():
         patches = [patch for patch in report["patches"] if patch["target"].startswith(f"{family.module}.")]
         if satisfies(transformers.__version__, f">={family.since}"):
             assert "active" in {patch["state"] for patch in patches}, family.name
-    assert re.search(r"^active +experts, loss, mlp, rms_norm, rope, router +[\w,\s]+ and\s+\d+\s+more$", text, re.M)
+    assert re.search(
+        r"^active +experts, layer, loss, mlp, rms_norm, rope, router +[\w,\s]+ and\s+\d+\s+more$", text, re.M
+    )
 
 
 def test_every_problem_has_a_remedy_even_when_strict(tmp_path):

@@ -32,9 +32,9 @@ def test_family(name):
     active = [
         p for p in step.status["patches"] if p["target"].startswith(f"{family.module}.") and p["state"] == "active"
     ]
-    assert {
-        patch["target"].split(".")[4] for patch in active if patch["target"] not in called and patch["group"] != "loss"
-    } <= UNUSED
+    idle = [patch for patch in active if patch["target"] not in called and patch["group"] != "loss"]
+    # Most attention classes have a step only with adapters.
+    assert {p["target"].split(".")[4] for p in idle if not p["target"].endswith("Attention.forward")} <= UNUSED
 
 
 @pytest.mark.parametrize("name", cases(family.name for family in ZOO))
@@ -54,7 +54,7 @@ def test_generation_with_a_cache(name):
     stock = logits()
     moepatch.apply(backend="triton", strict=True)
     assert_same(logits(), stock)
-    assert {group for group in GROUPS if calls(group)} == set(SPECIMENS[name].calls) - {"loss"}
+    assert {group for group in GROUPS - {"layer"} if calls(group)} == set(SPECIMENS[name].calls) - {"loss"}
 
 
 @pytest.mark.parametrize("name", cases(["qwen3_moe", "qwen3_vl_moe", "qwen2_5_vl"]))

@@ -65,9 +65,8 @@ def test_models_built_before_and_after_run_fused(built):
     moepatch.apply(backend="triton", strict=True)
     fused = gradients(model)
     calls = {group: patch["calls"] for group, patch in patches().items()}
-    assert calls == {
-        g: {"triton": n} for g, n in {"experts": 1, "router": 1, "rms_norm": 9, "rope": 2, "mlp": 1, "loss": 1}.items()
-    }
+    counts = {"experts": 1, "router": 1, "rms_norm": 9, "rope": 2, "mlp": 1, "loss": 1, "layer": 4}
+    assert calls == {group: {"triton": count} for group, count in counts.items()}
     assert moepatch.status(model).to_dict()["unreached"] == []
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert classes == [type(module) for module in model.modules()]
@@ -75,7 +74,7 @@ def test_models_built_before_and_after_run_fused(built):
     assert_close(fused, gradients(model))
 
 
-@pytest.mark.parametrize("group", sorted(GROUPS))
+@pytest.mark.parametrize("group", sorted(GROUPS - {"layer"}))  # which does the work of others
 def test_each_group_alone_runs_just_its_own_op(group):
     moepatch.apply(disable="all", enable=group, backend="reference")
     gradients(tiny_model())

@@ -1,11 +1,9 @@
-import importlib
-
 import pytest
 
 import moepatch
 from moepatch.patching.gates import satisfies
 
-DEFAULT_GROUPS = "experts", "router", "rms_norm", "rope", "mlp", "lora", "compat", "loss"
+DEFAULT_GROUPS = "experts", "router", "rms_norm", "rope", "mlp", "lora", "compat", "loss", "layer"
 
 
 def in_force():
@@ -109,16 +107,6 @@ def test_a_later_all_covers_groups_that_were_named_before(monkeypatch):
         assert in_force()[0] == set()
     moepatch.apply(enable="all")
     assert in_force()[0] >= set(DEFAULT_GROUPS)
-
-
-def test_the_layer_group_is_listed_as_off_until_it_is_asked_for():
-    def layers(status):
-        return {(p["state"], p["reason"]) for p in status.to_dict()["patches"] if "Qwen3MoeDecoderLayer" in p["target"]}
-
-    importlib.import_module("transformers.models.qwen3_moe.modeling_qwen3_moe")
-    assert layers(moepatch.apply()) == {("skipped", "the group is off by default")}
-    assert layers(moepatch.apply(enable="all")) == {("skipped", "the group is off by default")}
-    assert layers(moepatch.apply(enable="layer", strict=True)) == {("active", None)}
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,8 @@ def dense_and_sparse():
     return model(num_hidden_layers=2, mlp_only_layers=[0])
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_second_derivatives_of_a_whole_model_and_its_loss(checkpointed):
+@pytest.mark.parametrize(("checkpointed", "layer"), [(False, False), (False, True), (True, True)])
+def test_second_derivatives_of_a_whole_model_and_its_loss(checkpointed, layer):
     def program():
         built = dense_and_sparse()
         if checkpointed:
@@ -37,7 +37,9 @@ def test_second_derivatives_of_a_whole_model_and_its_loss(checkpointed):
         return gradients(built)
 
     groups = GROUPS | {"loss"}
-    assert_as_stock(program, fused=groups, warned=groups, words="create_graph=True", enable="loss")
+    warned = groups - {"rope"} if layer else groups  # a step is quiet, and only the last norm is in none
+    options = {"enable": "loss", "disable": [] if layer else "layer"}
+    assert_as_stock(program, fused=groups, warned=warned, words="create_graph=True", **options)
 
 
 @pytest.mark.filterwarnings(f"ignore:.*{BACKWARD}:moepatch.MoepatchWarning")
@@ -56,7 +58,7 @@ def test_second_derivatives_of_the_other_forms(name):
     stock = program()
     moepatch.apply(backend="triton")
     assert_same(program(), stock)
-    assert all(p["calls"] for p in moepatch.status().to_dict()["patches"] if p["fallbacks"])
+    assert all(p["calls"] for p in moepatch.status().to_dict()["patches"] if p["fallbacks"] and p["group"] != "layer")
 
 
 def test_second_derivatives_of_adapters():

@@ -113,11 +113,11 @@ def patches():
 
 
 def calls():
-    """Kernel calls by group."""
+    """Kernel calls by group. Those of the `layer` group count under the groups whose work they do."""
     counts = Counter()
     for patch in patches():
         assert set(patch["calls"]) <= {"triton"}
-        counts[patch["group"]] += patch["calls"].get("triton", 0)
+        counts[patch["group"]] += patch["calls"].get("triton", 0) * (patch["group"] != "layer")
     return +counts
 
 
@@ -125,6 +125,8 @@ def assert_fused(groups=GROUPS, **fallbacks):
     """Exactly `groups` ran on Triton. Only the groups given as keywords fell back, for a reason with those words."""
     assert set(calls()) == set(groups), moepatch.status()
     reasons = [(patch["group"], reason) for patch in patches() for reason in patch["fallbacks"]]
+    if "layer" not in fallbacks and (fallbacks or not LAYERS.issubset(groups)):  # it steps down with the others
+        reasons = [(group, reason) for group, reason in reasons if group != "layer"]
     assert {group for group, _ in reasons} == set(fallbacks), reasons
     assert all(fallbacks[group] in reason for group, reason in reasons), reasons
 

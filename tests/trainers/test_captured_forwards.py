@@ -51,7 +51,7 @@ def inner_forwards(model):
 
 def assert_fused_with_offloaded_experts(**fallbacks):
     fallbacks |= {} if STACKED else {"experts": "offloaded"}
-    assert_fused(GROUPS - set(fallbacks), **fallbacks)
+    assert_fused(GROUPS - set(fallbacks), layer="offloaded", **fallbacks)
 
 
 @pytest.mark.parametrize("place", OFFLOADS)
@@ -117,7 +117,7 @@ def test_experts_that_stay_on_their_device_run_fused(tmp_path, removed):
     moepatch.apply(backend="triton")
     assert not unreached(model)
     assert_same(step(model), stock)
-    assert_fused()
+    assert_fused(layer="offloaded")  # the first layer is
 
 
 def test_a_model_that_recorded_router_logits_before_apply():

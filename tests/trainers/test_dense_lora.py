@@ -10,7 +10,7 @@ import transformers
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import moepatch
-from tests.machine import DEVICE
+from tests.machine import DEVICE, GPU, HALF
 from tests.trainers.harness import GROUPS, assert_same, gradients, need, patches, step, tiny_model, tokens, unreached
 from tests.trainers.lora import DENSE, peft, randomise
 
@@ -44,7 +44,7 @@ def record(target=DENSE):
 
 def seeded_step(model, autocast=False):
     torch.manual_seed(3)
-    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast):
+    with torch.autocast(DEVICE.type, HALF, enabled=autocast):
         return step(model)
 
 
@@ -69,16 +69,16 @@ def test_every_gradient_is_stocks(settings, reentrant):
 def pooled_steps(model, autocast=False):
     """On a single batch, the ratio of two rounding errors is itself too noisy to judge."""
     torch.manual_seed(3)
-    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast):
+    with torch.autocast(DEVICE.type, HALF, enabled=autocast):
         steps = [step(model, tokens(seed)) for seed in range(POOLED)]
     return {name: torch.stack([found[name] for found in steps]) for name in steps[0]}
 
 
-@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("autocast", [False, True] if GPU else [True])  # fp16 is fused only under autocast
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
-def test_fp32_adapters_on_a_bf16_base(autocast, dropout):
-    model = adapted(dense_layer().bfloat16(), lora_dropout=dropout)
-    truth = pooled_steps(adapted(dense_layer().bfloat16().float(), lora_dropout=dropout))
+def test_fp32_adapters_on_a_16_bit_base(autocast, dropout):
+    model = adapted(dense_layer().to(HALF), lora_dropout=dropout)
+    truth = pooled_steps(adapted(dense_layer().to(HALF).float(), lora_dropout=dropout))
     stock = pooled_steps(model, autocast)
     apply()
     ours = pooled_steps(model, autocast)
@@ -185,17 +185,18 @@ def test_disabled_and_merged_adapters():
 
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_the_input_may_be_overwritten_where_peft_saves_a_cast(checkpointed):
-    model = adapted(dense_layer().bfloat16())
+    model = adapted(dense_layer().to(HALF))
     mlp = model.base_model.model.model.layers[0].mlp
 
     def run(overwrite):
         def block(x):
             x = x * 1
-            y = mlp(x)
+            with torch.autocast(DEVICE.type, HALF, enabled=not GPU):
+                y = mlp(x)
             return (x.add_(y) if overwrite else x + y).square()
 
         model.zero_grad()
-        x = torch.randn(5, 64, generator=torch.Generator().manual_seed(0)).to(DEVICE).bfloat16().requires_grad_()
+        x = torch.randn(5, 64, generator=torch.Generator().manual_seed(0)).to(DEVICE).to(HALF).requires_grad_()
         (checkpoint(block, x, use_reentrant=False) if checkpointed else block(x)).sum().backward()
         return gradients(mlp)
 

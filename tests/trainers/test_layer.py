@@ -45,13 +45,6 @@ def calls_by_group():
     return +counts
 
 
-def test_it_is_off_until_it_is_named():
-    model = dense_layer()
-    moepatch.apply(backend="reference", enable="all")
-    step(model)
-    assert steps() == {} and LAYER not in unreached(model)
-
-
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize("frozen", [False, True], ids=["all trained", "adapters alone"])
 def test_every_gradient_is_stocks_and_each_group_counts_its_calls(frozen, reentrant):
@@ -69,13 +62,13 @@ def test_every_gradient_is_stocks_and_each_group_counts_its_calls(frozen, reentr
     assert not any(name.startswith(ATTENTION) or name == LAYER for name in unreached(model))
 
 
-@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["o_proj"], ["down_proj"]], ids=" ".join)
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["o_proj"], ["lm_head"]], ids=" ".join)
 def test_some_projections_have_no_adapter(targets):
     model = adapted(targets=targets)
     stock = step(model)
     apply()
     assert_same(step(model), stock)
-    assert steps() == {**ALL_STEPS, "Qwen3MoeAttention": 1 + (targets != ["down_proj"])}
+    assert steps() == {**ALL_STEPS, "Qwen3MoeAttention": 1 + (targets != ["lm_head"])}
     assert steps("fallbacks") == {}
 
 

@@ -20,7 +20,7 @@ from tests.stock.harness import assert_same, randn
 from tests.trainers.harness import STACKED, gradients, logits_computed, need, patches, tiny_model, tokens
 
 pytestmark = pytest.mark.elsewhere(not STACKED, reason="the logits are the same tensor on every release")
-OTHERS = ("experts", "router", "rms_norm", "rope", "mlp")
+OTHERS = ("experts", "router", "rms_norm", "rope", "mlp", "layer")
 
 
 def bare(**settings):

@@ -20,7 +20,7 @@ from tests.trainers.lora import peft, randomise
 
 pytestmark = pytest.mark.elsewhere(not STACKED, reason="transformers 4 is not replayed")
 PARTS = 4
-"""The first norm; q, k and v; the output projection; the rest."""
+"""The first norm; q, k and v; the output projection, if it has an adapter; the rest."""
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 LAYER = "model.layers.0"
 
@@ -86,7 +86,7 @@ def test_a_replay_has_the_bits_and_the_counts_of_the_statements_and_stocks_gradi
     apply()
     with counted("backward") as backward:
         ours = seeded(model)
-    assert backward.call_count == PARTS
+    assert backward.call_count == PARTS - (CASES[case].get("adapters") is False)
     assert (counts(), unreached(model)) == (expected_counts, reasons)
     assert_same_bits(ours, expected)
     assert_same(ours, stock)
@@ -269,7 +269,7 @@ def test_recorded_router_logits(of):
     apply()
     with counted("forward") as forward:
         ours = results()
-    assert forward.call_count == PARTS
+    assert forward.call_count == PARTS - 1
     assert [name for name in ours if ours[name] is None] == [name for name in stock if stock[name] is None]
     assert_same(ours, stock)
 

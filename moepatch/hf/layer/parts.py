@@ -106,6 +106,9 @@ class Part:
         backend = self._site.backend
         if not tensors or not (backend == "triton" or (backend == "auto" and tensors[0].device.type == "cuda")):
             return None
+        names = self._statements.attributes
+        if len(names) == 1 and type(owner._modules.get(names[0])) is nn.Linear:  # calling that is as quick
+            return None
         kind, modules = self._kind_of(owner)
         tensors += kind.blueprint.tensors_of(modules)
         layouts, addresses[:] = _layouts_of(tensors)

@@ -119,7 +119,7 @@ class Steps:
     def _read(self, module: Any, tensor: Tensor, read: Callable[..., Found | str], *arguments: Any) -> Found | None:
         """What `read` finds, or `None` for a step down. `tensor` is on the device that the step would run on."""
         site = self._site
-        if not site.enabled or ops.backend_for(site, tensor) is None:
+        if not site.enabled or ops.backend_for(site, tensor) in (None, "npu"):  # which has none of these ops
             return None
         reason = why_mode_intercepts() or interception.why_not_skippable(interception.LINEAR)
         found = reason or read(*arguments, True)
