@@ -3,11 +3,13 @@
 import importlib
 import inspect
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 import moepatch
+from moepatch.cuda.replay.recording import Recording
 from moepatch.hf.discovery import targets_in
 from moepatch.measure.models import use_experts_backend
 from moepatch.measure.parity import compare_step
@@ -90,6 +92,31 @@ def test_the_layer_group_on_every_architecture():
     for family in ("Qwen3Moe", "Qwen3VLMoeText", "Qwen3Next", "Qwen3_5Moe", "GptOss", "Mixtral", "DeepseekV3"):
         assert {f"{family}Attention", f"{family}DecoderLayer"} <= ran
     assert [patch for patch in patches if "failed" in (patch["reason"] or "")] == []
+
+
+REPLAYED = ["qwen3_moe", "qwen3_vl_moe", "qwen3_5_moe", "qwen3_next", "gpt_oss", "mixtral", "deepseek_v3", "glm4_moe"]
+
+
+@pytest.mark.filterwarnings("ignore::moepatch.MoepatchWarning")
+def test_replays_under_checkpointing():
+    """The interpreter is slow, so without a GPU only the families whose MoE part must be replayed."""
+    runs = {}
+    for name in architectures.names() if GPU else REPLAYED:
+        model = architectures.build(name)
+        if model.supports_gradient_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+            batch = architectures.batch(name, model)
+            torch.manual_seed(0)
+            runs[name] = model, batch, train_step(model, batch)
+    moepatch.apply(disable="loss", backend="triton")
+    for name, (model, batch, stock) in runs.items():
+        torch.manual_seed(0)
+        with mock.patch.object(Recording, "backward", autospec=True, side_effect=Recording.backward) as replay:
+            assert_same(train_step(model, batch), stock)
+        reasons = [module["reason"] for module in moepatch.status(model).to_dict()["unreached"]]
+        assert not [reason for reason in reasons if "recording it raised" in reason], name
+        if name in REPLAYED:
+            assert replay.called and not [reason for reason in reasons if "one by one" in reason], name
 
 
 def assert_experts_alone(experts):

@@ -98,7 +98,7 @@ def test_the_reference_backend_compiles_and_counts():
     compiled = torch.compile(layers, fullgraph=True, backend="aot_eager")
     for _ in range(2):
         assert_same(step(compiled, layers, x), stock)
-    assert groups_run_on("reference") == GROUPS - {"loss"}
+    assert groups_run_on("reference") == GROUPS - {"loss", "layer"}
     assert patches()["experts"]["calls"] == {"reference": 2}
 
 

@@ -20,7 +20,8 @@ POOLED = 8
 
 
 def dense_layer(**settings):
-    return tiny_model(num_hidden_layers=1, attention_bias=True, use_cache=False, **settings)
+    """Of a dense family: in an MoE one, PEFT 0.21 takes the MLP's names to mean the experts."""
+    return tiny_model("qwen3", num_hidden_layers=1, attention_bias=True, use_cache=False, **settings)
 
 
 def adapted(model=None, **settings):

@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
 import moepatch
+from benchmarks.job import profile
 from moepatch.cuda.replay.recording import Recording
 from moepatch.hf.layer import parts
+from moepatch.measure.job import Job, build, config_of
 from tests.machine import DEVICE, GPU, HALF
 from tests.trainers.harness import STACKED, assert_same, gradients, patches, step, tiny_model, tokens, unreached
 from tests.trainers.lora import peft, randomise
@@ -343,3 +345,15 @@ def test_nothing_keeps_a_module_a_weight_or_an_activation_alive():
         gc.enable()
     gc.collect()
     assert [reference() for reference in old] == [None, None]
+
+
+@pytest.mark.gpu
+def test_the_job_takes_at_most_100_launches_a_layer():
+    """Qwen3-30B-A3B's layers. The difference between two depths leaves out the head and the embedding."""
+
+    def launches(layers):
+        job = Job(build(config_of("qwen3-30b-a3b", layers), torch.bfloat16, DEVICE))
+        return profile(job, 1024, 1024, layers)["launches"]
+
+    moepatch.apply(strict=True)
+    assert launches(2) - launches(1) <= 100

@@ -13,7 +13,7 @@ from moepatch.hf.layer import trusted
 from moepatch.hf.layer.blueprint import Blueprint
 from moepatch.patching.rehearsal import NotReplayableError, Rehearsal
 
-_CONSTANTS = {int, bool, type(None)}
+_CONSTANTS = {int, bool, float, str, type(None), torch.Size, torch.dtype}
 
 
 class Statements(NamedTuple):
@@ -51,7 +51,7 @@ def flattened(values: Any, tensors: list[Tensor]) -> Any:
     found = []
     for value in values:
         kind = type(value)
-        if kind is tuple or kind is torch.Size:
+        if kind is tuple:
             value = flattened(value, tensors)
         elif isinstance(value, Tensor):
             tensors.append(value)
