@@ -22,8 +22,8 @@ class Rehearsal:
         """Each a site, a module, and the fallback that the module met."""
         self.bypassed: set[Any] = set()
         """The `BypassedCode` that was checked."""
-        self.may_fall_back: Any = None
-        """The one site whose fallbacks do not end the rehearsal."""
+        self.may_fall_back: tuple[Any, ...] = ()
+        """The sites whose fallbacks do not end the rehearsal."""
 
 
 class _Thread(threading.local):

@@ -70,7 +70,7 @@ class Site:
         expected = expected or self.optional
         self.fallback = Fallback(reason, expected)
         if (rehearsal := thread.rehearsal) is not None:
-            if self is not rehearsal.may_fall_back:
+            if self not in rehearsal.may_fall_back:
                 raise NotReplayableError(f"{self.target} does not run fused")
             rehearsal.fallbacks.append((self, reason))
             return

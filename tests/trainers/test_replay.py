@@ -21,8 +21,8 @@ from tests.trainers.harness import STACKED, assert_same, gradients, patches, ste
 from tests.trainers.lora import peft, randomise
 
 pytestmark = pytest.mark.elsewhere(not STACKED, reason="transformers 4 is not replayed")
-PARTS = 4
-"""The first norm; q, k and v; the output projection, if it has an adapter; the rest."""
+PARTS = 2
+"""Before the attention function, and after it."""
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 LAYER = "model.layers.0"
 
@@ -50,7 +50,7 @@ def counted(method):
 
 
 def one_by_one():
-    return mock.patch.object(parts, "_can_replay", return_value=False)
+    return mock.patch.object(parts, "can_replay", return_value=False)
 
 
 def counts():
@@ -88,7 +88,7 @@ def test_a_replay_has_the_bits_and_the_counts_of_the_statements_and_stocks_gradi
     apply()
     with counted("backward") as backward:
         ours = seeded(model)
-    assert backward.call_count == PARTS - (CASES[case].get("adapters") is False)
+    assert backward.call_count == PARTS
     assert (counts(), unreached(model)) == (expected_counts, reasons)
     assert_same_bits(ours, expected)
     assert_same(ours, stock)
@@ -143,6 +143,10 @@ def _tanh_of(function):
     return lambda *args, **kwargs: function(*args, **kwargs).tanh()
 
 
+def _on_tanh(forward):
+    return lambda *args, hidden_states, **kwargs: forward(*args, hidden_states=hidden_states.tanh(), **kwargs)
+
+
 def _set(path, name, value):
     return lambda layer, _: setattr(layer.get_submodule(path), name, value)
 
@@ -191,6 +195,10 @@ CHANGES = {
     "a module": _set("mlp.experts.base_layer.base_layer", "act_fn", torch.nn.GELU()),
     "a hook": _hook_in_a_new_dict,
     "a forward": lambda layer, _: setattr(layer.mlp, "forward", _tanh_of(layer.mlp.forward)),
+    "the attention's class": lambda layer, monkeypatch: monkeypatch.setattr(
+        type(layer.self_attn), "forward", _on_tanh(type(layer.self_attn).forward)
+    ),
+    "the attention's forward": lambda layer, _: setattr(layer.self_attn, "forward", _on_tanh(layer.self_attn.forward)),
     "the block's class": _replace_forward("mlp"),
     "Linear's class": _replace_forward("self_attn.o_proj.base_layer"),
     "F.linear": lambda _, monkeypatch: monkeypatch.setattr(F, "linear", _tanh_of(F.linear)),
@@ -243,8 +251,27 @@ def test_a_hook_inside_a_part_is_called_and_status_says_why():
     apply()
     with counted("backward") as backward:
         step(model)
-    assert (backward.call_count, len(seen)) == (PARTS - 1, 2)
+    assert (backward.call_count, len(seen)) == (2, 2)  # all but the MoE block's part
     assert unreached(model)[LAYER].endswith("its gate has a hook or a forward of its own")
+
+
+@pytest.mark.parametrize("hooked_in", ["forward", "backward"])
+def test_a_hook_on_the_attention_sees_tensors_and_only_keeps_its_parts_apart(hooked_in):
+    model, seen = model_of(), []
+    stock, attention = step(model), model.get_submodule(f"{LAYER}.self_attn")
+
+    def hook(module, args, kwargs, output):
+        seen.extend([kwargs["hidden_states"], output[0]])
+
+    apply()
+    model.zero_grad()
+    handle = attention.register_forward_hook(hook, with_kwargs=True) if hooked_in == "forward" else None
+    loss = model(input_ids=tokens(), labels=tokens()).loss
+    handle.remove() if handle else attention.register_forward_hook(hook, with_kwargs=True)
+    with counted("backward") as backward:
+        loss.backward()
+    assert_same({"loss": loss.detach().cpu(), **gradients(model)}, stock)
+    assert (backward.call_count, [type(value) for value in seen]) == ((4, [torch.Tensor] * 2) if handle else (2, []))
 
 
 def test_a_recording_runs_no_hook_of_a_weight_and_draws_no_numbers():
@@ -271,7 +298,7 @@ def test_recorded_router_logits(of):
     apply()
     with counted("forward") as forward:
         ours = results()
-    assert forward.call_count == PARTS - 1
+    assert forward.call_count == 3  # the attention has a hook too, so each norm's part stays apart from the attention's
     assert [name for name in ours if ours[name] is None] == [name for name in stock if stock[name] is None]
     assert_same(ours, stock)
 

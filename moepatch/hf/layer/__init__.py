@@ -7,4 +7,11 @@ the KV cache, the attention function and the calls of all other children are tho
 - `steps`: runs each one fused, or else calls the modules as the statements did.
 - `children`: reads the modules that a step would skip.
 - `change`: compiles the new function and puts it in place.
+
+Under checkpointing and without gradients, the runs of statements around the steps are recorded once and replayed.
+
+- `runs`: finds those runs, and makes each a function: a part.
+- `parts`: chooses between a replay and the statements. `joins` makes one part of the layer's and the attention's.
+- `blueprint` and `trusted`: what a replay assumes of the modules, and of the code.
+- `plan`: records a part. `replayed` is its autograd function.
 """

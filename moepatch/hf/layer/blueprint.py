@@ -27,6 +27,7 @@ _NEVER_READ = {"kwargs"}
 _OF_OWN_FORWARD = {"forward", "_old_forward", "forward_origin", "_hf_hook"}
 CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict)
 """They are never called."""
+_MOST_MODULES = 1024
 _children = itemgetter("_modules")
 
 
@@ -56,20 +57,21 @@ class Slot(NamedTuple):
 
 
 class Blueprint:
-    """Module 0 is the owner, of which only the attributes in `names` count. The others are those modules and all that
-    is inside them."""
+    """The first modules are the owners, of which only the attributes in `names` count: `owner`, and any child that a
+    dotted name leads through. The other modules are those attributes, and all that is inside them."""
 
     def __init__(self, owner: nn.Module, names: Sequence[str]) -> None:
-        if any(hasattr(type(owner), name) for name in set(names) - {"training"}):
+        modules, self._links, owned = _walk(owner, names)
+        self._owners = owners = len(owned)
+        if any(hasattr(type(modules[i]), name) for i in range(owners) for name in owned[i]):
             raise NotReplayableError("it calls a method of the layer")
-        modules, self._links = _walk(owner, names)
-        self.types = list(map(type, modules[1:]))
+        self.types = list(map(type, modules[owners:]))
         states = [vars(module) for module in modules]
-        self._sizes = list(map(len, states[1:])), list(map(len, map(_children, states)))
-        self._own_forwards = [i for i, state in enumerate(states) if i and "forward" in state]
-        self.captured = [i for i, state in enumerate(states) if i and state["_forward_hooks"]]
+        self._sizes = list(map(len, states[owners:])), list(map(len, map(_children, states)))
+        self._own_forwards = [i for i, state in enumerate(states) if i >= owners and "forward" in state]
+        self.captured = [i for i, state in enumerate(states) if i >= owners and state["_forward_hooks"]]
         self.slots: list[Slot] = []
-        self._descriptions = [self._describe(i, module, names) for i, module in enumerate(modules)]
+        self._descriptions = [self._describe(i, module, owned) for i, module in enumerate(modules)]
         with_tensors = {slot.module for slot in self.slots}
         compared = [i for i, module in enumerate(modules) if type(module) not in CONTAINERS or i in with_tensors]
         self._getters = [(i, itemgetter(*self._descriptions[i])) for i in compared]
@@ -80,10 +82,10 @@ class Blueprint:
         identities = [id(kind) for kind in self.types]
         self.key = repr((identities, self._links, self._sizes, self._descriptions, [c for _, c in self._configs]))
 
-    def _describe(self, index: int, module: nn.Module, names: Sequence[str]) -> dict[str, Any]:
+    def _describe(self, index: int, module: nn.Module, owned: list[set[str]]) -> dict[str, Any]:
         state = vars(module)
-        if index == 0:
-            wanted = [name for name in state if name in names or name in ("training", *_TENSORS)]
+        if index < len(owned):
+            wanted = [name for name in state if name in owned[index] or name in ("training", *_TENSORS)]
         else:
             wanted = [name for name in state if name not in _OF_EVERY_MODULE | _OF_OWN_FORWARD | _NEVER_READ]
         description: dict[str, Any] = {}
@@ -112,8 +114,8 @@ class Blueprint:
                 modules.append(module)
                 states.append(module.__dict__)
             if (
-                list(map(type, modules[1:])) != self.types
-                or (list(map(len, states[1:])), list(map(len, map(_children, states)))) != self._sizes
+                list(map(type, modules[self._owners :])) != self.types
+                or (list(map(len, states[self._owners :])), list(map(len, map(_children, states)))) != self._sizes
                 or self._expected != [get(states[index]) for index, get in self._getters]
             ):
                 return None
@@ -134,7 +136,7 @@ class Blueprint:
 
     def build(self, tensors: Sequence[Tensor]) -> list[Any]:
         """New modules as described, around `tensors`. They have no hooks, and no forwards of their own."""
-        modules: list[Any] = [object.__new__(kind) for kind in (nn.Module, *self.types)]
+        modules: list[Any] = [object.__new__(kind) for kind in (*[nn.Module] * self._owners, *self.types)]
         for module, description in zip(modules, self._descriptions, strict=True):
             nn.Module.__init__(module)
             vars(module).update(_value_of(description))
@@ -150,22 +152,26 @@ def refuse_watched(owner: nn.Module, names: Sequence[str]) -> None:
     _walk(owner, names)
 
 
-def _walk(owner: nn.Module, names: Sequence[str]) -> tuple[list[nn.Module], list[tuple[int, str]]]:
-    """The modules; and for each but the owner, its parent's index and its name there."""
-    modules, links = [owner], list[tuple[int, str]]()
+def _walk(owner: nn.Module, names: Sequence[str]) -> tuple[list[Any], list[tuple[int, str]], list[set[str]]]:
+    """The modules; for each but the first, its parent's index and its name there; and the names of each owner."""
+    by_owner: dict[str, set[str]] = {"": set()}
+    for child, _, name in (name.rpartition(".") for name in names):
+        by_owner.setdefault(child, set()).add(name)
+    links, owned = [(0, child) for child in by_owner if child], list(by_owner.values())
+    modules: list[Any] = [owner, *[owner._modules[child] for _, child in links]]
     for index, module in enumerate(modules):
-        state = module.__dict__
-        if index and interception.is_intercepted(module, state):
+        state, is_owner = module.__dict__, index < len(owned)
+        if not is_owner and interception.is_intercepted(module, state):
             hooked = any(state[name] for name in _HOOKS[1:]) or not _only_capture(state["_forward_hooks"])
             if hooked or interception.has_own_forward(module, state):
                 raise NotReplayableError(f"its {links[index - 1][1]} has a hook or a forward of its own")
-        for name, child in state["_modules"].items():
-            if index or name in names:
-                if child is None or len(modules) > 2**10:
+        for name, inner in state["_modules"].items():
+            if not is_owner or name in owned[index]:
+                if inner is None or len(modules) > _MOST_MODULES:
                     raise NotReplayableError("it has an empty place for a module, or too many modules")
-                modules.append(child)
+                modules.append(inner)
                 links.append((index, name))
-    return modules, links
+    return modules, links, owned
 
 
 def _only_capture(hooks: dict[int, Any]) -> bool:

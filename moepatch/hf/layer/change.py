@@ -8,6 +8,7 @@ import functools
 import inspect
 from types import CodeType, FunctionType, ModuleType
 
+from moepatch.hf.layer.joins import JOINABLE, Joinable
 from moepatch.hf.layer.runs import with_parts
 from moepatch.hf.layer.statements import STEPS, with_steps
 from moepatch.hf.layer.steps import Steps
@@ -44,18 +45,22 @@ def fuse_steps(module: ModuleType, attribute: str, site: Site) -> Change | Refus
     function = as_written(module, attribute, "transformers.modeling_layers")  # its wrapper does the checkpointing
     if isinstance(function, Refusal):
         return Refusal(function.reason)
-    code = _compiled(inspect.getsource(module), attribute, function.__code__)
-    if code is None:
+    compiled = _compiled(inspect.getsource(module), attribute, function.__code__)
+    if compiled is None:
         return Refusal("it has none of the statements that moepatch knows")
     site.stand_in = "its modules one by one"
+    code, takes_later = compiled
     body = FunctionType(code, vars(module))(Steps(site))
     body.__defaults__, body.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-    return _StepsChange(module, name, function, body)
+    change, kind = _StepsChange(module, name, function, body), getattr(module, name)
+    if takes_later:
+        JOINABLE[kind] = Joinable(site, kind.forward, function, function.__code__)
+    return change
 
 
 @functools.lru_cache(maxsize=512)
-def _compiled(source: str, attribute: str, live: CodeType) -> CodeType | None:
-    """The code of a function that takes the `Steps` and returns the new `forward`."""
+def _compiled(source: str, attribute: str, live: CodeType) -> tuple[CodeType, bool] | None:
+    """The code of a function that takes the `Steps` and returns the new `forward`; and whether that takes a `Later`."""
     written = definitions(source)[attribute]
     edited = with_steps(written)
     if edited is None or live.co_freevars:
@@ -63,7 +68,8 @@ def _compiled(source: str, attribute: str, live: CodeType) -> CodeType | None:
     unchanged = _only_function_in(_maker(written, [], written.body, live.co_filename))
     if (unchanged.co_names, unchanged.co_varnames) != (live.co_names, live.co_varnames):
         return None  # the file has changed since it was imported
-    return _maker(written, *with_parts(written, edited), live.co_filename)
+    parts, body, takes_later = with_parts(written, edited)
+    return _maker(written, parts, body, live.co_filename), takes_later
 
 
 def _maker(written: ast.FunctionDef, parts: list[ast.stmt], body: list[ast.stmt], filename: str) -> CodeType:

@@ -7,7 +7,7 @@ inputs and weights with the same shapes, for as long as the code stays the same.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -50,43 +50,58 @@ class _Kind:
 class Part:
     """One for all the layers of a class."""
 
-    def __init__(self, site: Site, statements: Statements) -> None:
-        self._site, self._statements = site, statements
+    _runs_by_statement = 0
+    """Of all parts. Any of them may have changed what `status(model)` says of a module."""
+
+    def __init__(
+        self,
+        site: Site,
+        statements: Statements,
+        apart: Callable[..., Any] | None = None,
+        other_site: Site | None = None,
+    ) -> None:
+        """If it joins two parts, `apart` runs those in turn, and `other_site` is the attention's."""
+        self.site, self.statements, self._apart = site, statements, apart
+        self._sites = (site,) if other_site is None else (site, other_site)
+        self.joined: dict[Any, Part] = {}
+        """With the parts that have come before this one."""
         self._kinds: weakref.WeakValueDictionary[str, _Kind] = weakref.WeakValueDictionary()
         self._kinds_of: dict[int, list[_Kind]] = {}
         """By the owner's identity, what it was of late. Any of them is checked before it is used."""
-        self._noted: dict[int, Blueprint] = {}
-        """By the owner's identity: its last call was a replay for this blueprint, as `status(model)` knows already."""
+        self._noted: dict[int, tuple[Blueprint, int]] = {}
+        """By the owner's identity: the blueprint of the replay that `status(model)` last heard of, and when."""
 
     def run(self, owner: nn.Module, values: tuple[Any, ...]) -> Any:
-        site, phase = self._site, recompute.phase()
+        site, phase = self.site, recompute.phase()
         if not site.enabled:
-            return self._statements.function(owner, *values)
+            return self.statements.function(owner, *values)
         decided: Call | str | None = None
         tensors: list[Tensor] = []
         addresses: list[int] = []
-        if phase is not recompute.Phase.RECOMPUTATION and _can_replay(phase):
+        if phase is not recompute.Phase.RECOMPUTATION and can_replay(phase):
             try:
                 decided = self._call(owner, flattened(values, tensors), tensors, addresses)
             except NotReplayableError as error:
                 decided = f"its statements run one by one: {error}"
         decided = recompute.as_in_forward(site, decided)
         if not isinstance(decided, Call):
+            if self._apart is not None:
+                return self._apart(owner, *values)
             if decided is not None and site.fallback is None:
                 site.count_fallback(decided)
                 site.note_call(owner)
-            self._noted.pop(id(owner), None)
-            return self._statements.function(owner, *values)
+            Part._runs_by_statement += 1
+            return self.statements.function(owner, *values)
         if phase is recompute.Phase.RECOMPUTATION:
             return self._recompute(decided, values)
         self._count(decided)
         return decided.plan.outputs(decided.modules, tensors, replayed.replay(decided, tensors, addresses, phase))
 
     def _count(self, call: Call) -> None:
-        plan, owner = call.plan, call.modules[0]
-        plan.count(owner)
-        if self._noted.get(id(owner)) is not plan.blueprint:
-            self._noted[id(owner)] = plan.blueprint
+        plan, owner = call.plan, id(call.modules[0])
+        plan.count(call.modules)
+        if self._noted.get(owner) != (now := (plan.blueprint, Part._runs_by_statement)):
+            self._noted[owner] = now
             plan.note(call.modules)
 
     def _recompute(self, call: Call, values: tuple[Any, ...]) -> Any:
@@ -103,10 +118,10 @@ class Part:
 
     def _call(self, owner: nn.Module, inputs: Any, tensors: list[Tensor], addresses: list[int]) -> Call | None:
         """Adds the weights to `tensors`, and fills in `addresses`."""
-        backend = self._site.backend
+        backend = self.site.backend
         if not tensors or not (backend == "triton" or (backend == "auto" and tensors[0].device.type == "cuda")):
             return None
-        names = self._statements.attributes
+        names = self.statements.attributes
         if len(names) == 1 and type(owner._modules.get(names[0])) is nn.Linear:  # calling that is as quick
             return None
         kind, modules = self._kind_of(owner)
@@ -138,7 +153,7 @@ class Part:
                 if kind is not recent[0]:
                     self._kinds_of[id(owner)] = [kind, *[other for other in recent if other is not kind]]
                 return kind, modules
-        refuse_watched(owner, self._statements.attributes)
+        refuse_watched(owner, self.statements.attributes)
         for kind in self._candidates(owner):
             if (modules := kind.blueprint.modules_of(owner)) is not None:
                 if len(self._kinds_of) > _MOST_OWNERS:
@@ -151,28 +166,28 @@ class Part:
     def _candidates(self, owner: nn.Module) -> Iterator[_Kind]:
         """Most layers are like the one before, and comparing is much quicker than describing."""
         yield from list(self._kinds.values())[-_MOST_BLUEPRINTS:]
-        blueprint = Blueprint(owner, self._statements.attributes)
+        blueprint = Blueprint(owner, self.statements.attributes)
         yield self._kinds.setdefault(blueprint.key, _Kind(blueprint))
 
     def _record(self, kind: _Kind, signature: Signature, tensors: Sequence[Tensor]) -> Plan | str:
-        statements, plan = self._statements, None
-        fallback = self._site.fallback
+        statements, plan = self.statements, None
+        fallbacks = [site.fallback for site in self._sites]
         with rehearsal.rehearsing() as heard:
-            heard.may_fall_back = self._site
+            heard.may_fall_back = self._sites
             try:
                 plan = Plan(heard, statements, kind.blueprint, signature, tensors)
             except NotReplayableError as error:
                 reason = str(error)
             except Exception as error:  # the statements will raise it again, if it is theirs
                 reason = f"recording it raised {type(error).__name__}"
-        self._site.fallback = fallback
+        for site, fallback in zip(self._sites, fallbacks, strict=True):
+            site.fallback = fallback
         kind.bypassed |= heard.bypassed
-        namespace = statements.function.__globals__
-        kind.same_code = trusted.SameCode(kind.blueprint.types, namespace, statements.globals, kind.bypassed)
+        kind.same_code = trusted.SameCode(kind.blueprint.types, statements.sources, kind.bypassed)
         return reason if plan is None else plan
 
 
-def _can_replay(phase: recompute.Phase) -> bool:
+def can_replay(phase: recompute.Phase) -> bool:
     """With gradients, only under checkpointing. A forward inside a backward is a reentrant checkpoint's."""
     if torch.is_grad_enabled() and phase is not recompute.Phase.FORWARD:
         if phase is recompute.Phase.OTHER_HOOKS or torch._C._current_graph_task_id() == -1:

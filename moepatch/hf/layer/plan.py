@@ -12,6 +12,7 @@ from torch import Tensor
 from moepatch.hf.layer import trusted
 from moepatch.hf.layer.blueprint import Blueprint
 from moepatch.patching.rehearsal import NotReplayableError, Rehearsal
+from moepatch.patching.site import Site
 
 _CONSTANTS = {int, bool, float, str, type(None), torch.Size, torch.dtype}
 
@@ -21,8 +22,9 @@ class Statements(NamedTuple):
 
     function: Callable[..., Any]
     attributes: tuple[str, ...]
-    """That they take from the owner."""
-    globals: tuple[str, ...]
+    """That they take from the owner. A dotted name is an attribute of one of its children."""
+    sources: tuple[trusted.Source, ...]
+    outputs: int
 
 
 class Signature(NamedTuple):
@@ -81,11 +83,12 @@ class Plan:
 
         self._statements, self.blueprint, self.signature = statements, blueprint, signature
         self._modules: list[Any] = []
-        trusted.check_code(blueprint.types, statements.function, statements.globals)
+        trusted.check_code(blueprint.types, statements.sources)
         self.recording = Recording(self._rehearse, tensors)
         places = {id(module): index for index, module in enumerate(self._modules)}
         self._calls, self._fallbacks = rehearsal.calls, rehearsal.fallbacks
         self._notes = [(site, places[id(m)], fallback) for site, m, fallback in rehearsal.notes if id(m) in places]
+        self._stepped_down = [note for note in self._notes if note[2] is not None]
         self._modules = []
 
     def _rehearse(self, tensors: list[Tensor]) -> list[Tensor]:
@@ -122,19 +125,17 @@ class Plan:
         leaves = self._run(tensors)[2]
         return [leaves[self._sources.index(len(tensors) + n)] for n in range(len(self.recording.has_grad))]
 
-    def count(self, owner: Any) -> None:
+    def count(self, modules: Sequence[Any]) -> None:
         """As if each patch inside had been called."""
         for site, backend in self._calls:
             site.count_call(backend)
         for site, reason in self._fallbacks:
             site.count_fallback(reason)
-            site.note_call(owner)
+        _note(self._stepped_down, modules)  # each call of the layer starts by clearing these
 
     def note(self, modules: Sequence[Any]) -> None:
         """How each module has fared, for `status(model)`."""
-        for site, index, fallback in self._notes:
-            site.fallback = fallback
-            site.note_call(modules[index])
+        _note(self._notes, modules)
 
     def outputs(self, modules: Sequence[Any], tensors: list[Tensor], results: Sequence[Tensor]) -> tuple[Any, ...]:
         for number, marks in self._marks:
@@ -145,6 +146,12 @@ class Plan:
             for hook in modules[index]._forward_hooks.values():
                 hook(modules[index], (), output)
         return outputs
+
+
+def _note(notes: list[tuple[Site, int, Any]], modules: Sequence[Any]) -> None:
+    for site, index, fallback in notes:
+        site.fallback = fallback
+        site.note_call(modules[index])
 
 
 def _capture(captured: list[tuple[int, Any]], index: int, module: Any, args: Any, output: Any) -> None:

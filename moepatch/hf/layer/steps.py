@@ -13,14 +13,15 @@ from typing import Any, TypeVar
 
 import transformers
 from torch import Tensor
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
 from moepatch.hf import interception, recompute
-from moepatch.hf.layer import children
+from moepatch.hf.layer import children, joins, parts
 from moepatch.hf.layer.children import Skipped
-from moepatch.hf.layer.parts import Part
 from moepatch.hf.layer.plan import Statements
+from moepatch.hf.layer.trusted import Source
 from moepatch.ops.modes import why_mode_intercepts
 from moepatch.patching.gates import satisfies
 from moepatch.patching.site import Site
@@ -45,13 +46,31 @@ class Steps:
             self._site.fallback = None
             self._site.note_call(module)
 
-    def part(self, function: FunctionType, attributes: tuple[str, ...], names: tuple[str, ...]) -> Part | None:
+    def part(self, function: FunctionType, attributes: tuple[str, ...], names: tuple[str, ...], outputs: int) -> Any:
         """Before transformers 5, a block's own code decides on the host which experts get a gradient."""
-        return Part(self._site, Statements(function, attributes, names)) if _REPLAYS else None
+        statements = Statements(function, attributes, (Source(function, names),), outputs)
+        return parts.Part(self._site, statements) if _REPLAYS else None
 
-    def run(self, part: Part | None, function: FunctionType, module: Any, values: tuple[Any, ...]) -> Any:
-        """`function` is the part's statements, which is all that the compiler is to see."""
-        return function(module, *values) if is_dynamo_compiling() or part is None else part.run(module, values)
+    def run(self, part: Any, function: FunctionType, module: Any, values: tuple[Any, ...], later: bool = False) -> Any:
+        """`function` is the part's statements, which is all that the compiler is to see. `later` puts the part off."""
+        if is_dynamo_compiling() or part is None or _compiler_watches():
+            return function(module, *values)
+        return joins.put_off(part, module, values) if later else joins.run(part, module, values)
+
+    def joins(self, layer: Any) -> bool:
+        """Whether to put off the layer's first part."""
+        if is_dynamo_compiling() or _compiler_watches() or not self._site.enabled:
+            return False
+        phase = recompute.phase()
+        can = phase is not recompute.Phase.RECOMPUTATION and parts.can_replay(phase) and joins.can_join(layer.self_attn)
+        return recompute.as_in_forward(self._site, can) is True
+
+    def is_later(self, x: Any) -> bool:
+        return not is_dynamo_compiling() and type(x) is joins.Later
+
+    def attention(self, module: Any, x: Any) -> Callable[..., Any]:
+        """What to call for the module. In a recomputation it may have got a hook, which must not see a `Later`."""
+        return functools.partial(joins.JOINABLE[type(module)].forward, module) if self.is_later(x) else module
 
     def residual_norm(self, layer: Any, norm: Any, x: Any, addend: Any) -> tuple[Any, Any]:
         """x + addend, if there is one; and `norm` of that."""
@@ -64,18 +83,18 @@ class Steps:
         total = x if addend is None else x + addend
         return total, norm(total)
 
-    def stays(self, attention: Any, x: Any) -> bool:
-        """Whether the attention's input is sure not to be overwritten before the backward."""
+    def stays(self, attention: Any, x: Any) -> bool | None:
+        """Whether the attention's input is sure not to be overwritten before the backward. `None` if it is to come."""
         if is_dynamo_compiling() or not isinstance(x, Tensor):
-            return False
+            return None if self.is_later(x) else False
         return _FROM_NORM in x.__dict__ and not interception.is_hooked(attention, _RECORDERS)
 
-    def projections(self, attention: Any, x: Any, stays: bool) -> tuple[Callable[[Any], Any], ...]:
+    def projections(self, attention: Any, x: Any, stays: bool | None) -> tuple[Callable[[Any], Any], ...]:
         """What to call in place of q_proj, k_proj and v_proj."""
         modules = attention.q_proj, attention.k_proj, attention.v_proj
         if is_dynamo_compiling() or not isinstance(x, Tensor):
             return modules
-        results = self._linears(attention, modules, x, stays)
+        results = self._linears(attention, modules, x, _FROM_NORM in x.__dict__ if stays is None else stays)
         return modules if results is None else tuple([functools.partial(_hand_over, [y]) for y in results])
 
     def heads(self, attention: Any, rope: Any) -> tuple[Callable[..., Any], ...]:
@@ -150,3 +169,8 @@ def _hand_over(result: list[Tensor], x: Any) -> Tensor:
 
 def _unchanged(x: Any) -> Any:
     return x
+
+
+def _compiler_watches() -> bool:
+    """After a graph break, it may take over any function that eager code calls."""
+    return get_eval_frame_callback() is not None

@@ -9,7 +9,7 @@ import functools
 import sys
 from collections.abc import Iterable, Iterator
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -26,16 +26,28 @@ _HOMES = (*_MODELS, "torch.nn.modules.", "peft.tuners.lora.layer.")
 _DECORATORS = ("transformers.utils.", "transformers.integrations.", "kernels.", "torch.utils._contextlib.")
 
 
-def check_code(types: Iterable[type], statements: Any, names: Iterable[str]) -> None:
-    """Raises unless the classes' methods can be skipped, and the function `statements`, whose globals are `names`.
+class Source(NamedTuple):
+    """Statements from a `forward`, as a function."""
+
+    function: Any
+    globals: tuple[str, ...]
+
+
+def check_code(types: Iterable[type], sources: Iterable[Source]) -> None:
+    """Raises unless the sources and the classes' methods can be skipped.
 
     Call it in a rehearsal, which then lists the names that all of them look up.
     """
-    functions = {name: value for name in names if callable(value := statements.__globals__.get(name))}
-    if (
-        reason := _code_of(statements, *functions).why_replaced() or interception.LINEAR.why_replaced()
-    ):  # the second has `Module.__call__`
+    if reason := interception.LINEAR.why_replaced():  # for `Module.__call__`
         raise NotReplayableError(reason)
+    for statements, names in sources:
+        called = {name: value for name in names if callable(value := statements.__globals__.get(name))}
+        if reason := _code_of(statements, *called).why_replaced():
+            raise NotReplayableError(reason)
+        for name, function in called.items():
+            if _is_hooked(function):
+                raise NotReplayableError(f"{name} has a hook or a forward of its own")
+            _check_function(type(function).forward if function_inside(function) else function)
     for kind in set(types).difference(CONTAINERS):
         if not f"{kind.__module__}.".startswith(_HOMES):
             raise NotReplayableError(f"it has a {kind.__name__} from {kind.__module__}")
@@ -43,8 +55,6 @@ def check_code(types: Iterable[type], statements: Any, names: Iterable[str]) -> 
             raise NotReplayableError(f"{kind.__name__} has a __call__ of its own")
         for function in _methods_of(kind):
             _check_function(function)
-    for function in functions.values():
-        _check_function(type(function).forward if function_inside(function) else function)
 
 
 def check_experts(modules: Iterable[Any]) -> None:
@@ -90,15 +100,11 @@ def _code_of(function: FunctionType, *leaving: str) -> interception.BypassedCode
 class SameCode:
     """Whether the classes, the names that their code looks up, and moepatch's options are all as they are now."""
 
-    def __init__(
-        self, types: Iterable[type], namespace: dict[str, Any], names: Iterable[str], codes: Iterable[Any]
-    ) -> None:
-        """`names` are the globals that the part itself takes from `namespace`."""
-        classes = {
-            base for kind in set(types).difference(CONTAINERS) for base in kind.__mro__ if base not in nn.Module.__mro__
-        }
-        self._namespace, self._globals = namespace, {name: namespace.get(name) for name in names}
-        classes |= {type(value) for value in self._globals.values() if isinstance(value, nn.Module)}
+    def __init__(self, types: Iterable[type], sources: Iterable[Source], codes: Iterable[Any]) -> None:
+        classes = {base for kind in set(types) - set(CONTAINERS) for base in kind.__mro__} - set(nn.Module.__mro__)
+        places = [(function.__globals__, name) for function, names in sources for name in names]
+        self._globals = [(space, name, space.get(name), _is_hooked(space.get(name))) for space, name in places]
+        classes |= {type(value) for _, _, value, _ in self._globals if isinstance(value, nn.Module)}
         self._classes = [vars(kind) for kind in classes]
         self._copies = [dict(attributes) for attributes in self._classes]
         self._names, self._options = interception.Unchanged(codes), state.manifest.options
@@ -106,8 +112,8 @@ class SameCode:
     def holds(self) -> bool:
         if state.manifest.options is not self._options or self._classes != self._copies:
             return False
-        for name, value in self._globals.items():
-            if self._namespace.get(name) is not value or _is_hooked(value):
+        for space, name, value, hooked in self._globals:
+            if space.get(name) is not value or _is_hooked(value) != hooked:
                 return False
         return self._names.holds()
 
