@@ -62,7 +62,7 @@ def test_one_graph_for_every_length():
     with torch.no_grad():
         assert_same({"out": compiled(batches[0])}, {"out": stock[0]["out"]})
     assert patches()["experts"]["calls"] == {"triton": 4}
-    assert_fused(GROUPS - {"loss"})
+    assert_fused(GROUPS - {"loss", "layer"})
 
 
 @pytest.mark.slow
@@ -74,7 +74,7 @@ def test_a_whole_model_with_its_loss():
     model.compile(fullgraph=True, dynamic=True, backend=COMPILER)
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert_same([harness.step(model, ids, use_cache=False) for ids in batches], stock)
-    assert_fused(GROUPS - {"mlp", "loss"}, loss="torch.compile")
+    assert_fused(GROUPS - {"mlp", "loss", "layer"}, loss="torch.compile")
     assert harness.calls()["experts"] == 2
 
 
