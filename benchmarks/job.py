@@ -12,7 +12,8 @@ The parts run in this order, and all but the first share one model:
   varying  training steps on one sequence whose length is always new, from an eighth of --length up to it
   longest  the longest sequence that fits (only if named)
   curves   the loss of --steps steps on English text, and its gap from stock's (only if named)
-  profile  the launches and the device's busy time at each of --tokens; last, since the profiler slows later steps
+  profile  the launches and the device's busy time at each of --tokens; late, since the profiler slows later steps
+  exact    stock's loss curve in fp32, from the same weights, which takes twice their memory (only if named)
 
 A side is stock, liger or moepatch, which is plain apply(). moepatch+GROUP enables a group and moepatch-GROUP disables
 one; these can be chained. Liger tunes itself for minutes on the first size that it meets, so keep the part `full` or
@@ -54,7 +55,7 @@ from moepatch.measure.presets import NAMES
 from moepatch.patching.options import resolve
 
 FORMAT_VERSION = 1
-PARTS = ("full", "decode", "steps", "varying", "longest", "curves", "profile")
+PARTS = ("full", "decode", "steps", "varying", "longest", "curves", "profile", "exact")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 Row = dict[str, Any]
 
@@ -314,6 +315,10 @@ def main(argv: list[str] | None = None) -> int:
         run.compare("curves", model, partial(curve, job, args.tokens[0], length, args.steps), tokens=args.tokens[0])
     for tokens in args.tokens if "profile" in args.parts else ():
         run.compare("profile", model, partial(profile, job, tokens, length, layers), tokens=tokens)
+    if "exact" in args.parts:
+        job.model.float()
+        job.dtype, run.sides = torch.float32, ["stock"]
+        run.compare("exact", model, partial(curve, job, args.tokens[0], length, args.steps), tokens=args.tokens[0])
     return int(run.failed)
 
 

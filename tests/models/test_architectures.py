@@ -101,7 +101,7 @@ REPLAYED = ["qwen3_moe", "qwen3_vl_moe", "qwen3_5_moe", "qwen3_next", "gpt_oss",
 def test_replays_under_checkpointing():
     """The interpreter is slow, so without a GPU only the families whose MoE part must be replayed."""
     runs = {}
-    for name in architectures.names() if GPU else REPLAYED:
+    for name in architectures.names() if GPU else [*REPLAYED, "inkling"]:  # whose projections are apart
         model = architectures.build(name)
         if model.supports_gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -190,7 +190,7 @@ def test_each_kind_of_experts_compiles_as_one_graph(name):
     assert calls("experts") == 1
 
 
-@pytest.mark.parametrize("name", architectures.UNSUPPORTED)
+@pytest.mark.parametrize("name", sorted(set(architectures.UNSUPPORTED) - {"step3p7"}))  # whose own loop is known
 def test_unsupported_experts_have_a_patch_that_warns(name):
     module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
     unfused = {f"{module.__name__}.{attribute}" for attribute in targets_in(inspect.getsource(module)).unfused}

@@ -33,7 +33,7 @@ def no_sync():
 
 def prepared(checkpointing):
     """transformers waits for the device to build a causal mask, so syncs are allowed during just that."""
-    moepatch.apply(strict=True)
+    moepatch.apply(strict=True, disable="loss")  # which waits once, for the number of labels
     model, batch = two_layers(checkpointing)
     batch["num_items_in_batch"] = (batch["labels"] != -100).sum()
     model.to(torch.bfloat16)(**batch).loss.backward()

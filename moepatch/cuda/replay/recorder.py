@@ -27,7 +27,7 @@ _BESIDES_POINTWISE = {
     *(aten._to_copy, aten.clone, aten.copy_, aten.cat, aten.stack, aten.constant_pad_nd, aten.fill_, aten.zero_),
     *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.new_ones, aten.scalar_tensor, aten.masked_fill),
     *(aten.linalg_vector_norm, aten.amax, aten.slice_backward, aten.select_backward),
-    *(aten.native_dropout_backward, aten.div_, *_RANDOM),
+    *(aten.native_dropout_backward, aten.softplus_backward, aten.div_, *_RANDOM),
 }
 
 

@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from moepatch.hf.layer.statements import STEPS, Edited, parsed
+from moepatch.hf.layer.statements import STAYS, STEPS, Edited, parsed
 
 _ARGUMENTS = {"self", "hidden_states", "position_embeddings"}
 _GLOBALS = {"torch", "nn", "F", "apply_rotary_pos_emb", "isinstance", "tuple"}
@@ -44,6 +44,7 @@ def with_parts(function: ast.FunctionDef, edited: list[Edited]) -> Rewritten:
     arguments = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
     variables = arguments | _names([statement for item in edited for statement in item.new], ast.Store)
     readable = (variables - arguments) | (arguments & _ARGUMENTS) | (_GLOBALS - variables)
+    of_steps = variables - arguments - _names(function.body, ast.Store) - {STAYS}  # they hold a step's functions
     definitions: list[ast.stmt] = []
     items: list[ast.stmt | _Run] = []
     bound, left = set(arguments), list(edited)
@@ -52,7 +53,11 @@ def with_parts(function: ast.FunctionDef, edited: list[Edited]) -> Rewritten:
         del left[: len(run)]
         statements = [statement for item in run for statement in item.new]
         flow = _flow(statements, _names([statement for item in left for statement in item.new], ast.Load), variables)
-        if is_plain and any(item.new != [item.written] for item in run) and bound.issuperset(flow.inputs):
+        has_step, is_whole = (
+            any(item.new != [item.written] for item in run),
+            of_steps.isdisjoint(flow.inputs + flow.outputs),
+        )
+        if is_plain and has_step and is_whole and bound.issuperset(flow.inputs):
             name, written = f"_moepatch_part_{len(definitions) // 2}", [item.written for item in run]
             definitions += _definition(name, written, statements, flow, variables)
             items.append(_Run(name, flow, written[0]))

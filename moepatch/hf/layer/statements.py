@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 STEPS = "_moepatch_steps"
 """The name under which the new function finds its `Steps`."""
+STAYS = "_input_stays"
+"""The variable that holds `Steps.stays`."""
 
 _NORM = re.compile(r"hidden_states = (self\.\w*layernorm)\(hidden_states\)")
 _SUMS = ("hidden_states = residual + hidden_states", "hidden_states = hidden_states + residual")
 _ROPE = "query_states, key_states = apply_rotary_pos_emb(query_states, key_states, cos, sin)"
 _OUTPUT = "attn_output = self.o_proj(attn_output)"
-_STAYS = "_input_stays"
 _MAY_NOT_RUN = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension, ast.NamedExpr)
 
 
@@ -45,8 +46,8 @@ def with_steps(function: ast.FunctionDef) -> list[Edited] | None:
     if after == before:
         return None
     opening = f"{STEPS}.begin(self)"
-    if any(_STAYS in text for text in after):
-        opening += f"\n{_STAYS} = {STEPS}.stays(self, hidden_states)"
+    if any(STAYS in text for text in after):
+        opening += f"\n{STAYS} = {STEPS}.stays(self, hidden_states)"
     body = [Edited(ast.Pass(), parsed(opening, function.body[0]))]
     for statement, old, new in zip(function.body, before, after, strict=True):
         body.append(Edited(statement, [statement] if new == old else parsed(new, statement)))
@@ -95,7 +96,7 @@ def _projections(body: list[ast.stmt], before: list[str], after: list[str]) -> N
     for side, at in places.items():
         after[at] = after[at].replace(f"self.{side}_proj(hidden_states)", f"_{side}_proj(hidden_states)")
     replaced = any(_is_name(node, "hidden_states", ast.Store) for s in body[:first] for node in ast.walk(s))
-    call = f"{STEPS}.projections(self, hidden_states, {False if replaced else _STAYS})"
+    call = f"{STEPS}.projections(self, hidden_states, {False if replaced else STAYS})"
     after[first] = f"_q_proj, _k_proj, _v_proj = {call}\n{after[first]}"
 
 
