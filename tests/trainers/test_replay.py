@@ -298,9 +298,25 @@ def test_recorded_router_logits(of):
     apply()
     with counted("forward") as forward:
         ours = results()
-    assert forward.call_count == 3  # the attention has a hook too, so each norm's part stays apart from the attention's
+    assert forward.call_count == PARTS
     assert [name for name in ours if ours[name] is None] == [name for name in stock if stock[name] is None]
     assert_same(ours, stock)
+
+
+def test_recorded_attentions_and_hidden_states():
+    model = model_of(reentrant=None).eval()
+    model.config._attn_implementation = "eager"
+
+    @torch.no_grad()
+    def results():
+        output = model(input_ids=tokens(), output_attentions=True, output_hidden_states=True)
+        return {str(index): tensor for index, tensor in enumerate([*output.attentions, *output.hidden_states])}
+
+    stock = results()
+    apply()
+    with counted("forward") as forward:
+        assert_same(results(), stock)
+    assert forward.call_count == PARTS
 
 
 @pytest.mark.filterwarnings("ignore::moepatch.MoepatchWarning")

@@ -69,8 +69,8 @@ class Steps:
         return not is_dynamo_compiling() and type(x) is joins.Later
 
     def attention(self, module: Any, x: Any) -> Callable[..., Any]:
-        """What to call for the module. In a recomputation it may have got a hook, which must not see a `Later`."""
-        return functools.partial(joins.JOINABLE[type(module)].forward, module) if self.is_later(x) else module
+        """What to call for the module, with the input `x`."""
+        return functools.partial(joins.call_attention, module) if self.is_later(x) else module
 
     def residual_norm(self, layer: Any, norm: Any, x: Any, addend: Any) -> tuple[Any, Any]:
         """x + addend, if there is one; and `norm` of that."""
