@@ -47,3 +47,13 @@ def test_each_side_of_the_step_runs_the_groups_that_it_names():
 def test_all_six_products_are_timed():
     lines = WARM.succeed("benchmarks/products.py", *TINY, "--repeats", 1, cwd=ROOT).splitlines()
     assert len({line.split()[1] for line in lines}) == 6
+
+
+def test_the_jobs_figures_become_a_chart(tmp_path):
+    figures, chart = tmp_path / "job.jsonl", tmp_path / "job.png"
+    options = ["--length", 32, "--layers", 1, "--repeats", 1, "--parts", "steps"]
+    figures.write_text(WARM.succeed("-m", "benchmarks.job", *TINY, *options, cwd=ROOT))
+    succeed("-m", "benchmarks.job_chart", figures, chart, cwd=ROOT)
+    speedup = json.loads(figures.read_text().splitlines()[-1])["speedup"]
+    stock, ours = (height_of(imread(chart)[:, :, :3], COLOURS[side]) for side in ("stock", "moepatch"))
+    assert max(stock, ours) > 10 and abs(ours - speedup * stock) <= 15 * (1 + speedup)  # the legend may lie over a bar
