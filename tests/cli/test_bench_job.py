@@ -132,9 +132,13 @@ def rows_of(capsys, *arguments, code=0):
 def test_every_part_of_the_benchmark_on_each_side(capsys, monkeypatch):
     monkeypatch.setattr(benchmark, "decode", functools.partial(benchmark.decode, new_tokens=3))
     sides = ["stock", "moepatch+loss-rope"]
-    setup, *rows = rows_of(capsys, "--steps", "2", "--most", "8", "--parts", *benchmark.PARTS[::-1], "--sides", *sides)
+    options = ["--steps", "2", "--most", "8", "--parts", *benchmark.PARTS[::-1], "--sides", *sides]
+    setup, *rows, exact = rows_of(capsys, *options)
+    assert (exact["part"], exact["side"], len(exact["losses"])) == ("exact", "stock", 2)
     assert (setup["version"], setup["layers"]) == (1, 1)
-    assert [(row["part"], row["side"]) for row in rows] == [(part, side) for part in benchmark.PARTS for side in sides]
+    assert [(row["part"], row["side"]) for row in rows] == [
+        (part, side) for part in benchmark.PARTS[:-1] for side in sides
+    ]
     stock, ours = ({row["part"]: row for row in rows[i::2]} for i in (0, 1))
     assert not any(row["calls"] for row in stock.values())
     assert all("experts" in row["calls"] and "rope" not in row["calls"] for row in ours.values())

@@ -160,7 +160,7 @@ def test_an_unmodified_script_trains_fused_under_torchrun(tmp_path):
     result = python(*RUN, "--strict", "--backend", "reference", *command, cwd=tmp_path, **loopback)
     assert result.returncode == 0, result.stderr
     assert result.stderr.endswith(
-        "moepatch: ran fused in 2 processes on reference: experts, loss, rms_norm, rope, router\n"
+        "moepatch: ran fused in 2 processes on reference: experts, layer, loss, rms_norm, rope, router\n"
     )
     for rank in range(2):
         seen = json.loads((tmp_path / f"rank{rank}.json").read_text())

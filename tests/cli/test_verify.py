@@ -394,6 +394,7 @@ def test_a_gradient_of_a_few_numbers_is_judged_over_many_batches(factor, cli, mo
         return right(site, x, spoil_gradient(weight, lambda grad: grad * scale) if last else weight, *rest, **options)
 
     monkeypatch.setattr(ops, "rms_norm", rms_norm)
+    monkeypatch.setenv("MOEPATCH_DISABLE", "layer")  # whose steps would do the work of those four
     report = cli(
         "verify", "--layers", 1, "--steps", 1, "--tokens", 64, "--backend", "reference", "--dtype", "bf16", "--json"
     ).json

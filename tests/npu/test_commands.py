@@ -91,7 +91,7 @@ def test_verify_picks_the_npu(npus, cli):  # noqa: F811
     report = result.json
     assert (result.code, report["failures"], npus) == (0, [], ["npu"])
     assert [report[key] for key in ("backend", "device", "dtype", "tokens")] == ["npu", "Ascend910B3", "bfloat16", 1024]
-    assert {patch["group"] for patch in report["status"]["patches"] if patch["calls"].get("npu")} == GROUPS
+    assert {patch["group"] for patch in report["status"]["patches"] if patch["calls"].get("npu")} == GROUPS - {"layer"}
     assert "torch_npu's operators on Ascend910B3" in result.err
 
 

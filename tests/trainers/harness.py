@@ -125,7 +125,7 @@ def assert_fused(groups=GROUPS, **fallbacks):
     """Exactly `groups` ran on Triton. Only the groups given as keywords fell back, for a reason with those words."""
     assert set(calls()) == set(groups), moepatch.status()
     reasons = [(patch["group"], reason) for patch in patches() for reason in patch["fallbacks"]]
-    if "layer" not in fallbacks and (fallbacks or not LAYERS.issubset(groups)):  # it steps down with the others
+    if "layer" not in fallbacks:  # it steps down to the other groups; test_layer.py and test_replay.py say when
         reasons = [(group, reason) for group, reason in reasons if group != "layer"]
     assert {group for group, _ in reasons} == set(fallbacks), reasons
     assert all(fallbacks[group] in reason for group, reason in reasons), reasons
@@ -145,6 +145,14 @@ def warns_if(condition, words):
 
 def unreached(model):
     return {entry["module"]: entry["reason"] for entry in moepatch.status(model).to_dict()["unreached"]}
+
+
+def unfused(model):
+    """`unreached`, less the layers and attentions whose steps have left the work to the modules inside."""
+    kinds = {name: type(module).__name__ for name, module in model.named_modules()}
+    return {
+        name: why for name, why in unreached(model).items() if not kinds[name].endswith(("DecoderLayer", "Attention"))
+    }
 
 
 class Recorder(transformers.TrainerCallback):

@@ -26,7 +26,7 @@ from tests.trainers.harness import (
     polarised_model,
     step,
     tokens,
-    unreached,
+    unfused,
     warns_if,
     whole,
 )
@@ -58,12 +58,12 @@ def assert_all_fused(model, lora, backend, dense_adapters=None):
     """`dense_adapters` are words of the reason for which PEFT's code runs the adapters outside the experts."""
     if lora:
         assert_adapters_fused(STEPS[lora], backend)
-        left = {name: reason for name, reason in unreached(model).items() if "turned off" not in reason}
+        left = {name: reason for name, reason in unfused(model).items() if "turned off" not in reason}
         assert bool(left) == bool(dense_adapters), left
         assert all(name.endswith("_proj") and dense_adapters in reason for name, reason in left.items()), left
     else:
         assert_fused()
-        assert not unreached(model)
+        assert not unfused(model)
 
 
 def batch(index, rank):

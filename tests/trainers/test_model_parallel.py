@@ -24,7 +24,7 @@ from tests.trainers.harness import (
     step,
     tiny_model,
     tokens,
-    unreached,
+    unfused,
     warns_if,
 )
 from tests.trainers.ranks import on_two_ranks, saved
@@ -86,7 +86,7 @@ def test_parallel_model(form, name, order):
         assert_fused(GROUPS - ({"loss", "mlp"} if name == "gpt_oss" else {"loss"}), loss="lm_head")  # it is sharded
     else:
         assert_fused(GROUPS - {"experts"}, experts="sharded")
-    assert set(unreached(model)) == ({""} if STACKED else {BLOCK}), unreached(model)
+    assert set(unfused(model)) == ({""} if STACKED else {BLOCK}), unfused(model)
     if RELEASE >= (5, 16):  # before that, stock leaves some gradients as shards or partial sums
         assert_same(ours, alone)
 

@@ -25,6 +25,7 @@ from tests.trainers.harness import (
     tiny_model,
     tokens,
     training_arguments,
+    unfused,
     unreached,
 )
 
@@ -97,7 +98,7 @@ def test_liger_shares_a_model(liger, first, level, theirs):
     assert_same(step(model), stock)
     assert_fused(GROUPS - {"mlp", "loss"} - theirs)
     assert owned_by_liger("skipped" if first == "liger" else "displaced") == theirs
-    missed = unreached(model)
+    missed = unfused(model)
     assert missed.pop("") == LIGERS_HEAD
     ending = "experts" if "experts" in theirs else "norm"
     assert missed.keys() == {name for name, _ in model.named_modules() if name.endswith(ending)}

@@ -9,14 +9,16 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
 import moepatch
 from benchmarks.job import profile
+from moepatch.cuda.replay.recorder import Recorder
 from moepatch.cuda.replay.recording import Recording
 from moepatch.hf.layer import parts
 from moepatch.measure.job import Job, build, config_of
-from tests.machine import DEVICE, GPU, HALF
+from tests.machine import DEVICE, GPU, HALF, succeed
 from tests.trainers.harness import STACKED, assert_same, gradients, patches, step, tiny_model, tokens, unreached
 from tests.trainers.lora import peft, randomise
 
@@ -284,23 +286,97 @@ def test_a_recording_runs_no_hook_of_a_weight_and_draws_no_numbers():
 
 
 @pytest.mark.parametrize("of", ["loss", "aux_loss", "logits"])
-def test_recorded_router_logits(of):
-    """The aux loss alone leaves the experts without a gradient, and the logits alone leave the router's without one."""
+def test_recorded_router_logits_have_their_place_in_the_graph(of):
+    """The aux loss alone does not reach the experts, so it runs no hook of theirs."""
     model = model_of(adapters=False)
+    for parameter in model.parameters():
+        parameter.register_hook(lambda grad: grad.clamp(-1, 1))
 
     def results():
         model.zero_grad()
         output = model(input_ids=tokens(), labels=tokens(), output_router_logits=True)
+        output.router_logits[0].retain_grad()
+        output.router_logits[0].register_hook(lambda grad: 3 * grad)
         output[of].square().sum().backward()
-        return {"router": output.router_logits[0].detach(), **gradients(model)}
+        return {"router": output.router_logits[0].grad, **gradients(model)}
+
+    stock = results()
+    apply()
+    ours = results()
+    assert [name for name in ours if ours[name] is None] == [name for name in stock if stock[name] is None]
+    assert_same(ours, stock)
+    assert "output_router_logits" in unreached(model)[LAYER]
+
+
+def test_the_routers_hook_costs_nothing_without_gradients_or_when_its_logits_are_not_asked_for():
+    model = model_of(adapters=False)
+
+    def results():
+        with torch.no_grad():
+            logits = model(input_ids=tokens(), output_router_logits=True).router_logits[0]
+        return {"router": logits, **step(model, output_hidden_states=True)}
 
     stock = results()
     apply()
     with counted("forward") as forward:
-        ours = results()
-    assert forward.call_count == PARTS
-    assert [name for name in ours if ours[name] is None] == [name for name in stock if stock[name] is None]
-    assert_same(ours, stock)
+        assert_same(results(), stock)
+    assert (forward.call_count, unreached(model)) == (2 * PARTS, {})
+
+
+def test_a_backward_inside_a_hook_of_another():
+    model = model_of(adapters=False)
+    model.config._attn_implementation = "eager"
+
+    def results():
+        model.zero_grad()
+        output, inner = model(input_ids=tokens(), labels=tokens(), output_attentions=True), []
+
+        def hook(grad):
+            handle.remove()
+            weight = model.get_submodule(f"{LAYER}.self_attn.q_proj").weight
+            inner.extend(torch.autograd.grad(output.attentions[0], weight, grad, retain_graph=True))
+
+        handle = output.attentions[0].register_hook(hook)
+        output.loss.backward()
+        return {"inner": inner[0], **gradients(model)}
+
+    stock = results()
+    apply()
+    assert_same(results(), stock)
+
+
+def test_a_frozen_part_whose_input_comes_back_in_another_layout():
+    model = model_of(adapters=False).requires_grad_(False)
+    model.get_submodule(f"{LAYER}.mlp").requires_grad_()
+    embeddings = torch.randn(2, 8, model.config.hidden_size, device=DEVICE)[:, :-1]
+
+    def results():
+        model.zero_grad()
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda tensor: tensor):
+            loss = model(inputs_embeds=embeddings, labels=tokens()).loss
+        loss.backward()
+        return gradients(model)
+
+    stock = results()
+    apply()
+    assert_same(results(), stock)
+
+
+def test_a_recording_sets_no_flag_that_other_threads_see():
+    with Recorder(DEVICE):
+        assert not is_in_torch_dispatch_mode()
+
+
+@pytest.mark.slow
+def test_training_after_an_import_under_inference_mode():
+    succeed("-c", """
+import torch
+with torch.inference_mode():
+    import moepatch.hf.layer.replayed
+from tests.trainers.test_replay import apply, model_of, step
+apply()
+step(model_of(adapters=False))
+""")  # fmt: skip
 
 
 def test_recorded_attentions_and_hidden_states():

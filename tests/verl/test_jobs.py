@@ -10,7 +10,7 @@ from tests.tiny import GROUPS, MODULE
 from tests.verl.launch import run, run_with_ray, stock_and_patched, write_models
 
 pytestmark = [pytest.mark.slow, pytest.mark.elsewhere(not importlib.util.find_spec("verl"), reason="run by .ci/verl")]
-SUMMARY = "Qwen3MoeForCausalLM, backend triton, active: experts, router, rms_norm, rope, mlp"
+SUMMARY = "Qwen3MoeForCausalLM, backend triton, active: experts, router, rms_norm, rope, mlp, layer"
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +143,8 @@ def test_with_verls_fused_head_and_with_liger(models):
     (head,) = fused_head["unreached"]
     assert head["reason"].startswith("verl.") and head["reason"].endswith("runs the head")
     assert {module["type"] for module in liger["unreached"]} >= {"Qwen3MoeRMSNorm", "Qwen3MoeExperts"}
-    assert all("liger_kernel" in module["reason"] for module in liger["unreached"] if module["module"])
+    inside = [module for module in liger["unreached"] if not module["type"].endswith(("DecoderLayer", "Attention"))]
+    assert all("liger_kernel" in module["reason"] for module in inside if module["module"])
     first, second = summaries(patched)
     assert first.endswith(f"{SUMMARY}; the head is verl's (use_fused_kernels)")
     assert "not fused by moepatch" in second and "liger_kernel" in second

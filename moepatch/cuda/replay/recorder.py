@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from moepatch.cuda.device import INTERPRETED
 from moepatch.cuda.launch import TakesLaunches, compiled_for
@@ -101,6 +101,13 @@ class Recorder(TorchDispatchMode, LetsKernelsRun, TakesLaunches):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # that would import the compiler, and slow every operator
+
+    # The base class also sets flags for the whole process, which two threads would leave set.
+    def __enter__(self) -> None:
+        _push_mode(self)
+
+    def __exit__(self, *error: object) -> None:
+        _pop_mode()
 
     def give(self, tensor: Tensor) -> View:
         """The tensor must start its storage, and share it with no other that is given."""

@@ -100,28 +100,27 @@ class Recording:
         count = len(addresses)
         return any(t.data_ptr() != addresses[slot] for slot, t in zip(self._kept, kept, strict=True) if slot < count)
 
-    def backward(self, kept: list[Tensor], grads: Sequence[Tensor | None], like: Tensor) -> list[Tensor]:
+    def backward(self, kept: list[Tensor], grads: Sequence[Any], like: Tensor) -> list[Tensor]:
         """Those of the `differentiated` arguments. It empties `kept`, so each tensor is freed after its last use."""
         tensors, addresses = Frame([None] * self._slots, [0] * self._slots)
         for slot, tensor in zip(self._kept, kept, strict=True):
             tensors[slot], addresses[slot] = tensor, tensor.data_ptr()
         kept.clear()
         for index, view in self._incoming.items():
-            tensors[view.buffer] = tensor = _laid_out(grads[index], view, like)
+            tensors[view.buffer] = tensor = _laid_out(grads[index], view)
             addresses[view.buffer] = tensor.data_ptr()
         run(like, self._backward, tensors, addresses)
         return [read(tensors) for read in self._grads]
 
 
-def _laid_out(grad: Tensor | None, view: View, like: Tensor) -> Tensor:
-    """The gradient with the strides and the alignment that were recorded; or zeros."""
-    if grad is not None and grad.data_ptr() % 16 == 0:
+def _laid_out(grad: Tensor, view: View) -> Tensor:
+    """The gradient with the strides and the alignment that were recorded."""
+    if grad.data_ptr() % 16 == 0:
         if grad.stride() == view.strides:
             return grad
         if all(size == 1 or a == b for size, a, b in zip(view.shape, grad.stride(), view.strides, strict=True)):
             return grad.as_strided(view.shape, view.strides)
-    copy = like.new_empty_strided(view.shape, view.strides, dtype=view.dtype)
-    return copy.zero_() if grad is None else copy.copy_(grad)
+    return grad.new_empty_strided(view.shape, view.strides).copy_(grad)
 
 
 def _result_reader(view: View, memory: Memory) -> Read:

@@ -13,5 +13,6 @@ Under checkpointing and without gradients, the runs of statements around the ste
 - `runs`: finds those runs, and makes each a function: a part.
 - `parts`: chooses between a replay and the statements. `joins` makes one part of the layer's and the attention's.
 - `blueprint` and `trusted`: what a replay assumes of the modules, and of the code.
+- `capturing`: the one kind of hook that a replay can serve.
 - `plan`: records a part. `replayed` is its autograd function.
 """

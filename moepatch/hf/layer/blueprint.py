@@ -15,10 +15,9 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from moepatch.hf import interception
+from moepatch.hf.layer.capturing import only_captures
 from moepatch.patching.rehearsal import NotReplayableError
 
-CAPTURING = "transformers.utils.output_capturing"
-"""Its hooks only collect outputs, so a replay can call them afterwards."""
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TENSORS = ("_parameters", "_buffers")
 _OF_EVERY_MODULE = set(vars(nn.Module())) - {"training", *_HOOKS, *_TENSORS}
@@ -175,7 +174,8 @@ def _walk(owner: nn.Module, names: Sequence[str]) -> tuple[list[Any], list[tuple
 
 
 def _only_capture(hooks: dict[int, Any]) -> bool:
-    return all(getattr(hook, "__module__", None) == CAPTURING for hook in hooks.values())
+    """A replay can call such hooks afterwards."""
+    return all(map(only_captures, hooks.values()))
 
 
 def _described(value: Any) -> Any:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from moepatch.hf import interception
-from moepatch.hf.layer.blueprint import CAPTURING
+from moepatch.hf.layer.capturing import takes_attention_weights
 from moepatch.hf.layer.parts import Part
 from moepatch.hf.layer.plan import Statements
 from moepatch.patching.site import Site
@@ -63,7 +63,9 @@ def can_join(attention: Any) -> bool:
         return False
     if "forward" in state or "_compiled_call_impl" in state:
         return False
-    if interception.is_intercepted(attention, state) and not all(map(_takes_weights, interception.hooks_of(attention))):
+    if interception.is_intercepted(attention, state) and not all(
+        map(takes_attention_weights, interception.hooks_of(attention))
+    ):
         return False
     return interception.LINEAR.why_replaced() is None  # for `Module.__call__`
 
@@ -71,17 +73,9 @@ def can_join(attention: Any) -> bool:
 def call_attention(attention: Any, *args: Any, **kwargs: Any) -> Any:
     """Not through `Module.__call__`: before a recomputation it may have got a hook, which must not see a `Later`."""
     outputs = JOINABLE[type(attention)].forward(attention, *args, **kwargs)
-    for hook in filter(_takes_weights, attention._forward_hooks.values()):
+    for hook in filter(takes_attention_weights, attention._forward_hooks.values()):
         hook(attention, args, outputs)
     return outputs
-
-
-def _takes_weights(hook: Any) -> bool:
-    """Whether it is transformers' hook for `output_attentions`, which comes with any other recorded output."""
-    if getattr(hook, "__module__", None) != CAPTURING or type(hook) is not FunctionType:
-        return False
-    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
-    return "index" in cells and cells["index"].cell_contents == 1
 
 
 def put_off(part: Part, owner: nn.Module, values: tuple[Any, ...]) -> list[Later]:

@@ -18,6 +18,7 @@ from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
 from moepatch.hf import interception, recompute
 from moepatch.hf.layer import replayed, trusted
 from moepatch.hf.layer.blueprint import Blueprint, refuse_watched
+from moepatch.hf.layer.capturing import is_collecting
 from moepatch.hf.layer.plan import Plan, Signature, Statements, flattened
 from moepatch.hf.layer.replayed import Call
 from moepatch.ops.modes import why_dispatch_intercepts
@@ -125,6 +126,10 @@ class Part:
         if len(names) == 1 and type(owner._modules.get(names[0])) is nn.Linear:  # calling that is as quick
             return None
         kind, modules = self._kind_of(owner)
+        for index in kind.blueprint.captured if torch.is_grad_enabled() else ():
+            # As a side output of one autograd node, it would not get the gradient that goes on through the part.
+            if any(map(is_collecting, modules[index]._forward_hooks.values())):
+                raise NotReplayableError("an output from inside it is asked for, as by output_router_logits")
         tensors += kind.blueprint.tensors_of(modules)
         layouts, addresses[:] = _layouts_of(tensors)
         if layouts is None:

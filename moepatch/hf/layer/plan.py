@@ -99,17 +99,13 @@ class Plan:
         self._sources = [numbers[id(leaf)] for leaf in leaves]
         """For each tensor among the outputs, its place among the plan's tensors followed by its results."""
         self._marks = [(number, dict(vars(result))) for number, result in enumerate(results) if vars(result)]
-        main: list[Tensor] = []
-        flattened(filled(self._outputs[0], leaves), main)
-        self.needed = [n for n, result in enumerate(results) if result.requires_grad and any(result is m for m in main)]
-        """The results without whose gradients some weight may be left with none."""
         return results
 
     def _run(self, tensors: Sequence[Tensor], check: bool = False) -> tuple[list[Any], Any, list[Tensor]]:
         """On new modules. The outputs are the part's own, and then each captured module's index and output."""
         blueprint, leaves, captured = self.blueprint, list[Tensor](), list[tuple[int, Any]]()
         modules = blueprint.build(tensors[len(tensors) - len(blueprint.slots) :])
-        for index in blueprint.captured:
+        for index in () if self.signature.has_grad else blueprint.captured:
             modules[index]._forward_hooks[0] = functools.partial(_capture, captured, index)
         if check:
             trusted.check_experts(modules)

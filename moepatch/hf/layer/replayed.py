@@ -17,8 +17,9 @@ from moepatch.hf.layer.plan import Plan
 from moepatch.hf.recompute import Phase
 from moepatch.ops.backward import incoming, needs_definition
 
-_TOKEN = torch.empty(0, device="cpu")
-"""The one tensor that a non-reentrant checkpoint sees saved: each costs three of its Python hooks."""
+# The one tensor that a non-reentrant checkpoint sees saved: each costs three of its Python hooks.
+with torch.inference_mode(False):  # this module is imported with a model's, wherever that happens
+    _TOKEN = torch.empty(0, device="cpu")
 
 
 class Saved(NamedTuple):
@@ -36,7 +37,8 @@ class Call:
 
     def __init__(self, plan: Plan, modules: list[Any]) -> None:
         self.plan, self.modules = plan, modules
-        self.saved: Saved | None = None
+        self.saved: list[Saved] = []
+        """One for each backward that is under way. A hook may start another, which then ends first."""
 
 
 def replay(call: Call, tensors: list[Tensor], addresses: list[int], phase: Phase) -> Sequence[Tensor]:
@@ -48,16 +50,16 @@ def replay(call: Call, tensors: list[Tensor], addresses: list[int], phase: Phase
 
 def recompute_by_definition(call: Call, tensors: list[Tensor]) -> list[Tensor]:
     """For inputs that are not laid out as the forward's were, as after offloading."""
-    if not call.plan.recording.differentiated:
-        return call.plan.results_by_definition(tensors)
-    _hand_to_forward(call, Saved(tensors, [], _random_state(call, tensors[0]), []))
+    if call.plan.recording.differentiated:
+        _hand_to_forward(call, Saved(tensors, [], _random_state(call, tensors[0]), []))
+    # These hooks hide the checkpoint, whose forward did not run the statements.
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         return call.plan.results_by_definition(tensors)
 
 
 def _hand_to_forward(call: Call, saved: Saved) -> None:
     """In a recomputation. The checkpoint raises here if it needs nothing more."""
-    call.saved = saved
+    call.saved.append(saved)
     torch._C._autograd._top_saved_tensors_default_hooks(True)[0](_TOKEN)
 
 
@@ -90,7 +92,7 @@ class _Replayed(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call, unpacked, saved = ctx.call, list(ctx.saved_tensors), ctx.saved  # unpacking may start the recomputation
         if saved is None:
-            saved, call.saved = call.saved, None
+            saved = call.saved.pop()
             kept = saved.kept
         else:
             kept = unpacked
@@ -100,7 +102,7 @@ class _Replayed(torch.autograd.Function):
             needs_definition(None, *grads)
             or torch._C._len_torch_dispatch_stack()
             or not kept
-            or any(grads[number] is None for number in plan.needed)
+            or any(grad is None and needed for grad, needed in zip(grads, plan.recording.has_grad, strict=True))
             or plan.recording.has_moved(kept, saved.addresses)
         ):
             return None, None, None, None, *_by_definition(call, saved, grads)
