@@ -164,4 +164,4 @@ def test_an_unmodified_script_trains_fused_under_torchrun(tmp_path):
     )
     for rank in range(2):
         seen = json.loads((tmp_path / f"rank{rank}.json").read_text())
-        assert seen == [["--strict", "3"], ["experts", "loss", "rms_norm", "rope", "router"]]
+        assert seen == [["--strict", "3"], ["experts", "layer", "loss", "rms_norm", "rope", "router"]]
