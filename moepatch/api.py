@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from moepatch import compat
 from moepatch.errors import MoepatchWarning, OptionError, PatchError
 from moepatch.hf import patches, peft_patches
+from moepatch.hf.quantized import patches as quantized_patches
 from moepatch.patching import state
 from moepatch.patching.changes import owner_of
 from moepatch.patching.options import EXPERT_PARALLEL, Names, Options, expert_parallel_degree, resolve
@@ -52,7 +53,7 @@ def _configure(options: Options | None, *, quiet: bool = False) -> None:
                 reach.attach(model, state.manifest)
 
 
-for _patch_set in (*patches.built_in(), peft_patches.PATCHES, compat.PATCHES):
+for _patch_set in (*patches.built_in(), peft_patches.PATCHES, quantized_patches.PATCHES, compat.PATCHES):
     state.manifest.add(_patch_set)
 state.manifest.add_finder(patches.FINDER)
 

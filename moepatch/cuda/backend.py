@@ -1,9 +1,10 @@
 """What `ops.dispatch` calls: one function per op, and `declines`."""
 
+from moepatch.cuda.expand import expand
 from moepatch.cuda.experts.op import experts
 from moepatch.cuda.gated_activation import gated_activation
 from moepatch.cuda.head import cross_entropy, token_log_probs
-from moepatch.cuda.limits import declines
+from moepatch.cuda.limits import can_expand, declines
 from moepatch.cuda.linears.op import linears
 from moepatch.cuda.norm_rope import norm_rope
 from moepatch.cuda.residual_norm import residual_norm
@@ -12,8 +13,10 @@ from moepatch.cuda.rope import rope
 from moepatch.cuda.router import route
 
 __all__ = [
+    "can_expand",
     "cross_entropy",
     "declines",
+    "expand",
     "experts",
     "gated_activation",
     "linears",

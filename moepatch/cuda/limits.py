@@ -16,6 +16,7 @@ from moepatch.cuda.device import INTERPRETED
 from moepatch.cuda.linears.low_rank import MOST_ADAPTERS
 from moepatch.ops.dispatch import product_dtype
 from moepatch.ops.modes import is_checkpoint_selective
+from moepatch.ops.packed import Packed
 
 MIN_TRITON = "3.6"
 MAX_EXPERTS = 2048
@@ -33,6 +34,8 @@ def declines(op: str, tensors: list[Tensor], args: tuple[Any, ...]) -> str | Non
         return reason
     if op in ("linears", "residual_norm", "norm_rope") and is_dynamo_compiling():
         return "torch.compile fuses these steps by itself"
+    if op == "experts" and is_dynamo_compiling() and (args[4].up.packed or args[4].down.packed):
+        return "packed weights do not run under torch.compile"
     if op == "linears" and is_checkpoint_selective():
         return "selective checkpointing chooses among PyTorch's own products"
     if op == "linears" and sum([layer.lora is not None for layer in args[1]]) > MOST_ADAPTERS:
@@ -53,6 +56,11 @@ def declines(op: str, tensors: list[Tensor], args: tuple[Any, ...]) -> str | Non
     ):
         return "cos or sin needs a gradient"
     return None
+
+
+def can_expand(packed: Packed) -> bool:
+    device = packed.tensors[0].device
+    return device_problem(device.type, device.index) is None and not (INTERPRETED and packed.dtype == torch.bfloat16)
 
 
 def _expert_count(op: str, args: tuple[Any, ...]) -> int:

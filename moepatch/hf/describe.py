@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from moepatch.hf.experts.description import why_declined
 from moepatch.hf.experts.stacked import BY_LOOP, Stacked
 from moepatch.hf.known import KNOWN
+from moepatch.hf.quantized.weight import PackedWeight
 from moepatch.hf.recognise import follows_contract, identify, identify_eager, stock_code
 from moepatch.ops.dispatch import FLOATS
 from moepatch.patching.changes import owner_of
@@ -32,7 +33,7 @@ def why_experts_decline(module: Any) -> Fallback | None:
     if isinstance(found, Fallback) or found.declined:
         return why_declined(found)
     weight = found.tensors(module)[0]
-    plain = type(weight) in (Tensor, nn.Parameter) or type(weight).__name__ == "DTensor"
+    plain = type(weight) in (Tensor, nn.Parameter, PackedWeight) or type(weight).__name__ == "DTensor"
     if isinstance(weight, Tensor) and (weight.dtype not in FLOATS or not plain):
         kind = f"{type(weight).__name__} of {weight.dtype}"
         return Fallback(f"its weights are a {kind} (quantised?), and are left alone", False)

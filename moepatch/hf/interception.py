@@ -30,8 +30,8 @@ from moepatch.patching.wrapping import wrapt
 
 REPLACERS = ("moepatch.hf.replace", "moepatch.hf.lora.stacked", "moepatch.hf.lora.dense")
 """The modules that write the replacements of fused forwards."""
-_SHARDERS = ("torch.distributed.fsdp.", "deepspeed.")
-"""Their hooks gather and free weights, and change no result."""
+_SHARDERS = ("torch.distributed.fsdp.", "deepspeed.", "bitsandbytes.nn.parametrize")
+"""Their hooks gather or cache weights and free them, and change no result."""
 _ROUTING_TOOLS = ("moepatch.routing.", "contextlib")
 """In a copy of a model, a tool's hook is a method of `contextlib`'s that does nothing."""
 _SAME_ARITHMETIC = ("deepspeed.runtime.zero.", "torch_npu.")

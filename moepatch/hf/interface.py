@@ -17,6 +17,7 @@ from moepatch import ops
 from moepatch.hf import handover, interception, recompute
 from moepatch.hf.experts import contract
 from moepatch.hf.experts.stacked import BY_LOOP
+from moepatch.hf.quantized import FOR_CHECKPOINTS
 from moepatch.hf.recognise import identify_eager
 from moepatch.ops.modes import why_mode_intercepts
 from moepatch.patching.changes import MethodChange
@@ -24,7 +25,7 @@ from moepatch.patching.gates import Refusal
 from moepatch.patching.patch import Change
 from moepatch.patching.site import Site
 
-_OWN_BACKENDS = "the experts have backends of their own (quantised?), and are left alone"
+_OWN_BACKENDS = f"the experts have backends of their own (quantised?), and are left alone. {FOR_CHECKPOINTS}"
 _FORWARDS = {digest: BY_LOOP[loop] for digest, loop in contract.LOOP_OF_DIGEST.items()}
 _UNKNOWN = BY_LOOP[None]
 

@@ -104,6 +104,8 @@ def _modules(model: nn.Module, manifest: Manifest) -> Iterator[tuple[str, nn.Mod
     entries: dict[object, Entry] = {}
     for entry in manifest.entries:
         name, _, method = entry.patch.attribute.partition(".")
+        if entry.patch.group == "quantized":
+            continue  # it changes how a model is loaded, and no module's forward
         if entry.patch.group in ("loss", "layer") and manifest.options and manifest.options.why_off(entry.patch.group):
             continue  # it is off, so nobody misses it
         if entry.changes and isinstance(entry.changes[0], MethodChange):
@@ -226,7 +228,7 @@ def _why_declined(module: nn.Module, entry: Entry) -> tuple[str, bool] | None:
     """What the fused forward will say on every call, as far as it can be told without one."""
     group, experts = entry.patch.group, getattr(module, "experts", None)
     if group == "experts" and isinstance(experts, nn.ModuleList):
-        dtypes = {p.dtype for p in experts.parameters()}
+        dtypes = {p.dtype for p in experts.parameters() if not hasattr(p, "quant_state")}  # which is read below
         if packed := sorted(str(dtype) for dtype in dtypes if dtype.itemsize == 1 or not dtype.is_floating_point):
             return f"its experts are quantised, and are left alone (weights in {', '.join(packed)})", False
         weights = lists.read(experts)

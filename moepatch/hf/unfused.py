@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from moepatch import ops
+from moepatch.hf.quantized import FOR_CHECKPOINTS
 from moepatch.patching.changes import MethodChange, owner_of
 from moepatch.patching.gates import Refusal
 from moepatch.patching.patch import Change
@@ -44,5 +45,6 @@ def warn_when_called(module: ModuleType, attribute: str, site: Site, *, quantise
     parents = getattr(module, name).__mro__[1:]
     if "super" in forward.__code__.co_names and any(has_site(f"{p.__module__}.{p.__name__}.forward") for p in parents):
         return Refusal("it calls its parent's forward, which has a patch of its own")
-    reason = "the experts are quantised, and are left alone" if quantised else "its code is not one that moepatch knows"
-    return Unfused(module, name, site, reason)
+    if quantised:
+        return Unfused(module, name, site, f"the experts are quantised, and are left alone. {FOR_CHECKPOINTS}")
+    return Unfused(module, name, site, "its code is not one that moepatch knows")

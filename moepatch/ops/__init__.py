@@ -15,6 +15,7 @@ from moepatch.ops.gated_activation import gated_activation
 from moepatch.ops.linears import Factors, Linear, linears
 from moepatch.ops.log_probs import token_log_probs
 from moepatch.ops.norm_rope import HeadsSpec, norm_rope
+from moepatch.ops.packed import Packed
 from moepatch.ops.projection import Dense, Listed, LowRank, Paired, Projection
 from moepatch.ops.residual_norm import residual_norm
 from moepatch.ops.rms_norm import NormStyle, rms_norm
@@ -32,6 +33,7 @@ __all__ = [
     "Listed",
     "LowRank",
     "NormStyle",
+    "Packed",
     "Paired",
     "Projection",
     "RopeStyle",

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from moepatch.ops.packed import Packed
 from moepatch.patching.gates import satisfies
 from moepatch.patching.site import Site, site_of
 
@@ -77,6 +78,14 @@ def run(op: Op, site: Site, floats: tuple[Tensor | None, ...], *args: Any) -> An
         if reason is None:
             return getattr(backend, op.name)(site.target, *args)
     return decline(site, reason)
+
+
+def expanded(packed: Packed) -> Tensor:
+    """Its matrices, for code that is not fused. The kernel gives the definition's bits, so it needs no patch's site."""
+    if (packed.tensors[0].is_cuda or "triton" in _packages) and _why_unavailable("triton") is None:
+        if _packages["triton"].can_expand(packed):
+            return _packages["triton"].expand(packed, packed.dtype)
+    return packed.stacked()
 
 
 def product_dtype(x: Tensor) -> torch.dtype:

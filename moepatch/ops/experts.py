@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from moepatch.ops.activation import SWIGLU, Activation, activate
 from moepatch.ops.dispatch import Op, product_dtype, run
+from moepatch.ops.packed import Packed, why_unreadable
 from moepatch.ops.projection import Projection
 from moepatch.ops.scalars import with_constant_floats
 from moepatch.patching.site import Site
@@ -50,6 +51,7 @@ class ProjectionSpec(NamedTuple):
     outputs: int
     transposed: bool
     biased: bool
+    packed: bool = False
 
 
 class ExpertsSpec(NamedTuple):
@@ -80,7 +82,12 @@ def experts(site: Site, x: Tensor, ids: Tensor, scores: Tensor, layer: Experts) 
     A slot whose id lies outside [0, E), as expert parallelism marks remote ones, adds nothing and has no gradient.
     An expert without tokens gets a zero gradient. Under autocast the products run in the autocast dtype.
     """
-    return run(_OP, site, (x, scores, *layer.tensors), x, ids, scores, layer, spec_of(layer, product_dtype(x)))
+    floats = x, scores, *_floats_of(layer.up), *_floats_of(layer.down)
+    return run(_OP, site, floats, x, ids, scores, layer, spec_of(layer, product_dtype(x)))
+
+
+def _floats_of(projection: Projection) -> tuple[Tensor | None, ...]:
+    return projection.tensors[:3] if type(projection.storage) is Packed else projection.tensors
 
 
 def spec_of(layer: Experts, dtype: torch.dtype) -> ExpertsSpec | None:
@@ -99,9 +106,13 @@ def spec_of(layer: Experts, dtype: torch.dtype) -> ExpertsSpec | None:
         activation = with_constant_floats(activation)
     if activation is not None and up[1] != (2 if layer.gated else 1) * down[2]:
         return None
-    up_spec = ProjectionSpec(up[2], up[1], layer.up.storage.transposed, layer.up.bias is not None)
-    down_spec = ProjectionSpec(down[2], down[1], layer.down.storage.transposed, layer.down.bias is not None)
+    up_spec, down_spec = _projection_spec(layer.up, up), _projection_spec(layer.down, down)
     return ExpertsSpec(up[0], up_spec, down_spec, activation, layer.gated, layer.interleaved, dtype)
+
+
+def _projection_spec(projection: Projection, shape: tuple[int, int, int]) -> ProjectionSpec:
+    storage, bias, _ = projection
+    return ProjectionSpec(shape[2], shape[1], storage.transposed, bias is not None, type(storage) is Packed)
 
 
 def reference(x: Tensor, ids: Tensor, scores: Tensor, layer: Experts, spec: ExpertsSpec | None = None) -> Tensor:
@@ -186,10 +197,13 @@ def _why_invalid(x: Tensor, ids: Tensor, scores: Tensor, layer: Experts, spec: E
         return "the expert ids are not a plain int32 or int64 tensor on the input's device"
     if x.ndim != 2 or ids.ndim != 2 or ids.shape != scores.shape or ids.shape[0] != x.shape[0] or not ids.shape[1]:
         return "the input, ids and scores are not [T, H], [T, K] and [T, K]"
-    if not torch.is_autocast_enabled(x.device.type):
-        for matrix in (*layer.up.storage.tensors, *layer.down.storage.tensors):
-            if matrix.dtype != x.dtype:
-                return f"the input is {x.dtype} and the weights are {matrix.dtype}, without autocast"
+    for storage in (layer.up.storage, layer.down.storage):
+        if isinstance(storage, Packed) and (reason := why_unreadable(storage, x)):
+            return reason
+        if not torch.is_autocast_enabled(x.device.type):
+            for matrix in (storage,) if isinstance(storage, Packed) else storage.tensors:
+                if matrix.dtype != x.dtype:
+                    return f"the input is {x.dtype} and the weights are {matrix.dtype}, without autocast"
     if spec is None or spec.hidden != x.shape[1]:
         return _MISSHAPEN
     return _why_misfit(layer.up, spec.experts, spec.up) or _why_misfit(layer.down, spec.experts, spec.down)

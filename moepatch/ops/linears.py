@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moepatch.ops.dispatch import Op, product_dtype, run
+from moepatch.ops.packed import Packed, why_unreadable
 from moepatch.patching.site import Site
 
 
@@ -23,8 +24,8 @@ class Factors(NamedTuple):
 
 
 class Linear(NamedTuple):
-    weight: Tensor | None
-    """[outputs, inputs]; or `None` for an adapter alone, whose base layer the caller runs."""
+    weight: Tensor | Packed | None
+    """[outputs, inputs], plain or packed; or `None` for an adapter alone, whose base layer the caller runs."""
     bias: Tensor | None = None
     lora: Factors | None = None
 
@@ -36,7 +37,8 @@ def linears(site: Site, x: Tensor, layers: tuple[Linear, ...], *, x_stays: bool 
     """
     floats: list[Tensor | None] = [x]
     for weight, bias, lora in layers:
-        floats += (weight, bias) if lora is None else (weight, bias, lora.a, lora.b)
+        plain = None if isinstance(weight, Packed) else weight
+        floats += (plain, bias) if lora is None else (plain, bias, lora.a, lora.b)
     return run(_OP, site, tuple(floats), x, layers, x_stays)
 
 
@@ -47,10 +49,19 @@ def reference(x: Tensor, layers: tuple[Linear, ...], x_stays: bool = False) -> t
 
 def _project(x: Tensor, layer: Linear) -> Tensor:
     weight, bias, lora = layer
+    if isinstance(weight, Packed):
+        weight = weight.stacked()[0]
     terms = [] if weight is None else [F.linear(x, weight, bias)]
     if lora is not None:
         terms.append(F.linear(F.linear(x, lora.a.to(x.dtype)), lora.b.to(x.dtype)) * lora.scale)
     return sum(terms[1:], terms[0])
+
+
+def shape_of(weight: Tensor | Packed) -> tuple[int, ...]:
+    if not isinstance(weight, Packed):
+        return weight.shape
+    shape = weight.shape
+    return shape[1:] if shape is not None and shape[0] == 1 and not weight.transposed else ()
 
 
 def _why_invalid(x: Tensor, layers: tuple[Linear, ...], x_stays: bool) -> str | None:
@@ -65,9 +76,12 @@ def _why_invalid(x: Tensor, layers: tuple[Linear, ...], x_stays: bool) -> str | 
             outputs = lora.b.shape[0]
         if weight is None:
             continue
-        if weight.ndim != 2 or weight.shape != (weight.shape[0] if outputs is None else outputs, inputs):
+        if isinstance(weight, Packed) and (reason := why_unreadable(weight, x)):
+            return reason
+        shape = shape_of(weight)
+        if len(shape) != 2 or shape != (shape[0] if outputs is None else outputs, inputs):
             return "a weight does not match the input and its adapter (partitioned?)"
-        if bias is not None and bias.shape != weight.shape[:1]:
+        if bias is not None and bias.shape != shape[:1]:
             return "a bias does not match its weight (partitioned?)"
         if not casts and (weight.dtype != x.dtype or (bias is not None and bias.dtype != x.dtype)):
             return "a weight or a bias has another dtype than the input"

@@ -3,6 +3,7 @@
 Every kind of storage has the same members. `shape` is the logical (E, outputs, inputs), or `None` if the tensors do not
 make one, as when they are partitioned. `stacked()` is one 3-D tensor, which is [E, inputs, outputs] if `transposed`;
 `split` cuts its gradient into one for each of `tensors`; and `holding` is the same storage with other tensors.
+Quantised matrices are `Packed`.
 """
 
 from __future__ import annotations
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from moepatch.ops.packed import Packed
 
 Shape = tuple[int, int, int]
 
@@ -94,7 +97,7 @@ class Paired(NamedTuple):
         return Paired(tensors[0], tensors[1])
 
 
-Storage = Dense | Listed | Paired
+Storage = Dense | Listed | Paired | Packed
 
 
 class LowRank(NamedTuple):

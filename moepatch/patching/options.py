@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from moepatch.errors import OptionError
 
-GROUPS = ("experts", "router", "rms_norm", "rope", "mlp", "lora", "compat", "loss", "layer")
-OPT_IN: set[str] = set()
+GROUPS = ("experts", "router", "rms_norm", "rope", "mlp", "lora", "compat", "loss", "layer", "quantized")
+OPT_IN = {"quantized"}
 """Groups that are off unless they are named. verl's hook adds one."""
 BACKENDS = ("auto", "triton", "npu", "reference")
 VARIABLES = ("MOEPATCH_ENABLE", "MOEPATCH_DISABLE", "MOEPATCH_BACKEND", "MOEPATCH_STRICT", "MOEPATCH_GLUON")
@@ -104,7 +104,7 @@ def _groups(names: Names, source: str) -> frozenset[str]:
     items = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
     if isinstance(names, Mapping) or not all(isinstance(item, str) for item in items):
         raise OptionError(f"{source} takes group names, as a list or a comma-separated string, not {names!r}")
-    spellings = {group.replace("_", ""): group for group in (*GROUPS, "all")}
+    spellings = {group.replace("_", ""): group for group in (*GROUPS, "all")} | {"quantised": "quantized"}
     found = set()
     for part in re.split(r"[,;]", ",".join(items)):
         # "rms norm" is one name, and "rope mlp" is two.

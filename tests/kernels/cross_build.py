@@ -19,7 +19,7 @@ from moepatch.cuda import backend as cuda
 from moepatch.cuda import device
 from moepatch.ops.activation import SWIGLU, Activation
 from moepatch.ops.experts import spec_of
-from tests.kernels.harness import Layer
+from tests.kernels.harness import FORMATS, Layer, random_packed
 
 BF16 = torch.bfloat16
 
@@ -84,6 +84,12 @@ def linears():
     return sum(result.sum() for result in results)
 
 
+def expansions():
+    counts = torch.ones(2, dtype=torch.int32)
+    packed = [random_packed(name, (2, 1536, 2048), 2, BF16, "cpu") for name in FORMATS]
+    return sum(cuda.expand(one, BF16, counts).requires_grad_().sum() for one in packed)
+
+
 CASES = {
     "plain": lambda: experts(2048, 768, BF16),
     "narrow": lambda: experts(512, 512, BF16),
@@ -99,6 +105,7 @@ CASES = {
     "small_ops": small_ops,
     "layer_ops": layer_ops,
     "linears": linears,
+    "expansions": expansions,
 }
 
 

@@ -6,6 +6,8 @@ import itertools
 import torch
 
 from moepatch import ops
+from moepatch.ops import formats
+from moepatch.ops.packed import Encoding
 from moepatch.patching.site import site_of
 from tests.machine import DEVICE
 
@@ -78,6 +80,36 @@ def assert_matches(op, reference, inputs, *, per_expert=(), autocast=None, upstr
             error = float(relative_error(got, exact, dims).max())
             assert error <= limit, f"result {i}{' per expert' if dims else ''}: error {error:.2e}, limit {limit:.2e}"
     return ours
+
+
+FORMATS = {
+    "bnb": lambda columns: formats.Bnb4(64, nested=False),
+    "bnb_nested": lambda columns: formats.Bnb4(32, nested=True),
+    "mxfp4": lambda columns: formats.Mxfp4(),
+    "nvfp4": lambda columns: formats.Nvfp4(),
+    "int4": lambda columns: formats.Int4(32),
+    "fp8": lambda columns: formats.Fp8Block(columns, 40, 64),
+}
+
+
+def random_packed(name, size, pieces, rounding, device=DEVICE):
+    """Random bytes and floats for each part. The bytes are finite in E4M3, and MXFP4's exponents are near zero."""
+    encoding = Encoding(FORMATS[name](size[2]), size, pieces, rounding)
+    parts = []
+    for length, dtypes in encoding.format.parts(encoding.per_piece):
+        if dtypes == (torch.uint8,):
+            part = torch.randint(256, (pieces, length), dtype=torch.uint8, device=device)
+            if name == "mxfp4" and parts:
+                part = part % 4 + 120
+            elif name == ("nvfp4" if parts else "fp8"):
+                part = part & 0xBF
+        else:
+            part = (0.25 + torch.rand(pieces, length, device=device)) * {"nvfp4": 16, "int4": 0.03, "fp8": 0.2}.get(
+                name, 0.3
+            )
+            part -= part.mean() * (length in (16, 256) and name.startswith("bnb") and len(parts) in (2, 4))  # a table
+        parts.append(part)
+    return ops.Packed(encoding, tuple(parts), rounding)
 
 
 def _norm_by_expert(weight, rows, ids):

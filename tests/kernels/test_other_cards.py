@@ -25,7 +25,7 @@ BUILDS = {
     80: ["plain"],
     86: DISTINCT_CASES,
     89: ["plain"],
-    90: ["plain", "gpt_oss", "transposed_autocast", "fp32", "lora", "odd_lora_fp16", "own_code"],
+    90: ["plain", "gpt_oss", "transposed_autocast", "fp32", "lora", "odd_lora_fp16", "own_code", "expansions"],
     100: ["plain", "gpt_oss", "fp32", "odd_lora_fp16"],
     120: ["plain"],
 }

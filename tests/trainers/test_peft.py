@@ -7,7 +7,6 @@ import transformers
 import moepatch
 from tests.machine import DEVICE
 from tests.trainers.harness import (
-    EXPERTS,
     GROUPS,
     STACKED,
     assert_fused,
@@ -68,22 +67,21 @@ def test_adapters_on_all_linears_with_checkpointing():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*quantised:moepatch.MoepatchWarning")
-def test_four_bit_weights_with_lora(tmp_path):
+@pytest.mark.parametrize("nested", [False, True])
+def test_four_bit_weights_with_lora(nested, tmp_path):
     """bitsandbytes converts Linears, so it reaches a list of experts and leaves stacked ones as they are."""
     bitsandbytes = need("bitsandbytes")
     tiny_model().save_pretrained(tmp_path)
-    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=nested
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, quantization_config=config, device_map={"": DEVICE}, torch_dtype=torch.float32
     )
     assert isinstance(model.model.layers[0].mlp.up_proj, bitsandbytes.nn.Linear4bit)
     model = adapted(model)
     stock = step(model)
-    moepatch.apply(backend="triton")
+    moepatch.apply(backend="triton", strict=True)
     assert_same(step(model), stock)
-    if STACKED:
-        assert_fused(GROUPS | {"lora"})
-    else:
-        assert_fused(GROUPS - {"experts"} | {"lora"}, experts="Linear4bit")
-        assert "quantised" in unreached(model)[f"base_model.model.{EXPERTS}"]
+    assert_fused(GROUPS | {"lora"})
+    assert not unreached(model)

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from moepatch.cuda.experts.sort import Order
-from moepatch.cuda.opaque import UNWANTED
+from moepatch.cuda.opaque import UNWANTED, refuse_freed
+from moepatch.ops import Packed
 
 
 class Operand(NamedTuple):
     """One projection, for one pass."""
 
     matrices: Tensor
+    """In eager code it may be `Packed`, which the plan's products expand."""
     bias: Tensor | None
     a: Tensor | None
     """With `b`, its adapter's factors as `pack_factors` gives them."""
@@ -74,6 +76,15 @@ def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.dtype == dtype and tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
         return tensor
     return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def matrices_of(operand: Operand, dtype: torch.dtype, *, in_backward: bool = False) -> Tensor:
+    """As the plan's products take them."""
+    if isinstance(operand.matrices, Packed):
+        return operand.matrices
+    if in_backward:
+        refuse_freed(operand.matrices)
+    return dense(operand.matrices, dtype)
 
 
 def aligned(tensor: Tensor | None) -> Any:

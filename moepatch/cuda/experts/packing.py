@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moepatch.cuda.experts.low_rank import pack_factors, unpack_factors
 from moepatch.cuda.experts.operands import Grads, Needs, Operand
-from moepatch.ops import Projection
+from moepatch.ops import Packed, Projection
 from moepatch.ops.saving import private
 
 
@@ -32,7 +32,9 @@ def without_tensors(projection: Projection) -> Projection:
 def operand_of(projection: Projection, tensors: Sequence[Any]) -> Operand:
     """A list is stacked for each pass, rather than keep a second copy of the model."""
     scale = 0.0 if projection.lora is None else float(projection.lora.scale)
-    return Operand(projection.storage.holding(tensors[3:]).stacked(), tensors[0], tensors[1], tensors[2], scale)
+    storage = projection.storage.holding(tensors[3:])
+    matrices: Any = storage if type(storage) is Packed else storage.stacked()
+    return Operand(matrices, tensors[0], tensors[1], tensors[2], scale)
 
 
 def unpacked(projection: Projection, tensors: Sequence[Any]) -> Projection:
@@ -47,7 +49,9 @@ def needs_of(of_input: bool, wanted: Sequence[bool]) -> Needs:
 
 def grads_of(projection: Projection, grads: Grads, wanted: Sequence[bool]) -> list[Tensor | None]:
     """One for each of the projection's tensors."""
-    matrices = projection.storage.split(grads.matrices) if any(wanted[3:]) else [None] * len(wanted[3:])
+    storage, matrices = projection.storage, list[Tensor | None]([None] * len(wanted[3:]))
+    if any(wanted[3:]) and not isinstance(storage, Packed):
+        matrices[:] = storage.split(grads.matrices)
     return [
         grad if want else None for grad, want in zip((grads.bias, grads.a, grads.b, *matrices), wanted, strict=True)
     ]

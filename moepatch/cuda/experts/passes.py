@@ -15,11 +15,21 @@ from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts import fp16
 from moepatch.cuda.experts.combine import combine
 from moepatch.cuda.experts.low_rank import Update, factor_grad, narrow_rows
-from moepatch.cuda.experts.operands import Grads, Needs, Operand, Saved, aligned, dense, empty_grads, empty_narrow
+from moepatch.cuda.experts.operands import (
+    Grads,
+    Needs,
+    Operand,
+    Saved,
+    aligned,
+    dense,
+    empty_grads,
+    empty_narrow,
+    matrices_of,
+)
 from moepatch.cuda.experts.plan import Multiply, ProjectionPlan, Weights, plan
 from moepatch.cuda.experts.sort import Order, empty_order, sort_slots
 from moepatch.cuda.experts.weight_grads import bias_grad
-from moepatch.cuda.opaque import UNWANTED, count, opaque, refuse_freed
+from moepatch.cuda.opaque import UNWANTED, count, opaque
 from moepatch.ops.experts import ExpertsSpec
 
 
@@ -54,7 +64,7 @@ def weights_for(
         a = aligned(operand.a)
         rows, kept = narrow_rows(source, a, operand.scale, order, rank_last=transposed, k=k, scores=scores)
         update = Update(rows, aligned(operand.b))
-    return Weights(dense(operand.matrices, source.dtype), aligned(operand.bias), update), kept
+    return Weights(matrices_of(operand, source.dtype), aligned(operand.bias), update), kept
 
 
 def _fake_forward(
@@ -117,7 +127,6 @@ def _fake_backward_down(
 @opaque("experts_backward_down", _fake_backward_down)
 def backward_down(d_out: Tensor, scores: Tensor, down: Operand, saved: Saved, call: Call, needs: Needs) -> DownGrads:
     """Back through the sum, the down projection and the activation."""
-    refuse_freed(down.matrices)
     dtype, transposed, order, k = call.spec.dtype, call.spec.down.transposed, saved.order, scores.shape[1]
     kernels = plan(call.spec, gpu_of(d_out)).fused
     assert kernels is not None
@@ -134,7 +143,7 @@ def backward_down(d_out: Tensor, scores: Tensor, down: Operand, saved: Saved, ca
         )
         update = Update(back, aligned(down.a))
     dz, d_scores, activation = kernels.through_activation(
-        grad, Weights(dense(down.matrices, dtype), aligned(down.bias), update), order,
+        grad, Weights(matrices_of(down, dtype, in_backward=True), aligned(down.bias), update), order,
         dense(saved.z, dtype), scaled, needs.matrices or needs.factors,
     )  # fmt: skip
     if in_fp16:
@@ -181,8 +190,9 @@ def through_projection(
             update = fp16.split_update(narrow, update.factor, rank_last=transposed)
     dx = d_matrices = d_bias = d_a = d_b = UNWANTED
     if needs.input:
-        refuse_freed(operand.matrices)
-        by_row = kernels.input_grad(d_rows, Weights(dense(operand.matrices, x.dtype), None, update), order, None)
+        by_row = kernels.input_grad(
+            d_rows, Weights(matrices_of(operand, x.dtype, in_backward=True), None, update), order, None
+        )
         dx = combine(by_row, None, order, k, call.dtype)
         del by_row
     if needs.matrices:

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from moepatch.cuda.device import Gpu
+from moepatch.cuda.expand import expand
 from moepatch.cuda.experts import products, weight_grads
 from moepatch.cuda.experts.activation import activation_backward
 from moepatch.cuda.experts.low_rank import Update
@@ -42,6 +43,8 @@ ThroughActivation = Callable[[Tensor, Weights, Order, Tensor, Tensor, bool], tup
 
 That activation is weighted by the score, except in fp16.
 """
+
+Product = TypeVar("Product", Multiply, ActivateUp, ThroughActivation)
 
 
 class ProjectionPlan(NamedTuple):
@@ -98,20 +101,31 @@ def _tiles(spec: ExpertsSpec, gpu: Gpu, transposed: bool) -> ExpertTiles:
 def _projection(spec: ProjectionSpec, gluon: bool, forward: Tile, input_grad: Tile, grad: Tile) -> ProjectionPlan:
     return ProjectionPlan(
         spec.transposed,
-        _multiply(gluon and not spec.biased, forward, depth_last=not spec.transposed),
-        _multiply(gluon, input_grad, depth_last=spec.transposed),
+        _reading(spec, _multiply(gluon and not spec.biased, forward, depth_last=not spec.transposed)),
+        _reading(spec, _multiply(gluon, input_grad, depth_last=spec.transposed)),
         _matrix_grad(gluon, grad, hidden_first=spec.transposed),
     )
 
 
 def _fused(spec: ExpertsSpec, gluon: bool, of_up: ExpertTiles, of_down: ExpertTiles) -> FusedPlan:
     swiglu = gluon and spec.activation == SWIGLU and spec.gated and not spec.interleaved
+    up, down = spec.up, spec.down
     return FusedPlan(
-        _activate_up(spec, swiglu and not spec.up.biased, of_up.up if spec.gated else of_up.activation_grad),
-        _multiply(gluon and not spec.down.biased, of_down.down, depth_last=not spec.down.transposed),
-        _through_activation(spec, swiglu and not spec.down.biased, gluon, of_down.activation_grad),
-        _matrix_grad(gluon, of_down.down_grad, hidden_first=not spec.down.transposed),
+        _reading(up, _activate_up(spec, swiglu and not up.biased, of_up.up if spec.gated else of_up.activation_grad)),
+        _reading(down, _multiply(gluon and not down.biased, of_down.down, depth_last=not down.transposed)),
+        _reading(down, _through_activation(spec, swiglu and not down.biased, gluon, of_down.activation_grad)),
+        _matrix_grad(gluon, of_down.down_grad, hidden_first=not down.transposed),
     )
+
+
+def _reading(spec: ProjectionSpec, product: Product) -> Product:
+    """Packed matrices are expanded for one product and freed after it. Those of idle experts are never read."""
+
+    def on_expanded(source: Tensor, w: Any, order: Order, *rest: Any) -> Any:
+        matrices = expand(w.matrices, source.dtype, order.counts)
+        return cast(Any, product)(source, Weights(matrices, w.bias, w.update), order, *rest)
+
+    return on_expanded if spec.packed else product
 
 
 def _multiply(gluon: bool, tile: Tile, *, depth_last: bool) -> Multiply:

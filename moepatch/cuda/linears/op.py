@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moepatch.cuda.expand import expand
 from moepatch.cuda.linears import low_rank
 from moepatch.cuda.opaque import applied, count, on_device
 from moepatch.cuda.pack import pack, padded_rank
 from moepatch.ops.backward import incoming, needs_definition, through_definition
 from moepatch.ops.dispatch import product_dtype
-from moepatch.ops.linears import Factors, Linear, reference
+from moepatch.ops.linears import Factors, Linear, reference, shape_of
+from moepatch.ops.packed import Packed
 from moepatch.ops.saving import held, needs_backward, private
 
 
@@ -29,6 +31,11 @@ class _Layout(NamedTuple):
     adapted: list[int]
     """Which of the Linears have an adapter."""
     scales: list[float]
+    packed: dict[int, Packed]
+    """The weights that are packed, by their Linear's index. In the list they are `None`."""
+
+    def weight(self, weights: Sequence[Any], index: int, dtype: torch.dtype) -> Any:
+        return expand(self.packed[index], dtype)[0] if index in self.packed else weights[index]
 
     def split(self, values: Sequence[Any]) -> list[Sequence[Any]]:
         layers, adapters = len(self.outputs), len(self.adapted)
@@ -50,8 +57,8 @@ def _forward(x: Tensor, layout: _Layout, tensors: Sequence[Any]) -> tuple[tuple[
         narrow = low_rank.narrow_rows([rows] * len(adapted), every_a, [1.0] * len(adapted), rank_last=False)
         added = [None if biases[i] is None else biases[i].contiguous() for i in adapted]
         low_rank.write_outputs(narrow, every_b, layout.scales, added, [results[i] for i in adapted])
-    for index, (result, weight, bias) in enumerate(zip(results, weights, biases, strict=True)):
-        out = result.view(rows.shape[0], result.shape[-1])
+    for index, (result, bias) in enumerate(zip(results, biases, strict=True)):
+        out, weight = result.view(rows.shape[0], result.shape[-1]), layout.weight(weights, index, x.dtype)
         if index not in adapted and bias is not None:
             torch.addmm(bias, rows, weight.t(), out=out)
         elif weight is not None:
@@ -80,8 +87,8 @@ def _backward(
             low_rank.write_input_grad(d_narrow, every_a, d_x)
     if d_x is not None:
         out, written = d_x.view(-1, layout.inputs), bool(every_a)
-        for d_y, weight in zip(d_rows, weights, strict=True):
-            if weight is not None:
+        for index, d_y in enumerate(d_rows):
+            if (weight := layout.weight(weights, index, d_y.dtype)) is not None:
                 out.addmm_(d_y, weight, beta=int(written))
                 written = True
     d_weights = [torch.mm(d_y.t(), rows) if want else None for d_y, want in zip(d_rows, want_weights, strict=True)]
@@ -128,7 +135,8 @@ def _by_definition(ctx: Any, grads: tuple[Tensor, ...]) -> list[Tensor | None]:
     def definition(x: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
         weights, biases, every_a, every_b = layout.split(tensors)
         adapters = dict(zip(layout.adapted, map(Factors, every_a, every_b, layout.scales), strict=True))
-        return reference(x, tuple([Linear(weights[i], biases[i], adapters.get(i)) for i in range(len(weights))]))
+        given = [layout.packed[i]._replace(dtype=x.dtype) if i in layout.packed else w for i, w in enumerate(weights)]
+        return reference(x, tuple([Linear(weight, biases[i], adapters.get(i)) for i, weight in enumerate(given)]))
 
     return through_definition(definition, inputs, ctx.needs_input_grad[2:], grads)
 
@@ -149,7 +157,7 @@ def _packed(adapters: list[Factors], dtype: torch.dtype) -> tuple[Tensor, ...]:
 
 def linears(target: str, x: Tensor, layers: tuple[Linear, ...], x_stays: bool) -> tuple[Tensor, ...]:
     count(target)
-    dtype, layout, adapters = product_dtype(x), _Layout(x.shape[-1], [], [], []), []
+    dtype, layout, adapters = product_dtype(x), _Layout(x.shape[-1], [], [], [], {}), []
     weights: list[Tensor | None] = []
     biases: list[Tensor | None] = []
     for index, (weight, bias, lora) in enumerate(layers):
@@ -159,7 +167,9 @@ def linears(target: str, x: Tensor, layers: tuple[Linear, ...], x_stays: bool) -
             layout.scales.append(float(lora.scale))
             layout.outputs.append(lora.b.shape[0])
         elif weight is not None:
-            layout.outputs.append(weight.shape[0])
+            layout.outputs.append(shape_of(weight)[0])
+        if isinstance(weight, Packed):
+            layout.packed[index], weight = weight, None
         weights.append(None if weight is None else held(weight) if weight.dtype == dtype else weight.to(dtype))
         biases.append(None if bias is None else bias.to(dtype))
     factors = _packed(adapters, dtype)

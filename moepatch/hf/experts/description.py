@@ -6,9 +6,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
+from moepatch.hf.quantized import bnb
+from moepatch.hf.quantized.weight import PackedWeight
 from moepatch.ops.experts import Gate, PostNorm
+from moepatch.ops.projection import Storage
 from moepatch.patching.site import Fallback
 
 
@@ -47,6 +51,8 @@ class Description(NamedTuple):
         """In the order of `names`, with `None` for one that the module lacks."""
         if self.flat_width is not None:
             return [module.mlp.w1, module.mlp.w2, module.mlp.v1]
+        if "parametrizations" in module._modules:
+            return [_parametrized(module, name) for name in self.names]
         return [getattr(module, name, None) for name in self.names]
 
     def experts(
@@ -60,14 +66,25 @@ class Description(NamedTuple):
             projections = ops.Projection(ops.Paired(gate, up)), ops.Projection(ops.Dense(down, True))
         else:
             projections = (
-                ops.Projection(ops.Dense(tensors[0], self.transposed), tensors[2] if self.biased else None, up_lora),
-                ops.Projection(ops.Dense(tensors[1], self.transposed), tensors[3] if self.biased else None, down_lora),
+                ops.Projection(_storage(tensors[0], self.transposed), tensors[2] if self.biased else None, up_lora),
+                ops.Projection(_storage(tensors[1], self.transposed), tensors[3] if self.biased else None, down_lora),
             )
         return ops.Experts(*projections, self.activation, self.gated, self.interleaved, self.post_norm)
 
 
 def why_declined(found: Description | Fallback) -> Fallback | None:
     return found if isinstance(found, Fallback) else found.declined
+
+
+def _parametrized(module: Any, name: str) -> Any:
+    packed = None if is_dynamo_compiling() else bnb.behind_parametrization(module, name)
+    return getattr(module, name, None) if packed is None else packed
+
+
+def _storage(matrices: Tensor, transposed: bool) -> Storage:
+    """The op declines a packed weight that comes as `Dense`."""
+    packed = matrices.packed(transposed) if type(matrices) is PackedWeight and not is_dynamo_compiling() else None
+    return ops.Dense(matrices, transposed) if packed is None else packed
 
 
 def _by_expert(flat: Tensor, width: int) -> Tensor:

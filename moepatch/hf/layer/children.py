@@ -110,9 +110,9 @@ def read_projections(modules: tuple[Any, ...], x: Tensor, watched: bool) -> Proj
                     return "an adapter has dropout, so it shares its input with no other"
                 factors = adapter.factors
                 adapters.append(Skipped(wrappers.site, module))
-        plain = dense.plain_linear(module if base is None else base, is_intercepted)
+        plain = dense.plain_linear(module if base is None else base, x, is_intercepted)
         if plain is None:
-            return f"a projection is quantised, or has a hook or a forward of its own {_CAUSES}"
+            return f"a projection is of another kind (quantised?), or has a hook or a forward of its own {_CAUSES}"
         layers.append(ops.Linear(plain.weight, plain.bias, factors))
     return Projections(tuple(layers), adapters)
 

@@ -1,6 +1,6 @@
 """Adapters on dense Linears, such as attention's: PEFT's `target_modules`.
 
-A plain base layer joins the adapter's products. Any other is called, so bitsandbytes, FP8 and hooks on it keep working.
+A plain or packed base layer joins the adapter's products. Any other is called, so its own code and hooks keep working.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ from moepatch import ops
 from moepatch.hf import interception, lora, recompute
 from moepatch.hf.lora.factors import why_factors_unusable
 from moepatch.hf.lora.linear import Adapter, IsIntercepted, despite_hooks, parameter, read_adapter
+from moepatch.hf.quantized import bnb
+from moepatch.hf.quantized.weight import PackedWeight
 from moepatch.ops.dispatch import FLOATS, product_dtype
 from moepatch.patching import state
 from moepatch.patching.changes import ForwardChange
@@ -114,22 +116,40 @@ def usable_adapter(wrapper: Any, x: Tensor, is_intercepted: IsIntercepted) -> Ad
     return why_factors_unusable(a, b, x) or found
 
 
-def plain_linear(module: Any, is_intercepted: IsIntercepted) -> ops.Linear | None:
-    """Its weight and bias, if calling the module would do no more than use them."""
+def plain_linear(module: Any, x: Tensor, is_intercepted: IsIntercepted) -> ops.Linear | None:
+    """Its weight and bias, if calling the module with `x` would do no more than use them."""
     attributes = module.__dict__
-    if type(module) is not nn.Linear or is_intercepted(module, attributes):
+    if is_intercepted(module, attributes):
         return None
+    if type(module) is not nn.Linear:
+        return _four_bit_linear(module, x) if bnb.is_linear(type(module)) else None
     weight = parameter(module, attributes, "weight")
-    if type(weight) not in (nn.Parameter, Tensor) or weight.dtype not in FLOATS:
+    if type(weight) is PackedWeight:
+        weight = weight.packed()
+        if weight is None or weight.transposed:
+            return None
+    elif type(weight) not in (nn.Parameter, Tensor) or weight.dtype not in FLOATS:
         return None
     return ops.Linear(weight, parameter(module, attributes, "bias"))
 
 
+def _four_bit_linear(module: Any, x: Tensor) -> ops.Linear | None:
+    """Its result has the dtype of its input, even under autocast. And a narrower product than the op's is quicker."""
+    bias = parameter(module, module.__dict__, "bias")
+    if x.dtype != product_dtype(x) or module.compute_dtype not in (None, x.dtype, torch.float32):
+        return None
+    if (bias is not None and bias.dtype != x.dtype) or bnb.why_linears_must_run(type(module)):
+        return None
+    weight = bnb.of_linear(module, x.dtype)
+    # Between two dtypes, releases of bitsandbytes differ in which they round the weight to.
+    return None if weight is None or weight.encoding.rounding != x.dtype else ops.Linear(weight, bias)
+
+
 def _with_adapter(site: Site, wrapper: Any, adapter: Adapter, x: Tensor) -> Tensor | None:
     base = wrapper._modules["base_layer"]
-    joins = adapter.dropout is None and plain_linear(base, interception.is_intercepted) is not None
+    joins = adapter.dropout is None and plain_linear(base, x, interception.is_intercepted) is not None
     if recompute.as_in_forward(site, None if joins else "the base layer is called") is None:
-        if (plain := plain_linear(base, despite_hooks)) is not None:
+        if (plain := plain_linear(base, x, despite_hooks)) is not None:
             results = ops.linears(site, x, (ops.Linear(plain.weight, plain.bias, adapter.factors),))
             return None if results is None else results[0]
     result = base(x)

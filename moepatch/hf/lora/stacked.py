@@ -20,6 +20,7 @@ from moepatch.hf import handover, interception, lora, recompute
 from moepatch.hf.handover import Handover
 from moepatch.hf.lora import counts
 from moepatch.hf.lora.factors import why_factors_unusable
+from moepatch.hf.quantized import FOR_CHECKPOINTS
 from moepatch.hf.recognise import is_replacement
 from moepatch.ops.scalars import as_float, not_a_number
 from moepatch.patching.changes import ForwardChange, owner_of
@@ -29,6 +30,7 @@ from moepatch.patching.site import Fallback, Site, site_of
 SITE = site_of(f"{lora.MODULE}.{lora.STACKED}")
 SITE.stand_in = "PEFT's code, which merges the adapter into a copy of the experts on every call"
 _MATRICES = ("gate_up_proj", "up_proj", "down_proj")
+_ON_CODES = f"the adapter cannot train, since PEFT adds it to quantised codes and rounds it away. {FOR_CHECKPOINTS}"
 
 
 class Adapter(Handover):
@@ -127,6 +129,9 @@ def why_peft_merges(wrapper: Any) -> Fallback | None:
     if wrapper.parameter_name not in _MATRICES or wrapper.num_experts == 1:
         return Fallback(f"the adapter is on a {wrapper.parameter_name} that is not a stack of expert matrices", True)
     inner = handover.layers_of(wrapper._modules["base_layer"])
+    weight = inner[-1]._parameters.get(wrapper.parameter_name)
+    if weight is not None and weight.dtype.itemsize == 1:
+        return Fallback(_ON_CODES, False)
     for module in inner:
         if why := handover.why_not_received(module):
             return why

@@ -83,8 +83,8 @@ def _fuse(site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor, every:
     matrices, factors, activation = weights
     up_lora, down_lora = (None, None) if factors is None else listed_lora.stack(factors)
     count, gates_and_ups = len(matrices) // 3, [matrix for i, matrix in enumerate(matrices) if i % 3 != 2]
-    up = ops.Projection(ops.Listed(tuple(gates_and_ups), count), None, up_lora)
-    down = ops.Projection(ops.Listed(tuple(matrices[2::3]), count), None, down_lora)
+    up = ops.Projection(lists.storage_of(gates_and_ups, count, x.dtype), None, up_lora)
+    down = ops.Projection(lists.storage_of(matrices[2::3], count, x.dtype), None, down_lora)
     out = ops.experts(site, x, ids, scores, ops.Experts(up, down, activation))
     if factors is None:
         return out
@@ -94,17 +94,22 @@ def _fuse(site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor, every:
     return None
 
 
-def _lent(block: Any, weights: lists.Weights, x: Tensor, ids: Tensor | None) -> lists.Weights:
-    """A matrix is copied where stock's backward would not notice a write to it. Stacking copies the factors anyway."""
-    matrices, factors, activation = weights
-    count = len(matrices) // 3
-    casts: list[torch.dtype | None] = [None] * len(matrices)
+def _casts(block: Any, matrices: list[Tensor], x: Tensor) -> list[torch.dtype | None]:
+    """A matrix is copied where stock's backward would not notice a write to it."""
     if not is_fsdp_managed(block):
         if matrices[0].dtype != product_dtype(x) and torch.is_autocast_enabled(x.device.type):
-            casts = [product_dtype(x)] * len(matrices)
-        elif not x.requires_grad:  # stock reads a matrix only for the gradient of its input
-            casts = [matrix.dtype if matrix.requires_grad else None for matrix in matrices]
-    matrices = idle.lend(matrices, [i // 3 for i in range(len(matrices))], count, ids, casts)
+            return [product_dtype(x)] * len(matrices)
+        if not x.requires_grad:  # stock reads a matrix only for the gradient of its input
+            return [matrix.dtype if matrix.requires_grad else None for matrix in matrices]
+    return [None] * len(matrices)
+
+
+def _lent(block: Any, weights: lists.Weights, x: Tensor, ids: Tensor | None) -> lists.Weights:
+    """The factors need no copy, since stacking makes one."""
+    matrices, factors, activation = weights
+    count = len(matrices) // 3
+    if not isinstance(matrices[0], ops.Packed):
+        matrices = idle.lend(matrices, [i // 3 for i in range(len(matrices))], count, ids, _casts(block, matrices, x))
     if factors is None or ids is None:
         return lists.Weights(matrices, factors, activation)
     flat = [factor for entry in factors if entry is not None for factor in entry[:2]]

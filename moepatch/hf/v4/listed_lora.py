@@ -44,11 +44,11 @@ class Permit:
 
 
 def is_wrapper(kind: type) -> bool:
-    return kind.__module__ == lora.MODULE and kind.__name__ == "Linear"
+    return (kind.__module__, kind.__name__) in ((lora.MODULE, "Linear"), (lora.BNB_MODULE, "Linear4bit"))
 
 
 def why_class_must_run(kind: Any) -> str | None:
-    return _unrecognised(kind.forward) or (None if SITE.enabled else _TURNED_OFF)
+    return _unrecognised(kind.forward, kind.__module__, kind.__name__) or (None if SITE.enabled else _TURNED_OFF)
 
 
 def read(wrapper: Any, state: dict[str, Any], is_intercepted: IsIntercepted) -> Factors | str | None:
@@ -112,18 +112,18 @@ def _join(gate: ops.LowRank | None, up: ops.LowRank | None) -> ops.LowRank | Non
 
 
 @torch.compiler.assume_constant_result
-def _unrecognised(forward: Any) -> str | None:
-    return _recognise(forward)
+def _unrecognised(forward: Any, module: str, name: str) -> str | None:
+    return _recognise(forward, module, name)
 
 
 @functools.lru_cache(maxsize=8, typed=True)
-def _recognise(forward: Any) -> str | None:
+def _recognise(forward: Any, module: str, name: str) -> str | None:
     """Kept for each `forward`, because another library can replace it after the patch was made."""
-    refusal = why_unknown(sys.modules[lora.MODULE])
+    refusal = why_unknown(sys.modules[module], name)
     return refusal and f"an adapter's Linear cannot be fused: {refusal.reason}"
 
 
-def why_unknown(module: ModuleType) -> Refusal | None:
+def why_unknown(module: ModuleType, name: str = "Linear") -> Refusal | None:
     """`hf.lora.dense` has recognised the code that it has replaced."""
-    found = None if is_replacement(module.Linear.forward) else known.linear(module, "Linear")
+    found = None if is_replacement(getattr(module, name).forward) else known.linear(module, name)
     return found if isinstance(found, Refusal) else None

@@ -10,14 +10,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from moepatch import ops
 from moepatch.hf import interception
 from moepatch.hf.forwards import activations, mlp
 from moepatch.hf.lora import linear as linear_lora
+from moepatch.hf.quantized import bnb
 from moepatch.hf.recognise import identify, stock_code
 from moepatch.hf.v4 import listed_lora
+from moepatch.ops.projection import Storage
 from moepatch.patching.changes import owner_of
 
 _MIXTRAL_EXPERT = "6c723c72ad"
@@ -26,8 +28,8 @@ _CAUSES = "(sharded, offloaded or partitioned by ZeRO-3?)"
 
 
 class Weights(NamedTuple):
-    matrices: list[Tensor]
-    """Gate, up and down of each expert in turn."""
+    matrices: list[Any]
+    """Gate, up and down of each expert in turn: all tensors, or all `Packed`."""
     factors: list[ops.Factors | None] | None
     """The LoRA adapter of each matrix. `None` if no adapter is in effect."""
     activation: ops.Activation
@@ -36,8 +38,8 @@ class Weights(NamedTuple):
 def read(experts: nn.ModuleList, *, despite_hooks: bool = False) -> Weights | str:
     """The experts' weights, or the reason why the experts must be called."""
     first: Any = experts[0]
-    kind, linear_kind = type(first), nn.Linear
     names = ("w1", "w3", "w2") if "w1" in first._modules else ("gate_proj", "up_proj", "down_proj")
+    kind, linear_kind = type(first), _kind_of_linears(first._modules.get(names[0]))
     if reason := _why_forward_unknown(kind.forward):
         return reason
     function = activations.function_of(first.act_fn)
@@ -46,11 +48,13 @@ def read(experts: nn.ModuleList, *, despite_hooks: bool = False) -> Weights | st
     if not despite_hooks:
         if reason := interception.why_not_skippable(interception.LINEAR) or activations.why_must_run(first.act_fn):
             return reason
+        if linear_kind is not nn.Linear and (reason := bnb.why_linears_must_run(linear_kind)):
+            return reason
     is_intercepted = linear_lora.despite_hooks if despite_hooks else interception.is_intercepted
     if kind.__call__ is not nn.Module.__call__:
         return "the experts' class has a __call__ of its own"
     known_activation = type(first.act_fn)
-    matrices: list[Tensor] = []
+    matrices: list[Any] = []
     factors: list[ops.Factors | None] = []
     wrapper_kind = None
     for expert in experts:
@@ -85,10 +89,34 @@ def read(experts: nn.ModuleList, *, despite_hooks: bool = False) -> Weights | st
             parameters = state["_parameters"]
             if parameters.get("bias", True) is not None or is_intercepted(linear, state):
                 return f"an expert's Linear has a bias or a hook {_CAUSES}"
-            # FSDP1 keeps views of its flat parameter as plain attributes.
-            matrices.append(parameters["weight"] if "weight" in parameters else linear.weight)  # noqa: SIM401
+            if linear_kind is not nn.Linear:
+                matrices.append(bnb.of_linear(linear, torch.float32))
+            else:  # FSDP1 keeps views of its flat parameter as plain attributes
+                matrices.append(parameters["weight"] if "weight" in parameters else linear.weight)  # noqa: SIM401
+    if linear_kind is not nn.Linear and not _packed_alike(matrices):
+        return "the experts' 4-bit weights are not all packed in one way that moepatch knows"
     adapted = any(adapter is not None for adapter in factors)
     return Weights(matrices, factors if adapted else None, ops.Activation(function))
+
+
+def storage_of(matrices: list[Any], experts: int, dtype: torch.dtype) -> Storage:
+    """One projection's, from its matrices expert by expert. Packed ones stand for weights of `dtype`."""
+    if not isinstance(matrices[0], ops.Packed):
+        return ops.Listed(tuple(matrices), experts)
+    encoding = matrices[0].encoding
+    _, rows, columns = encoding.size
+    encoding = encoding._replace(size=(experts, len(matrices) // experts * rows, columns), pieces=len(matrices))
+    return ops.Packed(encoding, tuple([tensor for matrix in matrices for tensor in matrix.tensors]), dtype)
+
+
+def _kind_of_linears(linear: Any) -> Any:
+    kind = type(getattr(linear, "_modules", {}).get("base_layer", linear))
+    return kind if bnb.is_linear(kind) else nn.Linear
+
+
+def _packed_alike(matrices: list[ops.Packed | None]) -> bool:
+    encodings = [None if matrix is None else matrix.encoding for matrix in matrices]
+    return None not in encodings and encodings == [encodings[0], encodings[0], encodings[2]] * (len(matrices) // 3)
 
 
 def has_adapters(experts: nn.ModuleList) -> bool:

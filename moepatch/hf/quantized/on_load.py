@@ -1,0 +1,89 @@
+"""`load_in_4bit` for stacked experts: bitsandbytes quantises each layer's as soon as they are read.
+
+Everything else is transformers' own quantizer, so the Linears become `Linear4bit` as usual.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from moepatch.errors import OptionError
+from moepatch.hf.quantized import bnb, loaded
+from moepatch.hf.quantized.weight import PackedWeight, as_parameter, weight_of
+
+GROUP = 64
+"""bitsandbytes' default, which transformers uses too."""
+
+
+def quantised(matrices: Tensor, kind: str, nested: bool) -> PackedWeight:
+    """[E, rows, columns]. Each expert is quantised alone: bitsandbytes takes at most 2^31 values at once."""
+    from bitsandbytes.functional import quantize_4bit
+
+    pieces = []
+    for matrix in matrices:
+        codes, state = quantize_4bit(matrix.contiguous(), blocksize=GROUP, compress_statistics=nested, quant_type=kind)
+        piece = bnb.packed_of(codes, state, matrices.dtype)
+        if piece is None:
+            raise OptionError("this release of bitsandbytes packs weights in a way that moepatch does not know")
+        pieces.append(piece)
+    encoding = pieces[0].encoding._replace(size=tuple(matrices.shape), pieces=len(pieces))  # type: ignore[arg-type]
+    parts = tuple([torch.stack(same) for same in zip(*[piece.tensors for piece in pieces], strict=True)])
+    return weight_of(encoding, parts, matrices.dtype)
+
+
+class QuantiseOnLoad(Bnb4BitHfQuantizer):
+    _shapes: dict[str, torch.Size]
+    """Of the experts' matrices that are to be quantised, by name."""
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        self._shapes = {}
+        super()._process_model_before_weight_loading(model, **kwargs)
+        for name, matrices in loaded.stacked_experts(model).items():
+            if should_convert_module(name.rpartition(".")[0], self.modules_to_not_convert):
+                if matrices[0].numel() % GROUP:
+                    raise OptionError(f"cannot quantise {name}: a matrix must hold a multiple of {GROUP} values")
+                self._shapes[name] = matrices.shape
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return param_name in self._shapes or super().param_needs_quantization(model, param_name, **kwargs)
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """In bytes, with the scales. It sizes the device map and the allocator's first reservation."""
+        if param_name not in self._shapes:
+            return super().param_element_size(model, param_name, param)
+        return 0.5 + (1 if self.quantization_config.bnb_4bit_use_double_quant else 4) / GROUP
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Quantise(self._shapes, self.quantization_config, super().get_quantize_ops())
+
+    def get_state_dict_and_metadata(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded.refuse_saving(model)
+        return super().get_state_dict_and_metadata(model, *args, **kwargs)
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        loaded.expand_all(model, dtype)
+        return super()._dequantize(model, dtype)
+
+
+class _Quantise(ConversionOps):
+    def __init__(self, shapes: dict[str, torch.Size], settings: Any, for_linears: ConversionOps) -> None:
+        self._shapes, self._settings, self._for_linears = shapes, settings, for_linears
+
+    def convert(self, input_dict: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
+        if self._shapes.keys().isdisjoint(input_dict):
+            return self._for_linears.convert(input_dict, **kwargs)
+        return {name: self._packed(name, v[0] if isinstance(v, list) else v) for name, v in input_dict.items()}
+
+    def _packed(self, name: str, matrices: Tensor) -> Tensor:
+        if name not in self._shapes:
+            return matrices
+        if matrices.shape != self._shapes[name]:  # which transformers does not check of a weight that it quantises
+            raise OptionError(f"{name} is {list(matrices.shape)} in the checkpoint, not {list(self._shapes[name])}")
+        settings = self._settings
+        return as_parameter(quantised(matrices, settings.bnb_4bit_quant_type, settings.bnb_4bit_use_double_quant))

@@ -1,0 +1,144 @@
+"""What cannot be done with packed weights is refused before anything changes, and what is not packed is pointed out."""
+
+import pytest
+import torch
+import transformers
+
+import moepatch
+from moepatch.errors import OptionError
+from tests.trainers import quantized
+from tests.trainers.harness import RELEASE, assert_same, need, patches, step
+from tests.trainers.lora import adapted, logits, peft
+from tests.trainers.quantized import load, load_packed, packed_names, rewrite, with_twin, write
+
+pytestmark = pytest.mark.elsewhere(RELEASE < (5, 6), reason="the group needs transformers 5.6")
+WITH_BITSANDBYTES = ["fp8", pytest.param("nf4", marks=pytest.mark.slow)]
+FIRST = "model.layers.0.mlp.experts.0.up_proj.weight"
+
+
+@pytest.mark.parametrize(("enable", "on"), [(None, False), ("all", False), ("quantized", True), ("Quantised", True)])
+def test_the_group_must_be_named(enable, on):
+    moepatch.apply(enable=enable)
+    assert {patch["state"] == "active" for patch in patches() if patch["group"] == "quantized"} == {on}
+
+
+def test_packed_weights_cannot_be_trained_or_written_to(tmp_path):
+    model, twin = with_twin("fp8", tmp_path)
+    weight = model.model.layers[0].mlp.experts.down_proj
+    for train in (model.requires_grad_, lambda: setattr(weight, "requires_grad", True)):
+        with pytest.raises(OptionError, match="cannot be trained"):
+            train()
+    writes = (
+        weight.zero_,
+        lambda: weight.data.add_(1),
+        lambda: weight.view(-1)[:3].fill_(1),
+        lambda: weight.__setitem__((0, slice(2)), 1.0),
+        lambda: weight.copy_(weight + 1),
+        lambda: torch.add(weight, 1, out=weight),
+        lambda: torch._foreach_mul_([weight], 2),
+        lambda: setattr(weight, "data", weight.clone()),
+    )
+    for write_to in writes:
+        with pytest.raises(OptionError, match="cannot be written"):
+            write_to()
+    assert_same(logits(model), logits(twin))
+
+
+@pytest.mark.parametrize("name", WITH_BITSANDBYTES)
+def test_merging_is_refused_whole_and_the_advice_works(name, tmp_path):
+    model, twin = map(adapted, with_twin(name, tmp_path))
+    moepatch.apply(enable="quantized", backend="reference")
+    for merge in (model.merge_and_unload, model.merge_adapter):
+        with pytest.raises(OptionError, match="load the base model in 16 bits"):
+            merge()
+    assert_same(step(model), step(twin))
+    model.save_pretrained(tmp_path / "adapter")
+    base = with_twin(name, tmp_path)[0].dequantize()
+    merged = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()
+    merged.save_pretrained(tmp_path / "merged")
+    moepatch.revert()
+    assert_same(logits(load(tmp_path / "merged")), logits(twin))
+
+
+def test_an_adapter_on_plain_weights_merges(tmp_path):
+    model, twin = (adapted(one, parts=()) for one in with_twin("mxfp4", tmp_path))
+    moepatch.apply(enable="quantized")
+    assert_same(logits(model.merge_and_unload()), logits(twin))
+
+
+@pytest.mark.parametrize("name", WITH_BITSANDBYTES)
+def test_saving_it_whole_is_refused_before_anything_is_written(name, tmp_path):
+    model, _ = with_twin(name, tmp_path / "base")
+    with pytest.raises(OptionError, match="save its adapter alone"):
+        model.save_pretrained(tmp_path / "saved")
+    assert not list((tmp_path / "saved").glob("*"))
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path / "saved")
+    assert (tmp_path / "saved" / "adapter_model.safetensors").exists()
+
+
+def without_an_expert(tensors):
+    for key in [key for key in tensors if ".experts.3." in key]:
+        del tensors[key]
+
+
+def with_other_scales(change):
+    return lambda tensors: tensors.update({key: change(t) for key, t in tensors.items() if key.endswith("_scale_inv")})
+
+
+BROKEN = {
+    "has no .*up_proj.weight_scale_inv": {"edit": lambda tensors: tensors.pop(f"{FIRST}_scale_inv")},
+    "do not make a weight": {"edit": without_an_expert},
+    "another dtype": {"edit": with_other_scales(lambda scales: scales.to(torch.uint8))},
+    "zero points": {"edit": lambda tensors: tensors.update({f"{FIRST}_zero_point": torch.zeros(1)})},
+    "do not fit": {"weight_block_size": [16, 32]},
+    "one scale for a whole matrix": {"weight_block_size": None},
+    "expert_dtype=fp4": {"expert_dtype": "fp4"},
+}
+
+
+@pytest.mark.parametrize("words", BROKEN)
+def test_an_unknown_variant_or_a_broken_checkpoint_is_named(words, tmp_path):
+    folder = write("fp8", tmp_path)
+    rewrite(folder, **BROKEN[words])
+    with pytest.raises(OptionError, match=words):
+        load_packed(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("setting", "words"), [({"symmetric": False}, "asymmetric"), ({"num_bits": 8}, "8-bit int")])
+def test_other_schemes_of_compressed_tensors_are_named(setting, words, tmp_path):
+    folder, groups = write("int4", tmp_path), quantized.settings_of("int4")["config_groups"]
+    groups["group_0"]["weights"].update(setting)
+    rewrite(folder, config_groups=groups)
+    with pytest.raises(OptionError, match=words):
+        load_packed(folder)
+
+
+def test_offloading_is_refused(tmp_path):
+    with pytest.raises(OptionError, match="offloaded"):
+        load_packed(write("fp8", tmp_path), device_map={"model": "cpu", "lm_head": "disk"})
+
+
+def test_a_request_to_dequantize_is_respected(tmp_path):
+    model = load_packed(write("mxfp4", tmp_path), quantization_config=transformers.Mxfp4Config(dequantize=True))
+    assert not packed_names(model) and not hasattr(model, "hf_quantizer")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_four_bit_load_without_the_group_names_it(strict, tmp_path):
+    quantized.plain_model("nf4").save_pretrained(tmp_path)
+    moepatch.apply(strict=strict)
+    with pytest.warns(moepatch.MoepatchWarning, match='stacked experts unquantised.*enable="quantized"'):
+        assert not packed_names(load(tmp_path, quantization_config=quantized.four_bits("nf4")))
+
+
+def test_an_adapter_on_transformers_own_fp8_experts_names_the_group():
+    model = quantized.plain_model("fp8")
+    settings = transformers.FineGrainedFP8Config(weight_block_size=(32, 32))
+    need("transformers.integrations.finegrained_fp8").replace_with_fp8_linear(model, ["lm_head", ".*attn"], settings)
+    experts = adapted(model.to_empty(device="cpu")).base_model.model.model.layers[0].mlp.experts
+    moepatch.apply(backend="reference", strict=True)
+    with pytest.raises(moepatch.FallbackError, match=r'cannot train.*enable="quantized"'):
+        experts(torch.ones(1, 64), torch.zeros(1, 2, dtype=torch.int64), torch.ones(1, 2))
