@@ -11,6 +11,7 @@ import sys
 from typing import Any
 
 from moepatch.errors import OptionError
+from moepatch.patching.drawing import Section, draw
 from moepatch.patching.options import word_of
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
@@ -55,12 +56,12 @@ def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def show(report: str | dict[str, Any]) -> None:
-    """Print text, or data as JSON. A reader that stops early, such as `head`, is no error."""
-    text = report if isinstance(report, str) else as_json(report)
+def show(report: list[Section] | dict[str, Any]) -> None:
+    """Print sections, or data as JSON. A reader that stops early, such as `head`, is no error."""
+    text = as_json(report) if isinstance(report, dict) else draw(report, sys.stdout if sys.stdout.isatty() else None)
     encoding = sys.stdout.encoding or "utf-8"
     try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)  # a file's name is any bytes
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)  # the locale may lack a letter
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # python flushes again as it exits
 

@@ -17,8 +17,8 @@ from moepatch.measure.configs import MOST_EXPERTS, MOST_LAYERS
 from moepatch.measure.failures import if_it_fits, out_of_memory
 from moepatch.measure.presets import NAMES
 from moepatch.measure.sources import locate
+from moepatch.patching.drawing import Section, Table
 from moepatch.patching.options import resolve, word_of
-from moepatch.patching.table import columns
 
 if TYPE_CHECKING:
     import torch
@@ -95,7 +95,7 @@ def main(args: argparse.Namespace) -> int:
     environment["device"] = devices.name_of(device)
     settings = {key: getattr(args, key) for key in _SETTINGS}
     report = {"version": FORMAT_VERSION, "environment": environment, "model": name, **settings, "results": results}
-    show(report if args.json else _as_text(report))
+    show(report if args.json else _sections(report))
     return 0 if any(result["patched"] for result in results) else 1
 
 
@@ -173,7 +173,7 @@ def _measure(what: str, tokens: int, side: str, run: Callable[[], Any], backend:
     return result and result._asdict()
 
 
-def _as_text(report: dict[str, Any]) -> str:
+def _sections(report: dict[str, Any]) -> list[Section]:
     def pair(result: dict[str, Any], key: str, digits: int) -> list[str]:
         values = [result[side][key] if result[side] else "no memory" for side in _SIDES]
         return [f"{value:.{digits}f}" if isinstance(value, float) else value or "-" for value in values]
@@ -184,8 +184,9 @@ def _as_text(report: dict[str, Any]) -> str:
         more = {"tokens_per_s": "tokens/s"} | ({} if cpu else {"total_mib": "peak MiB with the weights"})
     else:
         more = {} if cpu else {"saved_mib": "saved MiB", "peak_mib": "peak MiB"}
-    rows = [["", "tokens", "stock ms", "patched ms", "speedup", *more.values()]]
-    rows[0][-1] += " (stock -> patched)" if more else ""
+    header = ["", "tokens", "stock ms", "patched ms", "speedup", *more.values()]
+    header[-1] += " (stock -> patched)" if more else ""
+    rows = []
     for result in report["results"]:
         speedup = f"{result['speedup']:.2f}x" if result["speedup"] else "-"
         pairs = [" -> ".join(pair(result, key, 0)) for key in more]
@@ -198,7 +199,7 @@ def _as_text(report: dict[str, Any]) -> str:
         passes = f"{report['layers']} layers with LoRA, checkpointing and AdamW"
     model = report["model"] + (f" with at most {report['experts']} experts" if report["experts"] else "")
     title = f"{model}, {report['dtype']}, {passes}, {environment['backend']} on {environment['device']}"
-    return "\n".join([title, versions, "", *columns(rows)])
+    return [[title, versions], Table(header, rows)]
 
 
 def _model(text: str) -> str:

@@ -20,9 +20,10 @@ from moepatch.hf.families import FAMILIES, OLDEST
 from moepatch.measure import devices, machine
 from moepatch.measure.failures import one_line
 from moepatch.patching import records
+from moepatch.patching.drawing import Section, Table, draw
 from moepatch.patching.gates import satisfies
 from moepatch.patching.options import EXPERT_PARALLEL, VARIABLES, resolve
-from moepatch.patching.table import columns, render
+from moepatch.patching.table import sections
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +43,7 @@ def main(args: argparse.Namespace) -> int:
         report = _examine()
     report["processes"] = processes
     verdict = "Something is broken: see the remedies above." if report["problems"] else "No problems found."
-    show(report if args.json else "\n\n".join(filter(None, [render(report), _process_table(processes), verdict])))
+    show(report if args.json else [*sections(report), _process_table(processes), [verdict]])
     return 1 if report["problems"] else 0
 
 
@@ -51,7 +52,7 @@ def _processes() -> tuple[list[dict[str, Any]], dict[int, str]]:
     processes, errors = [], dict[int, Exception]()
     for record in records.running(errors.__setitem__):
         try:
-            _process_text(record), _process_table([record]), as_json({"processes": [record]})
+            draw([*_process_sections(record), _process_table([record])]), as_json({"processes": [record]})
         except Exception as error:  # a wrong type raises whatever its use does
             errors[record["pid"]] = error
         else:
@@ -119,16 +120,16 @@ def _show_process(pid: int, processes: list[dict[str, Any]], wants_json: bool) -
         raise moepatch.OptionError(
             f"no running process {pid} of this user has applied moepatch (those that have: {known})"
         )
-    show({**record["status"], "processes": [record]} if wants_json else _process_text(record))
+    show({**record["status"], "processes": [record]} if wants_json else _process_sections(record))
     return 1 if record["status"]["problems"] else 0
 
 
-def _process_text(record: dict[str, Any]) -> str:
+def _process_sections(record: dict[str, Any]) -> list[Section]:
     rank = f", rank {record['rank']}" if record["rank"] else ""
-    return f"process {record['pid']}{rank}: {record['script']}\n{render(record['status'], counts=False)}"
+    return [[f"process {record['pid']}{rank}: {record['script']}"], *sections(record["status"], counts=False)]
 
 
-def _process_table(processes: list[dict[str, Any]]) -> str:
+def _process_table(processes: list[dict[str, Any]]) -> Table:
     """The ranks of one job share a row for as long as they fare alike."""
     alike: dict[tuple[str, str], list[str]] = {}
     for record in processes:
@@ -145,4 +146,4 @@ def _process_table(processes: list[dict[str, Any]]) -> str:
         (pids[0] + (f" and {len(pids) - 1} more" if pids[1:] else ""), script, summary)
         for (script, summary), pids in alike.items()
     ]
-    return "\n".join(columns([("pid", "running", "details: moepatch doctor --pid PID"), *rows])) if rows else ""
+    return Table(("pid", "running", "details: moepatch doctor --pid PID"), rows)

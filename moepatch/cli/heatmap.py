@@ -16,8 +16,8 @@ from moepatch.cli.arguments import progress, show
 from moepatch.measure import devices, machine
 from moepatch.measure.failures import blamed
 from moepatch.measure.sources import locate
+from moepatch.patching.drawing import Section, Table
 from moepatch.patching.options import word_of
-from moepatch.patching.table import columns
 
 if TYPE_CHECKING:
     import torch
@@ -54,7 +54,7 @@ def main(args: argparse.Namespace) -> int:
         report.heatmap(os.path.basename(os.path.abspath(source))).savefig(output, dpi="figure")
     except OSError as error:
         raise moepatch.OptionError(f"cannot write {output!r}: {error.strerror}") from error
-    show({**report.to_dict(), "model": source} if args.json else _as_text(report))
+    show({**report.to_dict(), "model": source} if args.json else _sections(report))
     progress(f"Wrote {output}")
     return 0
 
@@ -144,14 +144,14 @@ def _require_finite(number: int, dtype: torch.dtype, router: Any, inputs: tuple[
         )
 
 
-def _as_text(report: LoadReport) -> str:
-    return "\n\n".join(_table(load) for load in report.values() if load.counts.any())
+def _sections(report: LoadReport) -> list[Section]:
+    return [section for load in report.values() if load.counts.any() for section in _tower(load)]
 
 
-def _table(load: Load) -> str:
-    rows = [["layer", "peak/mean", "entropy", "dead", "busiest expert"]]
+def _tower(load: Load) -> list[Section]:
+    rows = []
     statistics = (load.peak_to_mean, load.entropy, load.dead_experts, load.counts.argmax(1))
     for layer, peak, entropy, dead, busiest in zip(load.layers, *(s.tolist() for s in statistics), strict=True):
         rows.append([str(layer), f"{peak:.2f}", f"{entropy:.3f}", str(dead), str(busiest)])
     heading = f"{int(load.tokens.min()):,} tokens, top-{load.top_k} of {load.counts.shape[1]} experts"
-    return "\n".join([heading, "", *columns(rows)])
+    return [[heading], Table(("layer", "peak/mean", "entropy", "dead", "busiest expert"), rows)]

@@ -17,8 +17,9 @@ from moepatch.measure.configs import MOST_EXPERTS, MOST_LAYERS
 from moepatch.measure.failures import blamed
 from moepatch.measure.presets import NAMES, PRESETS
 from moepatch.measure.sources import locate
+from moepatch.patching.drawing import Section, Table
 from moepatch.patching.options import resolve, word_of
-from moepatch.patching.table import columns, render
+from moepatch.patching.table import sections
 
 if TYPE_CHECKING:
     import torch
@@ -92,7 +93,7 @@ def main(args: argparse.Namespace) -> int:
             _try_stock(model)
         outcome = _train(model, steps, setting["tokens"], backend, _groups_to_name(model, backend))
     report = {"version": FORMAT_VERSION, **setting, **outcome}
-    show(report if args.json else _as_text(report))
+    show(report if args.json else _sections(report))
     return 0 if report["passed"] else 1
 
 
@@ -274,8 +275,9 @@ def _fused_loss(status: dict[str, Any]) -> bool:
     return any(patch["calls"] for patch in status["patches"] if patch["group"] == "loss")
 
 
-def _as_text(report: dict[str, Any]) -> str:
-    rows = [("step", "loss", "stock loss", "routing flips", "checks", "closest to its limit")]
+def _sections(report: dict[str, Any]) -> list[Section]:
+    header = ("step", "loss", "stock loss", "routing flips", "checks", "closest to its limit")
+    rows = []
     for step in report["steps"]:
         closest = "{error:.1e} of {limit:.1e}: {name}".format(**step["closest"])
         flips = f"{step['routing_flips']} of {step['routed_tokens']}"
@@ -296,4 +298,4 @@ def _as_text(report: dict[str, Any]) -> str:
             verdict.append("In 16 bits an error just over its limit can be the luck of rounding: try --dtype fp32.")
             verdict.append("On Hopper fp32 does not test the Gluon kernels: compare with MOEPATCH_GLUON=0 too.")
     verdict.append(f"Checked {_describe(report)}.")
-    return "\n\n".join([render({**status, "patches": used}), "\n".join(columns(rows)), "\n".join(verdict)])
+    return [*sections({**status, "patches": used}), Table(header, rows), verdict]

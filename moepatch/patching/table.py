@@ -1,17 +1,23 @@
-"""A status report as text that fits a screen: one line per family and state, and detail only where calls ran."""
+"""A status report that fits a screen: one row per family and state, and detail only where calls ran."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
+
+from moepatch.patching.drawing import Section, Table, draw
 
 _MOST_ALIKE = 8
 """With more sets of groups than this, those that only one family has share a row."""
-_WIDTH = 118
 
 
 def render(report: dict[str, Any], *, counts: bool = True) -> str:
+    """As plain text, which may end up in a log."""
+    return draw(sections(report, counts=counts))
+
+
+def sections(report: dict[str, Any], *, counts: bool = True) -> list[Section]:
     """`counts=False` is for a process record, whose numbers date from its last refresh."""
     environment = report["environment"]
     packages = ("moepatch", "torch", "triton", "transformers", "python")
@@ -21,27 +27,14 @@ def render(report: dict[str, Any], *, counts: bool = True) -> str:
     else:
         lines.append(f"backend {environment['backend']}{', strict' if environment['strict'] else ''}")
     lines += [f"{name}: {environment[name]}" for name in ("device", "kernels", "note") if name in environment]
-    sections = (
+    return [
+        lines,
         _states(report["patches"]),
         _calls(report["patches"], counts),
         _parallel(report.get("parallel", ()), counts),
         _unreached(report.get("unreached", ())),
         _problems(report["problems"]),
-    )
-    return "\n\n".join("\n".join(section) for section in (lines, *sections) if section)
-
-
-def columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Align the rows; the last column wraps."""
-    import textwrap
-
-    widths = [max(len(row[i]) for row in rows) for i in range(len(rows[0]) - 1)]
-    lines = []
-    for *cells, last in rows:
-        start = "".join(f"{cell:{width}}  " for cell, width in zip(cells, widths, strict=True))
-        pieces = textwrap.wrap(last, max(40, _WIDTH - len(start)), break_long_words=False, break_on_hyphens=False)
-        lines.append((start + f"\n{' ' * len(start)}".join(pieces)).rstrip())
-    return lines
+    ]
 
 
 def _split(target: str) -> tuple[str, str]:
@@ -72,7 +65,7 @@ def _for_another_release(patch: dict[str, Any]) -> bool:
     return patch["state"] == "skipped" and str(patch["reason"]).startswith("needs transformers")
 
 
-def _states(patches: list[dict[str, Any]]) -> list[str]:
+def _states(patches: list[dict[str, Any]]) -> Table:
     groups: dict[tuple[str, str], dict[str, list[str]]] = {}
     present = {_family(p) for p in patches if not _for_another_release(p)}
     others, absent = 0, []
@@ -105,23 +98,23 @@ def _states(patches: list[dict[str, Any]]) -> list[str]:
         rows.append(("skipped", "", f"{_some(absent)} (need a newer transformers)"))
     if others:
         rows.append(("skipped", "", f"variants of these patches that are for other transformers releases: {others}"))
-    return columns([("state", "groups", "families"), *rows]) if rows else []
+    return Table(("state", "groups", "families"), rows)
 
 
-def _calls(patches: list[dict[str, Any]], counts: bool) -> list[str]:
+def _calls(patches: list[dict[str, Any]], counts: bool) -> Table:
     rows = []
     for patch in patches:
         ran = [*patch["calls"].items(), *((f"original code: {why}", n) for why, n in patch["fallbacks"].items())]
         for what, n in ran:
             rows.append((patch["group"], ".".join(_split(patch["target"])), str(n) if counts else "", what))
-    return columns([("group", "target", "calls" if counts else "", "ran on"), *rows]) if rows else []
+    return Table(("group", "target", "calls" if counts else "", "ran on"), rows)
 
 
 def _any_layer(module: str) -> str:
     return re.sub(r"\.\d+(?=\.|$)", ".*", module) or "(the model)"
 
 
-def _parallel(modules: Iterable[dict[str, Any]], counts: bool) -> list[str]:
+def _parallel(modules: Iterable[dict[str, Any]], counts: bool) -> Table:
     alike: dict[tuple[str, str, str], int] = {}
     for module in modules:
         first, last = module["first_expert"], module["first_expert"] + module["local_experts"] - 1
@@ -135,19 +128,19 @@ def _parallel(modules: Iterable[dict[str, Any]], counts: bool) -> list[str]:
         key = (_any_layer(module["module"]), module["dispatcher"], "; ".join(facts))
         alike[key] = alike.get(key, 0) + 1
     rows = [(name, str(n), dispatcher, layout) for (name, dispatcher, layout), n in alike.items()]
-    return columns([("expert-parallel", "modules", "dispatcher", "layout"), *rows]) if rows else []
+    return Table(("expert-parallel", "modules", "dispatcher", "layout"), rows)
 
 
-def _unreached(modules: Iterable[dict[str, str]]) -> list[str]:
+def _unreached(modules: Iterable[dict[str, str]]) -> Table:
     alike: dict[tuple[str, str], int] = {}
     for module in modules:
         key = (_any_layer(module["module"]), module["reason"])
         alike[key] = alike.get(key, 0) + 1
     rows = [(name, str(n), reason) for (name, reason), n in alike.items()]
-    return columns([("not reached", "modules", "reason"), *rows]) if rows else []
+    return Table(("not reached", "modules", "reason"), rows)
 
 
-def _problems(problems: list[dict[str, str]]) -> list[str]:
+def _problems(problems: list[dict[str, str]]) -> Table:
     alike: dict[tuple[str, str], list[str]] = {}
     for problem in problems:
         what = problem["what"]
@@ -157,4 +150,4 @@ def _problems(problems: list[dict[str, str]]) -> list[str]:
     rows = []
     for (reason, remedy), names in alike.items():
         rows += [("problem", f"{_some(names, 4)}: {reason}"), ("remedy", remedy)]
-    return columns(rows) if rows else []
+    return Table(None, rows)

@@ -90,7 +90,7 @@ def test_version():
 
 
 def test_a_reader_that_stops_early_is_no_error():
-    code = "from moepatch.cli.arguments import show; show('line\\n' * 10**6)"
+    code = "from moepatch.cli.arguments import show; show([['line'] * 10**6])"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], env=environment(), **pipes) as child:
         child.stdout.close()

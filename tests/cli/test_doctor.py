@@ -11,7 +11,8 @@ import transformers
 from moepatch.hf.families import FAMILIES
 from moepatch.measure.machine import cache_problems
 from moepatch.patching.gates import satisfies
-from moepatch.patching.table import render
+from moepatch.patching.table import render, sections
+from tests.cli.terminal import shown_on_a_terminal
 from tests.forks import COMPILING
 from tests.machine import GPU, python
 
@@ -24,8 +25,8 @@ def doctor(*flags, **variables):
     return result
 
 
-def assert_fits_a_screen(text):
-    lines = text.splitlines()
+def assert_fits_a_screen(report):
+    lines = shown_on_a_terminal([*sections(report), ["The verdict."]], columns=120).text.splitlines()
     assert len(lines) <= 40
     assert max(map(len, lines)) <= 120
 
@@ -40,7 +41,7 @@ def test_a_healthy_installation():
     assert {patch["state"] for patch in report["patches"]} == {"active", "skipped"}
     assert all(patch["reason"] for patch in report["patches"] if patch["state"] == "skipped")
     text = render(report)
-    assert_fits_a_screen(text)
+    assert_fits_a_screen(report)
     for family in FAMILIES:
         patches = [patch for patch in report["patches"] if patch["target"].startswith(f"{family.module}.")]
         if satisfies(transformers.__version__, f">={family.since}"):
@@ -53,28 +54,34 @@ def test_a_healthy_installation():
 def test_every_problem_has_a_remedy_even_when_strict(tmp_path):
     (tmp_path / "file").touch()
     variables = {"MOEPATCH_ENABLE": "Loss\r", "MOEPATCH_STRICT": "'true'", "MOEPATCH_DISABLED": "all"}
-    result = doctor(**variables, TRITON_CACHE_DIR=tmp_path / "file" / "cache")
+    result = doctor("--json", **variables, TRITON_CACHE_DIR=tmp_path / "file" / "cache")
     assert result.returncode == 1
-    assert_fits_a_screen(result.stdout)
-    text = " ".join(result.stdout.split())
+    report = json.loads(result.stdout)
+    assert_fits_a_screen(report)
+    text = " ".join(render(report).split())
     assert "backend auto, strict" in text
     assert "cannot be written (Not a directory) remedy Set TRITON_CACHE_DIR" in text
     assert "MOEPATCH_DISABLED: moepatch does not read it remedy Set MOEPATCH_DISABLE instead." in text
-    assert text.endswith("Something is broken: see the remedies above.")
 
 
 def test_a_missing_torch_is_a_problem_and_not_a_crash(without):
-    result = doctor("--json", **without("torch"))
+    variables = without("torch")
+    result = doctor("--json", **variables)
     assert result.returncode == 1
     assert [problem["what"] for problem in json.loads(result.stdout)["problems"]] == ["torch"]
+    result = doctor(**variables)
+    assert result.returncode == 1
+    assert re.search(r"^problem +torch: .*\nremedy +Install or repair", result.stdout, re.M)
+    assert result.stdout.endswith("Something is broken: see the remedies above.\n")
 
 
 @pytest.mark.slow
 def test_the_triton_backend_without_triton(without):
-    result = doctor(MOEPATCH_BACKEND="triton", MOEPATCH_STRICT=1, **without("triton"))
+    variables = {"MOEPATCH_BACKEND": "triton", "MOEPATCH_STRICT": 1, **without("triton")}
+    result = doctor(**variables)
     assert result.returncode == 1
     assert "Install triton, or use backend auto." in result.stdout
-    assert_fits_a_screen(result.stdout)
+    assert_fits_a_screen(json.loads(doctor("--json", **variables).stdout))
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ import moepatch
 from moepatch.cli import doctor
 from moepatch.parallel import Plan, clip_grad_norm_, expert_parallelize
 from moepatch.patching import records
+from moepatch.patching.drawing import draw
 from moepatch.patching.options import expert_parallel_degree
 from moepatch.patching.table import render
 from tests.models import zoo
@@ -199,7 +200,7 @@ def test_status_and_doctor_show_the_layout():
     assert "parallel" not in moepatch.status(build("gpt_oss")).to_dict()
     (record,) = [record for record in records.running() if record["pid"] == os.getpid()]
     assert row in " ".join(render(record["status"], counts=False).split())
-    assert "ran on: reference; experts on 4 ranks" in doctor._process_table([record])
+    assert "ran on: reference; experts on 4 ranks" in draw([doctor._process_table([record])])
     json.dumps(moepatch.status().to_dict())
 
 

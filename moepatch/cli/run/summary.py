@@ -13,6 +13,7 @@ import psutil
 from moepatch.cli.run.startup import _moepatch_reports as reports
 from moepatch.errors import OptionError
 from moepatch.patching import records
+from moepatch.patching.drawing import printable
 from moepatch.patching.options import GROUPS, Options
 
 _MOST_LINES = 5
@@ -40,7 +41,7 @@ class Summary:
         self._remove()
         rank = os.environ.get("RANK", "")
         start = f"moepatch, rank {rank}: " if rank.isdecimal() else "moepatch: "
-        text = "".join(f"{start}{_printable(line)}\n" for line in self._lines(self._facts))
+        text = "".join(f"{start}{printable(line)}\n" for line in self._lines(self._facts))
         with contextlib.suppress(OSError):  # the terminal or the pipe may be gone, and the exit code must stand
             os.write(2, text.encode())
 
@@ -98,11 +99,6 @@ def _lines_of(kind: str, facts: list[reports.Fact]) -> list[str]:
         for (detail, n), groups in alike.items()
     ]
     return lines if len(lines) <= _MOST_LINES else [*lines[:_MOST_LINES], f"and {len(lines) - _MOST_LINES} more"]
-
-
-def _printable(text: str) -> str:
-    """Reasons quote the names of users' classes and files."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def _new_file() -> tuple[int, str]:
