@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import moepatch
 from moepatch.cli import arguments
 from moepatch.cli.arguments import progress, show
+from moepatch.cli.bar import progress_bar
 from moepatch.measure import devices, machine
 from moepatch.measure.configs import MOST_EXPERTS, MOST_LAYERS
 from moepatch.measure.failures import if_it_fits, out_of_memory
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 TO_SAVE_MEMORY = "try fewer --tokens or --layers, --only layer, or a smaller --model"
 _STEP_LAYERS = 8
+_TOKENS = {"layer": [1024, 4096, 16384, 32768], "step": [4096], "job": [1024, 4096, 16384]}
+_CPU_TOKENS = [256]
 
 # What is measured, on how many tokens, and a function that measures it on whichever side is in force.
 _Case = tuple[str, int, Callable[[], Any]]
@@ -76,10 +79,16 @@ def main(args: argparse.Namespace) -> int:
         args.model = locate(args.model)
     name = args.model or ("tiny" if device.type == "cpu" else "qwen3-30b-a3b")
     results: list[dict[str, Any]] = []
+    parts = [args.only] if args.only else ["layer", "step"]
+    sizes = {what: args.tokens or (_CPU_TOKENS if device.type == "cpu" else _TOKENS[what]) for what in parts}
+    total = len(_SIDES) * sum(map(len, sizes.values()))
     try:
-        with machine.within_free_memory(device.type):
-            for what, tokens, run in (_job if args.only == "job" else _layer_and_step)(args, name, device):
-                sides = {side: _measure(what, tokens, side, run, backend) for side in _SIDES}
+        with progress_bar("measurements", total, timing=True) as advance, machine.within_free_memory(device.type):
+            for what, tokens, run in (_job if args.only == "job" else _layer_and_step)(args, name, device, sizes):
+                sides = {}
+                for side in _SIDES:
+                    sides[side] = _measure(what, tokens, side, run, backend)
+                    advance(1)
                 stock, patched = sides["stock"], sides["patched"]
                 speedup = stock["ms"] / patched["ms"] if stock and patched else None
                 results.append({"what": what, "tokens": tokens, **sides, "speedup": speedup})
@@ -103,7 +112,9 @@ _SIDES = ("stock", "patched")
 _SETTINGS = ("dtype", "layers", "experts", "length", "skew", "uniform", "forward", "repeats")
 
 
-def _layer_and_step(args: argparse.Namespace, name: str, device: torch.device) -> Iterator[_Case]:
+def _layer_and_step(
+    args: argparse.Namespace, name: str, device: torch.device, sizes: dict[str, list[int]]
+) -> Iterator[_Case]:
     import torch
 
     from moepatch.measure import models, speed
@@ -115,25 +126,25 @@ def _layer_and_step(args: argparse.Namespace, name: str, device: torch.device) -
         largest = speed.build_layer(config, dtype, meta) if args.only == "layer" else models.skeleton(config, dtype)
         _require_room(largest, dtype)
     torch.manual_seed(0)
-    if args.only != "step":
+    if "layer" in sizes:
         layer = speed.build_layer(config, dtype, device)
         shape = speed.shape_of(layer, config)
-        for tokens in args.tokens or ((256,) if cpu else (1024, 4096, 16384, 32768)):
+        for tokens in sizes["layer"]:
             skew = None if args.uniform else args.skew
             workload = speed.layer_workload(layer, shape, tokens, skew, not args.forward)
             yield "layer", tokens, partial(speed.measure, workload, device, args.repeats)
         del layer
-    if args.only != "layer":
+    if "step" in sizes:
         progress(f"building {args.layers} layers")
         model = models.build(config, dtype, device)
         models.fill_blanks(model)
         models.give_loss(model)
-        for tokens in args.tokens or ((256,) if cpu else (4096,)):
+        for tokens in sizes["step"]:
             workload = speed.step_workload(model, tokens, args.length, not args.forward)
             yield "step", tokens, partial(speed.measure, workload, device, args.repeats)
 
 
-def _job(args: argparse.Namespace, name: str, device: torch.device) -> Iterator[_Case]:
+def _job(args: argparse.Namespace, name: str, device: torch.device, sizes: dict[str, list[int]]) -> Iterator[_Case]:
     import torch
 
     from moepatch.measure import job, models
@@ -146,7 +157,7 @@ def _job(args: argparse.Namespace, name: str, device: torch.device) -> Iterator[
         _require_room(models.skeleton(config, dtype), dtype)
     progress(f"building {args.layers} layers")
     training = job.Job(job.build(config, dtype, device))
-    for tokens in args.tokens or ((256,) if cpu else (1024, 4096, 16384)):
+    for tokens in sizes["job"]:
         yield "job", tokens, partial(training.measure, tokens, args.length, args.repeats)
 
 

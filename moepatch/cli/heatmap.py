@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import moepatch
 from moepatch.cli import arguments, corpus, tokens
 from moepatch.cli.arguments import progress, show
+from moepatch.cli.bar import progress_bar
 from moepatch.measure import devices, machine
 from moepatch.measure.failures import blamed
 from moepatch.measure.sources import locate
@@ -92,11 +93,17 @@ def _profile(source: str, pieces: Iterator[corpus.Piece], args: argparse.Namespa
     model = _load(source, config, dtype, device, name)
     for layer in (layer for stack in layers.find(model) for layer in stack.layers):
         layer.router.register_forward_hook(functools.partial(_require_finite, layer.number, dtype))
-    with LoadMonitor(model) as monitor, torch.inference_mode(), machine.within_free_memory(device.type):
+    with (
+        progress_bar("tokens", sequences.total) as advance,
+        LoadMonitor(model) as monitor,
+        torch.inference_mode(),
+        machine.within_free_memory(device.type),
+    ):
         for sequence in sequences:
             ids = torch.tensor([sequence], device=model.device)
             with blamed(f"transformers cannot run {args.model}"):
                 model.get_submodule(name)(input_ids=ids, use_cache=False)
+            advance(len(sequence))
     return monitor.read(evaluation=True, local=True)
 
 

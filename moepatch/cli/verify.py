@@ -7,11 +7,14 @@ import importlib.util
 import math
 import os
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import moepatch
 from moepatch.cli import arguments
 from moepatch.cli.arguments import progress, show
+from moepatch.cli.bar import progress_bar
 from moepatch.measure import devices, machine
 from moepatch.measure.configs import MOST_EXPERTS, MOST_LAYERS
 from moepatch.measure.failures import blamed
@@ -196,7 +199,7 @@ def _train(model: Any, steps: int, tokens: int, backend: str, named: frozenset[s
     dtype, device = models.dtype_of(model), next(model.parameters()).device
     scale, warned = 1024.0 if dtype == torch.float16 else 1.0, set[str]()
 
-    def new_batch() -> Step:
+    def new_batch(advance: Callable[[int], None]) -> Step:
         # Special tokens, which may stand for images, have the highest ids.
         ids = torch.randint(model.config.get_text_config().vocab_size * 9 // 10, (1, tokens), device=device)
         with warnings.catch_warnings(record=True) as caught:
@@ -204,21 +207,26 @@ def _train(model: Any, steps: int, tokens: int, backend: str, named: frozenset[s
             step = compare_step(model, models.text_batch(model, ids), backend=backend, enable=named, loss_scale=scale)
         warned.update(str(warning.message) for warning in caught)
         _require_finite_stock(step, dtype)
+        advance(1)
         return step
 
     rows, failures, doubted = [], list[str](), set[str]()
-    for number in range(1, steps + 1):
-        step = new_batch()
-        rows.append(_summarise(number, step))
-        progress(f"step {number} of {steps}: loss {step.loss:.5f} patched, {step.stock_loss:.5f} stock")
-        doubted |= few_numbers.in_doubt(step, dtype)
-        failures += _failures(f"step {number}", [check for check in step.checks if check.name not in doubted])
-        status = step.status
-        _descend(model, step.gradients)
-        del step
+    with progress_bar("steps", steps) as advance:
+        for number in range(1, steps + 1):
+            step = new_batch(advance)
+            rows.append(_summarise(number, step))
+            progress(f"step {number} of {steps}: loss {step.loss:.5f} patched, {step.stock_loss:.5f} stock")
+            doubted |= few_numbers.in_doubt(step, dtype)
+            failures += _failures(f"step {number}", [check for check in step.checks if check.name not in doubted])
+            status = step.status
+            _descend(model, step.gradients)
+            del step
+    checks: list[Check] = []
+    batches = 0
     if doubted:
         progress(f"judging {len(doubted)} gradients of a few numbers over more batches")
-    checks, batches = few_numbers.judge_together(doubted, new_batch)
+        with progress_bar("batches at most", few_numbers.MOST_BATCHES) as advance:
+            checks, batches = few_numbers.judge_together(doubted, partial(new_batch, advance))
     failures += _failures(f"over {batches} batches", checks)
     failures += _not_fused(status, backend, "\n".join(warned), has_experts=bool(models.moe_blocks(model)))
     if "loss" in named and "loss" in status["environment"]["groups"] and not _fused_loss(status):

@@ -15,7 +15,7 @@ import torch
 from moepatch.measure.parity import Check, Step
 
 FEW = 256
-_ROUND, _MOST = 16, 64
+_ROUND, MOST_BATCHES = 16, 64
 
 
 def in_doubt(step: Step, dtype: torch.dtype) -> set[str]:
@@ -30,7 +30,7 @@ def judge_together(names: Collection[str], new_batch: Callable[[], Step]) -> tup
     squares = {name: torch.zeros(3, dtype=torch.float64) for name in sorted(names)}
     checks: list[Check] = []
     batches = 0
-    while squares and batches < _MOST and not (checks and all(check.passed for check in checks)):
+    while squares and batches < MOST_BATCHES and not (checks and all(check.passed for check in checks)):
         for _ in range(_ROUND):
             step = new_batch()
             for name, error, limit in (check for check in step.checks if check.name in squares):

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from moepatch.routing.report import Load, LoadReport
+from tests.cli.terminal import terminal
 from tests.cli.words import WORDS, word_tokenizer
 from tests.tiny import tiny_model
 
@@ -38,6 +39,14 @@ def test_it_counts_the_text_and_draws_it(cli, folders, tmp_path):
 
     result = cli(*command, "-o", tmp_path / "heat.SVG")
     assert result.out.startswith("11 tokens, top-2 of 8 experts") and "<svg" in (tmp_path / "heat.SVG").read_text()
+
+
+def test_the_bar_counts_tokens(cli, folders, tmp_path):
+    with terminal("stderr") as screen:
+        result = cli(
+            "heatmap", folders / "moe", "--text", folders / "text.txt", "--length", 5, "-o", tmp_path / "a.svg"
+        )
+    assert result.out.startswith("13 tokens") and "13/13 tokens" in screen.text
 
 
 def test_a_data_set_counts_as_its_text_does(cli, folders, tmp_path):
