@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 import moepatch
 from moepatch.cli import arguments, corpus, tokens
 from moepatch.cli.arguments import progress, show
+from moepatch.cli.bar import progress_bar
 from moepatch.measure import devices, machine
 from moepatch.measure.failures import blamed
 from moepatch.measure.sources import locate
+from moepatch.patching.drawing import Section, Table
 from moepatch.patching.options import word_of
-from moepatch.patching.table import columns
 
 if TYPE_CHECKING:
     import torch
@@ -54,7 +55,7 @@ def main(args: argparse.Namespace) -> int:
         report.heatmap(os.path.basename(os.path.abspath(source))).savefig(output, dpi="figure")
     except OSError as error:
         raise moepatch.OptionError(f"cannot write {output!r}: {error.strerror}") from error
-    show({**report.to_dict(), "model": source} if args.json else _as_text(report))
+    show({**report.to_dict(), "model": source} if args.json else _sections(report))
     progress(f"Wrote {output}")
     return 0
 
@@ -92,11 +93,17 @@ def _profile(source: str, pieces: Iterator[corpus.Piece], args: argparse.Namespa
     model = _load(source, config, dtype, device, name)
     for layer in (layer for stack in layers.find(model) for layer in stack.layers):
         layer.router.register_forward_hook(functools.partial(_require_finite, layer.number, dtype))
-    with LoadMonitor(model) as monitor, torch.inference_mode(), machine.within_free_memory(device.type):
+    with (
+        progress_bar("tokens", sequences.total) as advance,
+        LoadMonitor(model) as monitor,
+        torch.inference_mode(),
+        machine.within_free_memory(device.type),
+    ):
         for sequence in sequences:
             ids = torch.tensor([sequence], device=model.device)
             with blamed(f"transformers cannot run {args.model}"):
                 model.get_submodule(name)(input_ids=ids, use_cache=False)
+            advance(len(sequence))
     return monitor.read(evaluation=True, local=True)
 
 
@@ -144,14 +151,14 @@ def _require_finite(number: int, dtype: torch.dtype, router: Any, inputs: tuple[
         )
 
 
-def _as_text(report: LoadReport) -> str:
-    return "\n\n".join(_table(load) for load in report.values() if load.counts.any())
+def _sections(report: LoadReport) -> list[Section]:
+    return [section for load in report.values() if load.counts.any() for section in _tower(load)]
 
 
-def _table(load: Load) -> str:
-    rows = [["layer", "peak/mean", "entropy", "dead", "busiest expert"]]
+def _tower(load: Load) -> list[Section]:
+    rows = []
     statistics = (load.peak_to_mean, load.entropy, load.dead_experts, load.counts.argmax(1))
     for layer, peak, entropy, dead, busiest in zip(load.layers, *(s.tolist() for s in statistics), strict=True):
         rows.append([str(layer), f"{peak:.2f}", f"{entropy:.3f}", str(dead), str(busiest)])
     heading = f"{int(load.tokens.min()):,} tokens, top-{load.top_k} of {load.counts.shape[1]} experts"
-    return "\n".join([heading, "", *columns(rows)])
+    return [[heading], Table(("layer", "peak/mean", "entropy", "dead", "busiest expert"), rows)]
