@@ -42,6 +42,11 @@ def dtype(text: str) -> str:
     return name
 
 
+def add_quantize(parser: argparse.ArgumentParser) -> None:
+    formats = "nf4", "fp8", "mxfp4", "int4", "nvfp4", "none"
+    parser.add_argument("--quantize", type=word_of, choices=formats, help="pack the experts (default: as the model's)")
+
+
 def require_at_most(args: argparse.Namespace, **limits: int) -> None:
     """Each limit is for the flag of its name, which holds a number, a list of them or nothing."""
     for flag, limit in limits.items():

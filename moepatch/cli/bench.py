@@ -47,6 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--uniform", action="store_true", help="give every expert the same number of tokens")
     parser.add_argument("--forward", action="store_true", help="time the forward alone, under no_grad")
     parser.add_argument("--dtype", type=arguments.dtype, default="bfloat16", help="bf16 (default), fp16 or fp32")
+    arguments.add_quantize(parser)
     parser.add_argument("--repeats", type=arguments.count, default=20, help="runs per median (default: 20)")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
@@ -78,6 +79,9 @@ def main(args: argparse.Namespace) -> int:
     if args.model and args.model not in NAMES:
         args.model = locate(args.model)
     name = args.model or ("tiny" if device.type == "cpu" else "qwen3-30b-a3b")
+    from moepatch.measure import models
+
+    args.quantize = models.chosen_format(name, args.quantize)
     results: list[dict[str, Any]] = []
     parts = [args.only] if args.only else ["layer", "step"]
     sizes = {what: args.tokens or (_CPU_TOKENS if device.type == "cpu" else _TOKENS[what]) for what in parts}
@@ -109,7 +113,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 _SIDES = ("stock", "patched")
-_SETTINGS = ("dtype", "layers", "experts", "length", "skew", "uniform", "forward", "repeats")
+_SETTINGS = ("dtype", "quantize", "layers", "experts", "length", "skew", "uniform", "forward", "repeats")
 
 
 def _layer_and_step(
@@ -117,7 +121,7 @@ def _layer_and_step(
 ) -> Iterator[_Case]:
     import torch
 
-    from moepatch.measure import models, speed
+    from moepatch.measure import models, packing, speed
 
     dtype, cpu = getattr(torch, args.dtype), device.type == "cpu"
     config = models.cut_config(name, 1 if args.only == "layer" else args.layers, args.experts)
@@ -128,6 +132,8 @@ def _layer_and_step(
     torch.manual_seed(0)
     if "layer" in sizes:
         layer = speed.build_layer(config, dtype, device)
+        if args.quantize:
+            packing.pack_experts(layer, args.quantize, device)
         shape = speed.shape_of(layer, config)
         for tokens in sizes["layer"]:
             skew = None if args.uniform else args.skew
@@ -136,7 +142,7 @@ def _layer_and_step(
         del layer
     if "step" in sizes:
         progress(f"building {args.layers} layers")
-        model = models.build(config, dtype, device)
+        model = models.build(config, dtype, device, args.quantize)
         models.fill_blanks(model)
         models.give_loss(model)
         for tokens in sizes["step"]:
@@ -156,7 +162,7 @@ def _job(args: argparse.Namespace, name: str, device: torch.device, sizes: dict[
     if cpu:
         _require_room(models.skeleton(config, dtype), dtype)
     progress(f"building {args.layers} layers")
-    training = job.Job(job.build(config, dtype, device))
+    training = job.Job(job.build(config, dtype, device, args.quantize))
     for tokens in sizes["job"]:
         yield "job", tokens, partial(training.measure, tokens, args.length, args.repeats)
 
@@ -209,7 +215,8 @@ def _sections(report: dict[str, Any]) -> list[Section]:
     if job:
         passes = f"{report['layers']} layers with LoRA, checkpointing and AdamW"
     model = report["model"] + (f" with at most {report['experts']} experts" if report["experts"] else "")
-    title = f"{model}, {report['dtype']}, {passes}, {environment['backend']} on {environment['device']}"
+    packed = f" and {report['quantize']} experts" if report["quantize"] else ""
+    title = f"{model}, {report['dtype']}{packed}, {passes}, {environment['backend']} on {environment['device']}"
     return [[title, versions], Table(header, rows)]
 
 

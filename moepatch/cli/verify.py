@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import math
 import os
@@ -43,6 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=arguments.count, help="default: 3, or 1 for MODEL in the interpreter")
     parser.add_argument("--tokens", type=arguments.count, help="per step (default: 1024; on a CPU, 37 or 128)")
     parser.add_argument("--dtype", type=arguments.dtype, help="bf16, fp16 or fp32 (default: bf16; on a CPU, fp32)")
+    arguments.add_quantize(parser)
     parser.add_argument("--backend", help="triton, npu or reference (default: npu on an NPU, else triton)")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
@@ -74,12 +76,16 @@ def main(args: argparse.Namespace) -> int:
         if dtype == "bfloat16":
             raise moepatch.OptionError("Triton's interpreter computes bf16 wrongly; use fp16 or fp32")
         os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+    from moepatch.measure import models
+
     torch.backends.cuda.matmul.allow_tf32 = False
+    packed_as = models.chosen_format(args.model, args.quantize)
     setting: dict[str, Any] = {
         "model": args.model,
         "layers": args.layers,
         "experts": args.experts,
         "dtype": dtype,
+        "quantize": packed_as,
         "tokens": args.tokens or (1024 if not cpu else 37 if dtype == "float32" else 128),
         "backend": backend,
         "device": devices.name_of(device),
@@ -87,7 +93,7 @@ def main(args: argparse.Namespace) -> int:
     }
     progress(f"Verifying {_describe(setting)}")
     torch.manual_seed(0)
-    model = _model(args, getattr(torch, dtype), device)
+    model = _model(args, getattr(torch, dtype), device, packed_as)
     if interpreted and sum(parameter.numel() for parameter in model.parameters()) > 10**8:
         progress("The interpreter takes minutes per billion parameters. --backend reference skips the kernels.")
     steps = args.steps or (1 if interpreted and args.model else 3)
@@ -110,16 +116,20 @@ def _describe(setting: dict[str, Any]) -> str:
         how = f"torch_npu's operators on {setting['device']}"
     else:
         how = "the kernels " + ("in Triton's interpreter" if setting["interpreted"] else f"on {setting['device']}")
-    return f"{what} in {setting['dtype']}, with {how}"
+    packed = f" and {setting['quantize']} experts" if setting["quantize"] else ""
+    return f"{what} in {setting['dtype']}{packed}, with {how}"
 
 
-def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -> torch.nn.Module:
+def _model(
+    args: argparse.Namespace, dtype: torch.dtype, device: torch.device, packed_as: str | None
+) -> torch.nn.Module:
     from moepatch.measure import models
 
     if args.model is None:
         # The first layer is dense, so that the MLP kernel runs too. In a gradient that a few numbers make up (narrow
         # heads, two choices, few tokens), whether our rounding or stock's comes out smaller is a matter of luck.
         preset = PRESETS["tiny"]._replace(choices=4, heads=(2, 1, 128))
+        preset = preset._replace(width=64) if packed_as else preset  # a whole number of any format's groups
         if device.type != "cpu":  # a width that gets the same kernels as real models do
             preset = PRESETS["small"]._replace(choices=4, heads=(4, 2, 128), width=512)
         config = models.preset_config(preset, args.layers or 3, mlp_only_layers=[] if args.layers == 1 else [0])
@@ -129,20 +139,35 @@ def _model(args: argparse.Namespace, dtype: torch.dtype, device: torch.device) -
         skeleton = models.skeleton(config, dtype)
         _require_support(skeleton)
         # The weights and one set of gradients; in 16 bits, also both of them in fp32.
-        needed = sum(parameter.numel() for parameter in skeleton.parameters()) * (8 if dtype.itemsize == 4 else 12)
+        needed = models.bytes_needed(skeleton, 8 if dtype.itemsize == 4 else 12, packed_as)
         machine.require_memory(needed, device.type, _TO_FIT)
     loaded = args.model is not None and not args.layers
     if loaded:
-        model = models.load(args.model, config, dtype, hint=" (--layers N needs only the config)").to(device).train()
+        model = _load(args.model, config, dtype, device, packed_as)
     else:
         with blamed("transformers cannot build a model from this config"):
-            model = models.build(config, dtype, device)
+            model = models.build(config, dtype, device, packed_as)
         models.fill_blanks(model)
         models.keep_tokens_apart(model)
     models.give_loss(model)
     model.eval()  # no dropout or jitter, which would differ between the runs
     model.training = True  # of the outermost module alone, whose loss is fused only in training
     return model
+
+
+def _load(name: str, config: Any, dtype: torch.dtype, device: torch.device, packed_as: str | None) -> torch.nn.Module:
+    from moepatch.measure import models, packing
+
+    stored = packed_as and packing.format_of(config)
+    if stored and stored != packed_as:
+        raise moepatch.OptionError(
+            f"the checkpoint is {stored}; --quantize {packed_as} needs --layers, or plain weights"
+        )
+    with moepatch.patched(enable="quantized", disable="all") if stored else contextlib.nullcontext():
+        model = models.load(name, config, dtype, hint=" (--layers N needs only the config)")
+    if packed_as and not stored:
+        packing.pack_experts(model, packed_as, device)
+    return model.to(device).train()
 
 
 def _require_support(skeleton: torch.nn.Module) -> None:
@@ -193,7 +218,7 @@ def _groups_to_name(model: Any, backend: str) -> frozenset[str]:
 def _train(model: Any, steps: int, tokens: int, backend: str, named: frozenset[str]) -> dict[str, Any]:
     import torch
 
-    from moepatch.measure import few_numbers, models
+    from moepatch.measure import few_numbers, models, packing
     from moepatch.measure.parity import compare_step
 
     dtype, device = models.dtype_of(model), next(model.parameters()).device
@@ -228,6 +253,7 @@ def _train(model: Any, steps: int, tokens: int, backend: str, named: frozenset[s
         with progress_bar("batches at most", few_numbers.MOST_BATCHES) as advance:
             checks, batches = few_numbers.judge_together(doubted, partial(new_batch, advance))
     failures += _failures(f"over {batches} batches", checks)
+    failures += [f"the kernel does not expand {name} as its format does" for name in packing.wrongly_expanded(model)]
     failures += _not_fused(status, backend, "\n".join(warned), has_experts=bool(models.moe_blocks(model)))
     if "loss" in named and "loss" in status["environment"]["groups"] and not _fused_loss(status):
         failures.append("the loss group is on, and the model's loss did not go through it")

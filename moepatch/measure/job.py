@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from moepatch.errors import OptionError
+from moepatch.hf.quantized.bnb import is_linear
 from moepatch.measure import models
 from moepatch.measure.configs import MOST_LAYERS
 from moepatch.measure.failures import blamed
@@ -71,14 +72,14 @@ def lora_targets(model: nn.Module) -> dict[str, list[str]]:
 
 
 def _linears(module: nn.Module, name: str) -> list[str]:
-    """A subclass computes something else than the product to which PEFT would add its own."""
-    return [key for key, part in module.named_modules(prefix=name) if type(part) is nn.Linear]
+    """Any other subclass computes something else than the product to which PEFT would add its own."""
+    return [key for key, part in module.named_modules(prefix=name) if type(part) is nn.Linear or is_linear(type(part))]
 
 
-def build(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+def build(config: Any, dtype: torch.dtype, device: torch.device, packed_as: str | None = None) -> Any:
     """With random weights that spread the tokens over the experts, and no adapters yet."""
     torch.manual_seed(0)
-    model = models.build(config, dtype, device)
+    model = models.build(config, dtype, device, packed_as)
     models.fill_blanks(model)
     models.keep_tokens_apart(model)
     models.give_loss(model)
@@ -88,12 +89,13 @@ def build(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
 class Job:
     """Adds the adapters to `model`, in place. One job serves every side: the caller patches around its methods."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, *, fp32_adapters: bool = True) -> None:
         peft = require_peft()
         self.base, self.device, self.dtype = model, model.device, models.dtype_of(model)
         model.gradient_checkpointing_enable({"use_reentrant": False})
         with blamed("PEFT cannot adapt this model"), self.device:
-            self.model = peft.get_peft_model(model, peft.LoraConfig(r=RANK, **lora_targets(model))).train()
+            config = peft.LoraConfig(r=RANK, **lora_targets(model))
+            self.model = peft.get_peft_model(model, config, autocast_adapter_dtype=fp32_adapters).train()
         self._adapted = [module for module in model.modules() if isinstance(module, peft.tuners.lora.LoraLayer)]
         factors = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(factors, LEARNING_RATE, fused=True)

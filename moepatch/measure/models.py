@@ -14,9 +14,10 @@ import transformers
 from torch import Tensor, nn
 
 from moepatch.errors import OptionError
-from moepatch.measure import configs, weights
+from moepatch.hf.quantized.loaded import stacked_experts
+from moepatch.measure import configs, packing, weights
 from moepatch.measure.failures import blamed
-from moepatch.measure.presets import CONFIGS, PRESETS, Preset
+from moepatch.measure.presets import CONFIGS, NAMES, PRESETS, Preset
 from moepatch.measure.sources import locate
 
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForTokenClassification")
@@ -59,6 +60,20 @@ def cut_config(name: str, layers: int, experts: int | None = None) -> Any:
     return config
 
 
+def chosen_format(name: str | None, asked: str | None) -> str | None:
+    """What `--quantize` names; or without it, the format of the model's own checkpoint."""
+    if asked is not None or name is None or name in NAMES:
+        return None if asked == "none" else asked
+    config = read_config(name)
+    return packing.format_of(config) if configs.experts(config) else None
+
+
+def bytes_needed(skeleton: nn.Module, for_each: int, packed_as: str | None) -> int:
+    """`for_each` parameter that is trained. A packed one takes a byte at most, and a copy of the model another."""
+    packed = sum(matrices.numel() for matrices in stacked_experts(skeleton).values()) if packed_as else 0
+    return (sum(parameter.numel() for parameter in skeleton.parameters()) - packed) * for_each + 2 * packed
+
+
 def moe_blocks(model: Any) -> list[Any]:
     """The modules that have `experts`: MoE blocks, or Gemma's decoder layers. A vision tower's are left out."""
     blocks = [(name, module) for name, module in model.named_modules() if "experts" in module._modules]
@@ -70,10 +85,12 @@ def in_tower(name: str) -> bool:
     return name.removeprefix("model.").startswith(("vis", "audio"))
 
 
-def build(config: Any, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    """With random weights."""
-    with device:
+def build(config: Any, dtype: torch.dtype, device: torch.device, packed_as: str | None = None) -> nn.Module:
+    """With random weights. `packed_as` is the format of its experts, if they are to be quantised."""
+    with device, packing.experts_left_empty() if packed_as else contextlib.nullcontext():
         model = _auto_class(config).from_config(config, **_dtype_argument(dtype))
+    if packed_as:
+        packing.pack_experts(model, packed_as, device)
     return model.train()
 
 

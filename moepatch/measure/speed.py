@@ -88,7 +88,7 @@ def layer_workload(
     x = torch.randn(tokens, preset.hidden, dtype=like.dtype, device=like.device, requires_grad=True)
     scores, ids = random_routing(preset, tokens, skew, like.device)
     scores = scores.to(like.dtype).requires_grad_()
-    inputs = [x, scores, *layer.parameters()] if backward else []
+    inputs = [x, scores, *[p for p in layer.parameters() if p.requires_grad]] if backward else []
     if hasattr(layer, "experts"):
         return Workload(lambda: _first(layer(x[None])).view_as(x), inputs, torch.randn_like(x))
     if "top_k_weights" in inspect.signature(layer.forward).parameters and not hasattr(layer, "config"):

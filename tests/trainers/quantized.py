@@ -100,10 +100,10 @@ def plain_model(name, family=None, **settings):
     return one_layer(family, **{**SIZES, "head_dim": 24, "num_experts_per_tok": 2, **settings})
 
 
-def write(name, folder, model=None, pattern=None):
+def write(name, folder, model=None, pattern=None, quantise=None):
     """`folder / "quantized"`, and its `folder / "twin"`."""
     model, decoded = plain_model(name) if model is None else model, {}
-    quantise = {"fp8": fp8, "mxfp4": mxfp4}.get(name, lambda weight: compressed_tensors(name, weight))
+    quantise = quantise or {"fp8": fp8, "mxfp4": mxfp4}.get(name, lambda weight: compressed_tensors(name, weight))
 
     def pack(tensors):
         for key in [

@@ -21,7 +21,7 @@ from tests.trainers.harness import (
     step,
     tokens,
     training_arguments,
-    unfused,
+    unreached,
 )
 from tests.trainers.lora import adapted, by_expert, logits, peft
 from tests.trainers.quantized import FORMATS, load, packed_names, with_twin
@@ -67,7 +67,7 @@ def test_every_gradient_is_stocks_and_no_expanded_weight_is_saved(name, tmp_path
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         assert_same(stepped(model), stock)
     assert_fused(FUSED)
-    assert not unfused(model)
+    assert not unreached(model)
     packed = [p for p in model.parameters() if isinstance(p, PackedWeight)]
     shapes = {shape for p in packed for shape in (p.shape, p.mT.shape)}
     assert not [t.shape for t in saved if type(t) is torch.Tensor and t.is_floating_point() and t.shape in shapes]

@@ -1,6 +1,6 @@
 """Read the 4-bit weights that bitsandbytes holds: in a `Linear4bit`, or behind its parametrization.
 
-Nothing here imports it. Each function gives `None` for a weight that only bitsandbytes' own code can read.
+`None` stands for a weight that only bitsandbytes' own code can read. Only `quantise` imports that package.
 """
 
 from __future__ import annotations
@@ -12,12 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moepatch.errors import OptionError
 from moepatch.hf import interception
 from moepatch.hf.quantized.weight import PackedWeight, weight_of
 from moepatch.ops.formats import NESTED_GROUP, Bnb4
 from moepatch.ops.packed import Encoding, Packed
+from moepatch.patching.changes import owner_of
 
-_LINEARS = "bitsandbytes.nn.modules"
+GROUP = 64
+"""bitsandbytes' default, which transformers uses too."""
+_LINEARS, _FUNCTIONS = "bitsandbytes.nn.modules", "bitsandbytes.functional"
 _STATE = {"absmax", "shape", "code", "dtype", "blocksize", "quant_type", "offset", "state2", "nested"}
 """A state with any other attribute that is set, as after repacking for a CPU, means another layout."""
 
@@ -40,6 +44,16 @@ def packed_of(codes: Tensor, state: Any, dtype: torch.dtype) -> Packed | None:
     return packed if packed.shape is not None else None
 
 
+def quantise(matrix: Tensor, kind: str, *, nested: bool) -> Packed:
+    from bitsandbytes.functional import quantize_4bit
+
+    codes, state = quantize_4bit(matrix.contiguous(), blocksize=GROUP, compress_statistics=nested, quant_type=kind)
+    packed = packed_of(codes, state, matrix.dtype)
+    if packed is None:
+        raise OptionError("this release of bitsandbytes packs weights in a way that moepatch does not know")
+    return packed
+
+
 def _as_bytes(codes: Tensor) -> Tensor:
     """A plain tensor, since each operator on a `Params4bit` runs Python. For FSDP its bytes may pose as floats."""
     with torch._C.DisableTorchFunctionSubclass():
@@ -57,7 +71,9 @@ def why_linears_must_run(kind: type) -> str | None:
 @functools.cache
 def _code_of(kind: type) -> interception.BypassedCode:
     roots = (kind, "forward"), (kind, "__call__"), (sys.modules["bitsandbytes"], "matmul_4bit")
-    return interception.BypassedCode(f"{_LINEARS}.Linear4bit", *roots)
+    # What its module has imported from the rest of the package would be taken for somebody's replacement.
+    imported = {name for name, value in vars(sys.modules[_LINEARS]).items() if owner_of(value) == _FUNCTIONS}
+    return interception.BypassedCode(f"{_LINEARS}.Linear4bit", *roots, leaving=imported)
 
 
 def of_linear(module: Any, dtype: torch.dtype) -> Packed | None:
@@ -86,4 +102,4 @@ def behind_parametrization(module: Any, name: str) -> PackedWeight | None:
 
 @functools.cache
 def _parametrization_code(kind: type) -> interception.BypassedCode:
-    return interception.BypassedCode(kind.__name__, (sys.modules["bitsandbytes.functional"], "dequantize_4bit"))
+    return interception.BypassedCode(kind.__name__, (sys.modules[_FUNCTIONS], "dequantize_4bit"))

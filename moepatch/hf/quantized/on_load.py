@@ -15,26 +15,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from moepatch.errors import OptionError
 from moepatch.hf.quantized import bnb, loaded
-from moepatch.hf.quantized.weight import PackedWeight, as_parameter, weight_of
-
-GROUP = 64
-"""bitsandbytes' default, which transformers uses too."""
-
-
-def quantised(matrices: Tensor, kind: str, nested: bool) -> PackedWeight:
-    """[E, rows, columns]. Each expert is quantised alone: bitsandbytes takes at most 2^31 values at once."""
-    from bitsandbytes.functional import quantize_4bit
-
-    pieces = []
-    for matrix in matrices:
-        codes, state = quantize_4bit(matrix.contiguous(), blocksize=GROUP, compress_statistics=nested, quant_type=kind)
-        piece = bnb.packed_of(codes, state, matrices.dtype)
-        if piece is None:
-            raise OptionError("this release of bitsandbytes packs weights in a way that moepatch does not know")
-        pieces.append(piece)
-    encoding = pieces[0].encoding._replace(size=tuple(matrices.shape), pieces=len(pieces))  # type: ignore[arg-type]
-    parts = tuple([torch.stack(same) for same in zip(*[piece.tensors for piece in pieces], strict=True)])
-    return weight_of(encoding, parts, matrices.dtype)
+from moepatch.hf.quantized.weight import as_parameter, stacked
 
 
 class QuantiseOnLoad(Bnb4BitHfQuantizer):
@@ -46,8 +27,8 @@ class QuantiseOnLoad(Bnb4BitHfQuantizer):
         super()._process_model_before_weight_loading(model, **kwargs)
         for name, matrices in loaded.stacked_experts(model).items():
             if should_convert_module(name.rpartition(".")[0], self.modules_to_not_convert):
-                if matrices[0].numel() % GROUP:
-                    raise OptionError(f"cannot quantise {name}: a matrix must hold a multiple of {GROUP} values")
+                if matrices[0].numel() % bnb.GROUP:
+                    raise OptionError(f"cannot quantise {name}: a matrix must hold a multiple of {bnb.GROUP} values")
                 self._shapes[name] = matrices.shape
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
@@ -57,7 +38,7 @@ class QuantiseOnLoad(Bnb4BitHfQuantizer):
         """In bytes, with the scales. It sizes the device map and the allocator's first reservation."""
         if param_name not in self._shapes:
             return super().param_element_size(model, param_name, param)
-        return 0.5 + (1 if self.quantization_config.bnb_4bit_use_double_quant else 4) / GROUP
+        return 0.5 + (1 if self.quantization_config.bnb_4bit_use_double_quant else 4) / bnb.GROUP
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantise(self._shapes, self.quantization_config, super().get_quantize_ops())
@@ -85,5 +66,6 @@ class _Quantise(ConversionOps):
             return matrices
         if matrices.shape != self._shapes[name]:  # which transformers does not check of a weight that it quantises
             raise OptionError(f"{name} is {list(matrices.shape)} in the checkpoint, not {list(self._shapes[name])}")
-        settings = self._settings
-        return as_parameter(quantised(matrices, settings.bnb_4bit_quant_type, settings.bnb_4bit_use_double_quant))
+        kind, nested = self._settings.bnb_4bit_quant_type, self._settings.bnb_4bit_use_double_quant
+        # Expert by expert: bitsandbytes takes at most 2^31 values at once.
+        return as_parameter(stacked([bnb.quantise(matrix, kind, nested=nested) for matrix in matrices]))

@@ -54,12 +54,10 @@ def _has_experts(config: Any) -> bool:
 def _for_checkpoint(auto: ModuleType, config: Any, given: Any) -> Any:
     from moepatch.hf.quantized import schemes
 
-    text = config.get_text_config(decoder=True)
-    stored = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
-    described = stored if stored is None or isinstance(stored, dict) else stored.to_dict()
-    if not described or described.get("quant_method") not in schemes.METHODS:
+    described = schemes.settings_of(config)
+    if described is None:
         return None
-    settings = auto.AutoHfQuantizer.merge_quantization_configs(stored, given)
+    settings = auto.AutoHfQuantizer.merge_quantization_configs(schemes.stored_in(config), given)
     if getattr(settings, "dequantize", False):
         return None
     from moepatch.hf.quantized.checkpoints import KeepPacked

@@ -10,10 +10,11 @@ import torch
 from moepatch.errors import OptionError
 from moepatch.ops.formats import Format, Fp8Block, Int4, Mxfp4, Nvfp4
 
-METHODS = ("fp8", "mxfp4", "compressed-tensors")
+_METHODS = ("fp8", "mxfp4", "compressed-tensors")
 
 
 class Scheme(NamedTuple):
+    name: str
     suffixes: tuple[str, ...]
     """Each part's name is the weight's and one of these, in the order of the format's parts."""
     dtypes: tuple[tuple[torch.dtype, ...], ...]
@@ -33,10 +34,22 @@ UNUSED = r"\.(weight_shape|input_scale|input_global_scale|activation_scale)$"
 UNKNOWN = r"(_zero_point|_g_idx)$"
 
 
+def stored_in(config: Any) -> Any:
+    """Its `quantization_config`, as an object or a dict."""
+    text = config.get_text_config(decoder=True)
+    return getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
+
+
+def settings_of(config: Any) -> dict[str, Any] | None:
+    """The same as a dict, if its method is one of those here."""
+    stored = stored_in(config)
+    settings = stored if stored is None or isinstance(stored, dict) else stored.to_dict()
+    return settings if settings and settings.get("quant_method") in _METHODS else None
+
+
 def scheme_of(settings: dict[str, Any]) -> Scheme:
-    """From a config's `quantization_config`, whose method is one of `METHODS`."""
     if settings["quant_method"] == "mxfp4":
-        return Scheme(("_blocks", "_scales"), (_BYTES, _BYTES), 2, lambda _: Mxfp4(), torch.bfloat16)
+        return Scheme("mxfp4", ("_blocks", "_scales"), (_BYTES, _BYTES), 2, lambda _: Mxfp4(), torch.bfloat16)
     return _fp8(settings) if settings["quant_method"] == "fp8" else _compressed_tensors(settings)
 
 
@@ -48,7 +61,7 @@ def _fp8(settings: dict[str, Any]) -> Scheme:
         refuse(f"FP8 with expert_dtype={settings['expert_dtype']}")
     if block[1] % 8:
         refuse(f"FP8 in blocks of {list(block)}")
-    return Scheme(("", "_scale_inv"), (_E4M3, _FLOATS), 1, lambda columns: Fp8Block(columns, *block), "model")
+    return Scheme("fp8", ("", "_scale_inv"), (_E4M3, _FLOATS), 1, lambda columns: Fp8Block(columns, *block), "model")
 
 
 def _compressed_tensors(settings: dict[str, Any]) -> Scheme:
@@ -63,11 +76,11 @@ def _compressed_tensors(settings: dict[str, Any]) -> Scheme:
         refuse("compressed-tensors without exactly one scheme for its weights")
     kind, bits, strategy, size, symmetric = kinds.pop()
     if (kind, bits, strategy, symmetric) == ("int", 4, "group", True) and isinstance(size, int):
-        return Scheme(("_packed", "_scale"), ((torch.int32,), _FLOATS), 8, lambda _: Int4(size), "scales")
+        return Scheme("int4", ("_packed", "_scale"), ((torch.int32,), _FLOATS), 8, lambda _: Int4(size), "scales")
     if (kind, bits, strategy, size) != ("float", 4, "tensor_group", 16):
         refuse(f"compressed-tensors with {'' if symmetric else 'asymmetric '}{bits}-bit {kind} weights, by {strategy}")
     dtypes = _BYTES, _E4M3, (torch.float32,)
-    return Scheme(("_packed", "_scale", "_global_scale"), dtypes, 2, lambda _: Nvfp4(), torch.bfloat16)
+    return Scheme("nvfp4", ("_packed", "_scale", "_global_scale"), dtypes, 2, lambda _: Nvfp4(), torch.bfloat16)
 
 
 def refuse(variant: str) -> NoReturn:

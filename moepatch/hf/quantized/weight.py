@@ -135,6 +135,14 @@ def weight_of(encoding: Encoding, parts: tuple[Tensor, ...], dtype: torch.dtype,
     return weight
 
 
+def stacked(matrices: list[Packed]) -> PackedWeight:
+    """Of matrices that were each quantised alone, in the same way."""
+    first, count = matrices[0], len(matrices)
+    encoding = first.encoding._replace(size=(count, *first.encoding.size[1:]), pieces=count)
+    parts = [torch.stack(same) for same in zip(*[matrix.tensors for matrix in matrices], strict=True)]
+    return weight_of(encoding, tuple(parts), first.dtype)
+
+
 def layout_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
