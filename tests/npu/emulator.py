@@ -88,6 +88,7 @@ def npu_rotary_mul(x, cos, sin, rotary_mode="half", rotate=None):
     batch, length, heads, width = x.shape
     assert width < 896 and width % 2 == 0 and batch < 1000 and heads < 1000, "past the documented sizes"
     assert cos.shape == sin.shape and cos.shape in [(1, length, 1, width), (batch, length, 1, width), x.shape]
+    assert not (cos.abs() > 1).any() and not (sin.abs() > 1).any(), "cos or sin lies outside [-1, 1]"
     first, second = x.float().chunk(2, -1)
     return (x.float() * cos + torch.cat([-second, first], -1) * sin).to(x.dtype)
 

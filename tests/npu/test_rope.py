@@ -70,4 +70,26 @@ def test_a_frozen_k_stays_frozen():
 def test_only_the_tables_are_kept():
     q, table = heads(1, 4, 7).requires_grad_(), randn(1, 7, 64)
     saved = saved_by(lambda: ops.rope(new_site(), q, q, table, table, RopeStyle()))
-    assert {tensor.data_ptr() for tensor in saved} == {table.data_ptr()}
+    assert {tensor.data_ptr() for tensor in saved if tensor.numel() > 7} == {table.data_ptr()}  # and a scale a position
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("factor", [0.0, 1.0, 1 + 2**-23, 1.3466, 2.0, 16 + 2**-19], ids=str)
+def test_tables_that_yarn_has_scaled(factor, dtype):
+    """gpt-oss has 1.3466. The emulator refuses a table past 1, and bringing one into range must cost no accuracy."""
+    angles = torch.arange(19.0)[None, :, None] * torch.logspace(0, -4, 32).repeat(2)
+    cos, sin, q = (factor * angles.cos()).to(dtype), (factor * angles.sin()).to(dtype), heads(2, 4, 19, dtype)
+    y, _ = assert_matches(
+        lambda site, q: ops.rope(site, q, None, cos, sin, RopeStyle()),
+        lambda q: reference(q, None, cos, sin, RopeStyle()),
+        [q],
+    )
+    exact, _ = reference(q, None, cos, sin, RopeStyle())
+    torch.testing.assert_close(y, exact, rtol=0, atol=factor * 2**-23 if dtype == torch.float16 else 0)  # subnormals
+
+
+def test_the_emulator_refuses_tables_past_one():
+    x, table = randn(1, 3, 2, 8), torch.ones(1, 3, 1, 8)
+    for tables in ((1.01 * table, table), (table, -1.01 * table)):
+        with pytest.raises(AssertionError, match="outside"):
+            torch.ops.npu.npu_rotary_mul(x, *tables)
