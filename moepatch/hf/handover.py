@@ -81,10 +81,16 @@ def why_not_received(module: Any) -> Fallback | None:
     return Fallback(_not_patched(forward), not inherited)  # in a subclass of patched experts, that is news
 
 
+def is_split_by_transformers(module: Any) -> bool:
+    """By its own expert or tensor parallelism."""
+    state = module.__dict__
+    return state.get("_hf_device_mesh") is not None or bool(state.get("_is_expert_parallel"))
+
+
 def why_watched(module: Any) -> str | None:
     """Why someone must see the module called as stock calls it."""
     state = module.__dict__
-    if state.get("_hf_device_mesh") is not None or state.get("_is_expert_parallel"):
+    if is_split_by_transformers(module):
         return "transformers runs the experts in parallel"
     if interception.has_listener(module):
         return "the experts have a hook, which must see their weights and input as stock gives them"

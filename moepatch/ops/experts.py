@@ -34,6 +34,8 @@ class Experts(NamedTuple):
     interleaved: bool = False
     """The 2I axis runs gate, up, gate, up. Otherwise it holds the gate half and then the up half."""
     post_norm: PostNorm | None = None
+    all_local: bool = False
+    """No slot is expected to be remote. A backend may then drop one by a score of zero, which NaN and inf survive."""
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
@@ -42,7 +44,7 @@ class Experts(NamedTuple):
     def holding(self, tensors: Sequence[Any]) -> Experts:
         cut = 3 + len(self.up.storage.tensors)
         up, down = self.up.holding(tensors[:cut]), self.down.holding(tensors[cut:])
-        return Experts(up, down, self.activation, self.gated, self.interleaved, self.post_norm)
+        return Experts(up, down, self.activation, self.gated, self.interleaved, self.post_norm, self.all_local)
 
 
 class ProjectionSpec(NamedTuple):

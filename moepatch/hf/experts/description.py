@@ -50,8 +50,9 @@ class Description(NamedTuple):
         return [getattr(module, name, None) for name in self.names]
 
     def experts(
-        self, tensors: Sequence[Tensor], up_lora: ops.LowRank | None = None, down_lora: ops.LowRank | None = None
-    ) -> ops.Experts:
+        self, tensors: Sequence[Tensor], up_lora: ops.LowRank | None = None, down_lora: ops.LowRank | None = None,
+        all_local: bool = False,
+    ) -> ops.Experts:  # fmt: skip
         """What the op takes, given `tensors` or a rank's shares of them."""
         if self.in_fp32:
             tensors = [tensor.float() for tensor in tensors]
@@ -63,7 +64,7 @@ class Description(NamedTuple):
                 ops.Projection(ops.Dense(tensors[0], self.transposed), tensors[2] if self.biased else None, up_lora),
                 ops.Projection(ops.Dense(tensors[1], self.transposed), tensors[3] if self.biased else None, down_lora),
             )
-        return ops.Experts(*projections, self.activation, self.gated, self.interleaved, self.post_norm)
+        return ops.Experts(*projections, self.activation, self.gated, self.interleaved, self.post_norm, all_local)
 
 
 def why_declined(found: Description | Fallback) -> Fallback | None:

@@ -15,7 +15,7 @@ from moepatch.hf import recompute
 from moepatch.hf.experts import contract
 from moepatch.hf.experts.description import Description, why_declined
 from moepatch.hf.forwards import Forward
-from moepatch.hf.handover import Handover
+from moepatch.hf.handover import Handover, is_split_by_transformers
 from moepatch.hf.lora.stacked import adapters_in, note_merged
 from moepatch.ops.dispatch import product_dtype
 from moepatch.ops.saving import held, is_fsdp_managed
@@ -96,7 +96,7 @@ def _read(module: Any, found: Description, x: Tensor, handover: Handover | None)
         tensors[1] = _for_backward(module, tensors[1], x, before_down and down is None)
         for index in (0,) if found.flat_width is None else (0, 2):
             tensors[index] = _for_backward(module, tensors[index], x, x.requires_grad and up is None)
-    return found.experts(tensors, up, down)
+    return found.experts(tensors, up, down, not is_split_by_transformers(module))
 
 
 def _for_backward(module: Any, weight: Tensor, x: Tensor, stock_reads_it: bool) -> Tensor:

@@ -85,7 +85,7 @@ def _fuse(site: Site, block: Any, x: Tensor, ids: Tensor, scores: Tensor, every:
     count, gates_and_ups = len(matrices) // 3, [matrix for i, matrix in enumerate(matrices) if i % 3 != 2]
     up = ops.Projection(ops.Listed(tuple(gates_and_ups), count), None, up_lora)
     down = ops.Projection(ops.Listed(tuple(matrices[2::3]), count), None, down_lora)
-    out = ops.experts(site, x, ids, scores, ops.Experts(up, down, activation))
+    out = ops.experts(site, x, ids, scores, ops.Experts(up, down, activation, all_local=True))
     if factors is None:
         return out
     if out is not None:
