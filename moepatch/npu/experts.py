@@ -9,17 +9,20 @@ from torch import Tensor
 
 from moepatch.npu.calls import count, with_definition
 from moepatch.npu.products import bias_by_row, grouped_linear, low_rank
-from moepatch.npu.slots import combine, scatter
+from moepatch.npu.slots import combine, scatter, scatter_local
 from moepatch.npu.swiglu import swiglu_of_halves
 from moepatch.ops import Experts, Paired, Projection
 from moepatch.ops.activation import SWIGLU
 from moepatch.ops.experts import ExpertsSpec, between_products, reference_in
-from moepatch.ops.saving import private
+from moepatch.ops.saving import needs_backward, private
 
 
 def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, layer: Experts, spec: ExpertsSpec) -> Tensor:
     count(target)
-    rows, slots = scatter(x.to(spec.dtype), ids, scores, spec.experts)
+    local = layer.all_local and ids.numel() > 1  # a single row's strides would not show what is transposed
+    rows, slots = (scatter_local if local else scatter)(x.to(spec.dtype), ids, scores, spec.experts)
+    # The definition needs x as it is now. Rows that the up product keeps anyway hold that, and spare a copy.
+    kept = rows.detach() if local and _keeps_rows(layer.up) else None
     rows = activation(_project(rows, slots.ends, layer.up), layer)
     rows = _project(rows.to(spec.dtype), slots.ends, layer.down)  # as in stock, an fp32 bias lifts it out of autocast
     out = combine(rows, slots).to(x.dtype)
@@ -27,11 +30,30 @@ def experts(target: str, x: Tensor, ids: Tensor, scores: Tensor, layer: Experts,
         return out
     empty = layer.holding([None] * len(layer.tensors))  # the definition holds no tensor, so a checkpoint frees them
 
-    def definition(x: Tensor, ids: Tensor, scores: Tensor, *tensors: Any) -> Tensor:
-        return reference_in(spec.dtype, x, ids, scores, empty.holding(tensors))
+    def definition(x: Tensor, kept: Tensor | None, row_of_slot: Tensor, ids: Tensor, *tensors: Any) -> Tensor:
+        if kept is not None:
+            x = x + kept[row_of_slot[:: ids.shape[1]]].to(x.dtype)
+        return reference_in(spec.dtype, x, ids, tensors[0], empty.holding(tensors[1:]))
 
-    inputs = [private(tensor) for tensor in (x, ids, scores)]
+    inputs = private(x) if kept is None else _Zeros.apply(x), kept, slots.row_of_slot, private(ids), private(scores)
     return with_definition(target, out, definition, *inputs, *_to_save(layer.up), *_to_save(layer.down))
+
+
+def _keeps_rows(projection: Projection) -> bool:
+    return needs_backward(*projection.storage.tensors, None if projection.lora is None else projection.lora.a)
+
+
+class _Zeros(torch.autograd.Function):
+    """Zeros that take no memory, and stand for x in the graph: their gradient becomes that of x."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return x.new_zeros(()).expand(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        return grad
 
 
 def activation(z: Tensor, layer: Experts) -> Tensor:

@@ -51,5 +51,6 @@ def _run_own_slots(x: Tensor, ids: Tensor, scores: Tensor, share: Share, count: 
     The op sizes its buffers by the slots that it is given, and among many ranks most of those are for the others.
     """
     row, slot = number((ids >= 0) & (ids < share.layout.per_rank), count)
+    share = share._replace(experts=share.experts._replace(all_local=True))
     row_map, single = RowMap(slot // ids.shape[1], row, share.has_triton(x)), RowMap(slot, row.view(-1, 1))
     return row_map.collect(share.run(row_map.spread(x), ids.reshape(-1, 1)[slot], single.spread(scores.reshape(-1, 1))))

@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import DefaultDeviceType
 
 from moepatch.npu import limits
-from tests.npu import emulator
+from tests.npu import emulator, harness
 
 
 @pytest.fixture(autouse=True, scope="package")
@@ -30,3 +30,9 @@ def atlas_a2(cpu_kernels, monkeypatch):
     monkeypatch.setattr(limits, "device_problem", lambda kind, index: device_problem(kind.replace("cpu", "npu"), index))
     monkeypatch.setattr(torch.npu, "get_device_name", lambda device=None: "Ascend910B3")
     monkeypatch.setattr(torch.npu, "is_jit_compile_false", lambda: True)
+
+
+@pytest.fixture(params=["all_local", "maybe_remote"])
+def either_scatter(request, monkeypatch):
+    """Run a test on both ways of laying out the slots."""
+    monkeypatch.setattr(harness.Layer, "all_local", request.param == "all_local")

@@ -2,7 +2,8 @@
 
 The schemas, the meta kernels and the derivative formulas are the wheel's. The arithmetic is ours, written from the
 operators' docstrings: fp32 or wider inside, rounded once. A call outside the documented limits fails an assertion, and
-whatever the documentation does not promise to write is NaN.
+whatever the documentation does not promise to write is NaN. The exception is the weight gradient of an empty group,
+which CANN's published kernel fills with zeros (`EmptyTensorCompute` in grouped_matmul_vector.h).
 """
 
 import itertools
@@ -186,7 +187,7 @@ def npu_grouped_matmul(x, weight, *, group_list, group_type, split_item, group_l
     else:
         assert left_transposed and not right_transposed, "x must be transposed, and the weight must not"
         assert right.shape[:-1] == left.shape[1:]
-        out = left.new_full((len(group_list), len(left), right.shape[1]), torch.nan)
+        out = left.new_zeros((len(group_list), len(left), right.shape[1]))
         for e, rows in groups:
             out[e] = left[:, rows].double() @ right[rows].double()
     return [out]

@@ -52,6 +52,12 @@ def saved_by(function):
 
 
 class Layer(harness.Layer):
+    all_local = False
+
+    def arguments(self, *inputs):
+        *call, experts = super().arguments(*inputs)
+        return *call, experts._replace(all_local=self.all_local)
+
     def check(self, **options):
         return assert_matches(self.op, self.reference, self.inputs, per_expert=self.per_expert(), **options)
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
@@ -10,6 +10,7 @@ from moepatch.npu.slots import scatter
 from tests.kernels.harness import randn
 from tests.npu.harness import DTYPES, LAYOUTS, assert_same_bits, layer_of, new_site, saved_by
 
+pytestmark = pytest.mark.usefixtures("either_scatter")
 KINDS = ["plain", "gpt_oss", "listed"]
 
 
@@ -86,6 +87,7 @@ def test_no_slot_is_local(layout):
 @pytest.mark.parametrize("layout", KINDS)
 def test_a_bad_token_stays_with_its_own_output_and_experts(layout, poison):
     layer = layer_of(layout)
+    layer.all_local = False
     layer.ids[0], layer.ids[1] = torch.tensor([2, 8]), 8
     clean, upstream = layer.run()
     layer.inputs[0][:2], upstream[0][:2] = poison, poison
@@ -96,7 +98,13 @@ def test_a_bad_token_stays_with_its_own_output_and_experts(layout, poison):
         assert_same_bits(gradients_of_expert(results, expert), gradients_of_expert(clean, expert))
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(
+    max_examples=40,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.differing_executors],
+)
 @given(
     tokens=st.integers(0, 60),
     hidden=st.sampled_from([8, 20, 67]),

@@ -11,6 +11,8 @@ from tests.npu.harness import DTYPES, LAYOUTS, assert_matches, layer_of, new_sit
 from tests.trainers import lora
 from tests.trainers.harness import assert_same, step
 
+pytestmark = pytest.mark.usefixtures("either_scatter")
+
 
 class Adapted:
     """A layer with frozen weights, whose inputs are x, the scores, and a and b for each non-zero rank."""

@@ -21,6 +21,7 @@ MOE |= {"npu_moe_token_permute_grad_v2", "npu_moe_token_unpermute_grad_v2"}
 SWIGLU = {"npu_swiglu", "npu_swiglu_backward"}
 CASES = {
     **{f"experts-{layout}": MOE if layout == "gpt_oss" else MOE | SWIGLU for layout in LAYOUTS},
+    **{f"experts-{layout}-local": MOE if layout == "gpt_oss" else MOE | SWIGLU for layout in LAYOUTS},
     **{f"rms_norm-{style}": {"npu_rms_norm", "npu_rms_norm_backward"} for style in NORM_STYLES},
     **{f"rope-{style}": {"npu_rotary_mul"} for style in ROPE_STYLES},
     "gated_activation": SWIGLU,
@@ -42,7 +43,8 @@ def prepare(case, device="cpu", dtype=torch.bfloat16, backend=npu):
         return leaves[-1]
 
     if op == "experts":
-        layer = layer_of(variant)
+        layer = layer_of(variant.removesuffix("-local"))
+        layer.all_local = variant.endswith("-local")
         x, ids, scores, experts = layer.arguments(*map(leaf, layer.inputs))
         args = x, ids.to(device), scores, experts, spec_of(experts, dtype)
     elif op == "rms_norm":
@@ -101,8 +103,8 @@ def test_training_and_evaluation_take_one_path(case):
     for mode in (torch.enable_grad, torch.no_grad):
         with mode(), Operators() as operators:
             results.append(call())
-        # Training also makes the copies that its backward reads.
-        paths.append([op for op in operators.seen if not op.is_view and op is not torch.ops.aten.clone.default])
+        for_backward = torch.ops.aten.clone.default, torch.ops.aten.new_zeros.default  # copies, or a stand-in for one
+        paths.append([op for op in operators.seen if not op.is_view and op not in for_backward])
     with torch.inference_mode():
         results.append(call())
     assert paths[0] == paths[1]
