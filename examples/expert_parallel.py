@@ -24,7 +24,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import moepatch
-from moepatch.parallel import Plan, clip_grad_norm_, expert_parallelize
+from moepatch.parallel import Plan, clip_grad_norm_, expert_parallelize, set_fsdp_prefetch
 
 TEXT = "\n".join(topics.values())
 
@@ -59,6 +59,7 @@ def build(config: Any, ep: int, dispatcher: str, device: torch.device) -> Any:
             fully_shard(layer.mlp.experts, mesh=mesh["fsdp"], mp_policy=policy)
         fully_shard(layer, mesh=everyone, mp_policy=policy)
     fully_shard(model, mesh=everyone, mp_policy=policy)
+    set_fsdp_prefetch(model)
     model.to_empty(device=device)
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(device)  # no state dict holds its buffers
     model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -1,17 +1,21 @@
 """Tiny models and layers, split over the ranks, and judged by one process that sees every rank's batch."""
 
+import contextlib
 import copy
 import functools
+import re
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import DTensor
 
 import moepatch
-from moepatch.parallel import Plan, expert_parallelize
+from moepatch.parallel import Plan, expert_parallelize, fused
 from tests.models import zoo
 
 FAMILIES = ["qwen3_moe", "qwen3_vl_moe", "gpt_oss"]
@@ -66,6 +70,25 @@ def split(model, ep=None, dispatcher="fused", fsdp=None, **options):
     for module in [*layers_of(model), model] if fsdp else ():
         fully_shard(module, mesh=mesh_of(all=size) if fsdp == "all" else mesh["fsdp"], **options)
     return model
+
+
+@contextlib.contextmanager
+def gathers():
+    """In order: each gather that FSDP2 starts for a decoder layer ("1") or its experts ("1.experts"), and each sync."""
+    events, unshard, swap_counts = [], FSDPParamGroup.unshard, fused.swap_counts
+
+    def gather(group, *args):
+        found = re.search(r"layers\.(\d+)(?:\.mlp(\.experts))?$", group._module_fqn or "")
+        if found and group._all_gather_result is None and not group.is_unsharded:
+            events.append("".join(found.groups("")))
+        return unshard(group, *args)
+
+    def sync(*args):
+        events.append("sync")
+        return swap_counts(*args)
+
+    with mock.patch.object(FSDPParamGroup, "unshard", gather), mock.patch.object(fused, "swap_counts", sync):
+        yield events
 
 
 def batch(model, rank, step=0):

@@ -11,6 +11,7 @@ import transformers
 
 from tests.machine import ROOT
 from tests.models import zoo
+from tests.parallel.harness import gathers
 from tests.parallel.ranks import on_ranks
 
 pytestmark = zoo.only(">=5", "stacked experts")
@@ -26,7 +27,9 @@ def test_the_example_learns_resumes_at_another_degree_and_exports(tmp_path):
         assert dist.get_rank() or "model.layers.*.mlp.experts" in printed.getvalue()
         return torch.tensor([float(loss) for loss in re.findall(r"loss ([\d.]+)", printed.getvalue())])
 
-    straight = losses("--steps", 4)
+    with gathers() as events:
+        straight = losses("--steps", 4)
+    assert events[:5] == ["0", "0.experts", "1", "1.experts", "sync"]
     first = losses("--steps", 2, "--checkpoint", tmp_path / "run")
     rest = losses("--steps", 2, "--checkpoint", tmp_path / "run", "--ep", 1, "--export", tmp_path / "model")
     if dist.get_rank() == 0:

@@ -11,7 +11,7 @@ import transformers
 
 import moepatch
 from tests.machine import python
-from tests.parallel.harness import assert_ran, assert_same, weights
+from tests.parallel.harness import assert_ran, assert_same, gathers, weights
 from tests.parallel.ranks import on_ranks
 from tests.verl.launch import write_models
 
@@ -90,6 +90,17 @@ def test_checkpoints_are_verl_s_own(models, tmp_path, ranks, saved_at, resumed_a
         for name, weight in saved.items():
             assert torch.equal(merged[name], weight.bfloat16()), name
             assert torch.equal(exported.get_parameter(name), weight), name
+
+
+@in_verl(2)
+@pytest.mark.parametrize("forward_prefetch", [False, True])
+def test_layers_prefetch_one_another(models, forward_prefetch):
+    verl = importlib.import_module(ENGINE)
+    worker = verl.worker(models / "sparse", 2, forward_prefetch=forward_prefetch)
+    with gathers() as events:
+        verl.train(worker, 0)
+    forward, backward = ["0", "0.experts", "1", "1.experts"], ["1", "1.experts", "0", "0.experts"]
+    assert events[:12] == [*forward, "sync", "sync", *backward, "sync", "sync"]
 
 
 @in_verl(2)

@@ -71,17 +71,21 @@ def _wrap_model(original: Callable[..., Any], engine: Any, module: Any) -> Any:
 
 def _apply_fsdp2(original: Callable[..., Any], model: Any, fsdp_kwargs: dict[str, Any], **rest: Any) -> Any:
     """verl has taken the full state dict by now, and loads it into the shards afterwards."""
-    if model in _awaiting:
-        from moepatch.integrations.verl.parallel_engine import split
+    if model not in _awaiting:
+        return original(model, fsdp_kwargs, **rest)
+    from moepatch.integrations.verl.parallel_engine import split
+    from moepatch.parallel.prefetch import set_fsdp_prefetch
 
-        _awaiting.remove(model)
-        try:
-            summary = split(model, expert_parallel_degree(), fsdp_kwargs)
-        except OptionError as error:
-            raise _refusal(str(error)) from error
-        _verl_meshes[model] = fsdp_kwargs["mesh"]
-        _log.info("moepatch: rank %s is expert-parallel: %s", os.environ.get("RANK", 0), summary)
-    return original(model, fsdp_kwargs, **rest)
+    _awaiting.remove(model)
+    try:
+        summary = split(model, expert_parallel_degree(), fsdp_kwargs)
+    except OptionError as error:
+        raise _refusal(str(error)) from error
+    _verl_meshes[model] = fsdp_kwargs["mesh"]
+    _log.info("moepatch: rank %s is expert-parallel: %s", os.environ.get("RANK", 0), summary)
+    result = original(model, fsdp_kwargs, **rest)
+    set_fsdp_prefetch(model)  # verl's own `forward_prefetch` knows nothing of the experts' units
+    return result
 
 
 def _clip(original: Callable[..., Any], parameters: Any, foreach: Any = None, **settings: Any) -> Any:
