@@ -229,20 +229,58 @@ def ppo(start, library):
     return {"log_probs": out["log_probs"].values(), "entropy": out["entropy"].values()}
 
 
+def pretend_npu():
+    """Have verl apply its NPU patches for every engine."""
+    sys.modules["torch_npu"] = type(sys)("torch_npu")  # empty, so that any of verl's kernels would fail
+    importlib.import_module("verl.models.transformers.npu_patch")
+    del sys.modules["torch_npu"]
+    importlib.import_module("verl.workers.engine.fsdp.utils").is_npu_available = True
+
+
+def resume_in_either_layout(library):
+    """Qwen3-VL-MoE on what verl takes for an NPU. By (saver, loader): the error, or whether the weights came back."""
+    pretend_npu()
+
+    def start(name):
+        if name != "verl":
+            importlib.import_module(library)
+            sys.modules["moepatch"].revert()
+            sys.modules["moepatch"].apply(disable="experts" if name == "experts off" else ())
+        worker = TrainingWorker(worker_config(None, "visual"))
+        worker.reset()
+        return worker
+
+    def experts(worker):
+        return [value for name, value in worker.engine.module.named_parameters() if ".experts." in name]
+
+    saved, results = {}, {}
+    for saver in ("verl", "hook"):
+        worker = start(saver)
+        saved[saver] = [value.detach().add_(1).full_tensor() for value in experts(worker)]
+        worker.save_checkpoint(str(FOLDER / saver), global_step=1)
+    for loader in ("hook", "experts off"):
+        for saver in saved:
+            worker = start(loader)
+            try:
+                worker.load_checkpoint(str(FOLDER / saver))
+            except Exception as error:
+                results[saver, loader] = f"{type(error).__name__}: {error}"
+            else:
+                pairs = zip(experts(worker), saved[saver], strict=True)
+                results[saver, loader] = all(torch.equal(value.full_tensor(), want) for value, want in pairs)
+    return results
+
+
 def after_npu_patches(library):
     """Three engines on what verl takes for an NPU. The first is built before moepatch is on, as a critic may be."""
     import transformers
-    from verl.workers.engine.fsdp import utils
 
     from tests.models.checks import train_step
     from tests.models.zoo import SPECIMENS
 
     os.environ.update(MOEPATCH_STRICT="1", MOEPATCH_DISABLE="compat")  # the hook must work without the two repairs
     if library:
-        sys.modules["torch_npu"] = type(sys)("torch_npu")  # empty, so that any of verl's kernels would fail
-        importlib.import_module("verl.models.transformers.npu_patch")
-        del sys.modules["torch_npu"]
-        utils.is_npu_available = True
+        pretend_npu()
     moe, vl = transformers.models.qwen3_moe.modeling_qwen3_moe, transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe
 
     def owners():

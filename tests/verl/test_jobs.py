@@ -7,7 +7,7 @@ import torch
 
 from tests.models.checks import assert_same
 from tests.tiny import GROUPS, MODULE
-from tests.verl.launch import run, run_with_ray, stock_and_patched, write_models
+from tests.verl.launch import HOOK, run, run_with_ray, stock_and_patched, write_models
 
 pytestmark = [pytest.mark.slow, pytest.mark.elsewhere(not importlib.util.find_spec("verl"), reason="run by .ci/verl")]
 SUMMARY = "Qwen3MoeForCausalLM, backend triton, active: experts, router, rms_norm, rope, mlp, layer"
@@ -167,3 +167,12 @@ def test_our_patches_go_over_verls_npu_patches_and_give_them_back(models):
     assert not visual["unreached"] and not any(patch["fallbacks"] for patch in visual["patches"])
     assert patched.result[-1]["rope_is_verls"] == [False, False, True, False]
     assert patched.result[-1]["all_are_verls"] == [True] * 4
+
+
+def test_a_checkpoint_with_the_other_experts_layout_names_the_cause_and_a_remedy_that_works(models):
+    for rank in run("resume_in_either_layout", models, 2, HOOK):
+        outcomes = rank.result
+        for case in (("verl", "hook"), ("hook", "experts off")):
+            assert outcomes[case].startswith("OptionError: the checkpoint has the other layout of Qwen3-VL-MoE's")
+        assert "MOEPATCH_DISABLE=experts" in outcomes["verl", "hook"] and outcomes["verl", "experts off"] is True
+        assert "`experts` group on" in outcomes["hook", "experts off"] and outcomes["hook", "hook"] is True

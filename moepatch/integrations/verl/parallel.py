@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from moepatch.errors import OptionError
+from moepatch.integrations.verl import experts_layout
 from moepatch.integrations.verl.around import patch_around
 from moepatch.patching.gates import satisfies
 from moepatch.patching.options import EXPERT_PARALLEL, expert_parallel_degree, resolve
@@ -111,6 +112,12 @@ def _in_verl_layout(model_attribute: str) -> Callable[..., Any]:
     return run
 
 
+def _load_checkpoint(original: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any) -> Any:
+    """A target takes one patch, so this also does the check that jobs without expert parallelism need."""
+    with experts_layout.explained(manager.model):
+        return _in_verl_layout("model")(original, manager, *args, **kwargs)
+
+
 def _restore(original: Callable[..., Any], model: Any, cpu_sharded_state: dict[str, Any], target_spec: Any) -> Any:
     """The asynchronous trainers put back each rank's own shards, once they see that all have the same placements."""
     if model in _verl_meshes:
@@ -145,7 +152,7 @@ _TARGETS = (
     ("verl.utils.fsdp_utils", "fsdp2_clip_grad_norm_", _clip),
     ("verl.utils.fsdp_utils", "fsdp2_sharded_load_from_cpu", _restore),
     (_CHECKPOINTS, "FSDPCheckpointManager.save_checkpoint", _in_verl_layout("model")),
-    (_CHECKPOINTS, "FSDPCheckpointManager.load_checkpoint", _in_verl_layout("model")),
+    (_CHECKPOINTS, "FSDPCheckpointManager.load_checkpoint", _load_checkpoint),
     (_ENGINE, "FSDPEngine.get_per_tensor_param_shard", _in_verl_layout("module")),
 )
 PATCHES = PatchSet((), tuple(patch_around(*target, remedy=_remedy) for target in _TARGETS))
