@@ -5,6 +5,7 @@ import torch
 
 import moepatch
 from moepatch import ops
+from moepatch.ops.experts import each_product
 from tests.kernels.harness import Layer, assert_same_bits, differentiate, new_site, relative_error
 from tests.machine import DEVICE, GPU, HALF
 
@@ -21,7 +22,22 @@ def test_fp32_with_sizes_that_nothing_divides(layout, poisoned_memory):
 @pytest.mark.parametrize("layout", ["gelu_tanh", "capped_last", "ungated", *AROUND_OWN_CODE[1:]])
 def test_16_bits_with_adapters(layout, poisoned_memory):
     ranks = (0, 0) if layout == "paired" else (8, 4)
-    Layer(*((2000, 1024, 512, 8, 4) if GPU else (150, 64, 48, 2, 2)), HALF, layout, ranks=ranks).check()
+    layer = Layer(*((2000, 1024, 512, 8, 4) if GPU else (150, 64, 48, 2, 2)), HALF, layout, ranks=ranks)
+    layer.check(upstream=[gradient_away_from_the_limit(layer)] if layout == "capped_last" and not GPU else None)
+
+
+def gradient_away_from_the_limit(layer):
+    """Random, but zero for the tokens that have a value within a few roundings of the clamp's limit.
+
+    Rounding decides whether such a value gets its whole gradient or none, in stock as in the kernels. At a small size
+    a handful of them would make up both errors, and luck would decide which is larger. At real sizes they average out.
+    """
+    x, _, _, experts = layer.arguments(*(tensor.double() for tensor in layer.inputs))
+    gate, up = torch.stack([product(x) for product in each_product(experts.up)], 1).chunk(2, 2)
+    distance = torch.cat([torch.nn.functional.silu(gate), up.abs()], 2) - experts.activation.limit
+    away = distance.abs().amin((1, 2)) > 2 * torch.finfo(HALF).eps
+    assert away.sum() > len(x) / 2
+    return torch.randn_like(layer.inputs[0]) * away[:, None]
 
 
 @pytest.mark.gpu
