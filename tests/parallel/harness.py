@@ -78,7 +78,7 @@ def gathers():
     events, unshard, swap_counts = [], FSDPParamGroup.unshard, fused.swap_counts
 
     def gather(group, *args):
-        found = re.search(r"layers\.(\d+)(?:\.mlp(\.experts))?$", group._module_fqn or "")
+        found = re.search(r"layers\.(\d+)(?:\.layer)?(?:\.mlp(\.experts))?$", group._module_fqn or "")
         if found and group._all_gather_result is None and not group.is_unsharded:
             events.append("".join(found.groups("")))
         return unshard(group, *args)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import moepatch
 from moepatch.parallel import set_fsdp_prefetch
@@ -37,6 +38,32 @@ def test_the_next_layer_is_on_its_way_before_the_host_waits(family, reentrant):
         assert explicit[9:] == ["2", "2.experts", "1", "1.experts", "sync", "0", "0.experts", "sync", "sync"]
     assert sorted(explicit) == sorted(implicit), "a gather is wasted"
     assert all(torch.equal(grads[name], expected[name]) for name in expected)
+
+
+@on_ranks(4)
+def test_a_reentrant_recomputation_around_fsdps_hooks_gathers_no_finished_layer():
+    """As when `checkpoint` is given the sharded layer itself, which older transformers releases do."""
+    runs = []
+    for prefetch in (False, True):
+        model = split(build(num_hidden_layers=3), ep=2, fsdp="all")
+        if prefetch:
+            set_fsdp_prefetch(model)
+        model.model.layers = torch.nn.ModuleList(map(Recomputed, model.model.layers))
+        with gathers() as events:
+            backward(model)
+        runs.append((sorted(events), gradients(model)))
+    (implicit, expected), (explicit, grads) = runs
+    assert explicit == implicit and explicit.count("2") == 2
+    assert all(torch.equal(grads[name], expected[name]) for name in expected)
+
+
+class Recomputed(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, hidden, **kwargs):
+        return checkpoint(lambda x: self.layer(x, **{**kwargs, "past_key_values": None}), hidden, use_reentrant=True)
 
 
 @on_ranks(2)
