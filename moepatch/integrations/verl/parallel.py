@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from moepatch.errors import OptionError
+from moepatch.integrations.verl import experts_layout
 from moepatch.integrations.verl.around import patch_around
 from moepatch.patching.gates import satisfies
 from moepatch.patching.options import EXPERT_PARALLEL, expert_parallel_degree, resolve
@@ -71,17 +72,21 @@ def _wrap_model(original: Callable[..., Any], engine: Any, module: Any) -> Any:
 
 def _apply_fsdp2(original: Callable[..., Any], model: Any, fsdp_kwargs: dict[str, Any], **rest: Any) -> Any:
     """verl has taken the full state dict by now, and loads it into the shards afterwards."""
-    if model in _awaiting:
-        from moepatch.integrations.verl.parallel_engine import split
+    if model not in _awaiting:
+        return original(model, fsdp_kwargs, **rest)
+    from moepatch.integrations.verl.parallel_engine import split
+    from moepatch.parallel.prefetch import set_fsdp_prefetch
 
-        _awaiting.remove(model)
-        try:
-            summary = split(model, expert_parallel_degree(), fsdp_kwargs)
-        except OptionError as error:
-            raise _refusal(str(error)) from error
-        _verl_meshes[model] = fsdp_kwargs["mesh"]
-        _log.info("moepatch: rank %s is expert-parallel: %s", os.environ.get("RANK", 0), summary)
-    return original(model, fsdp_kwargs, **rest)
+    _awaiting.remove(model)
+    try:
+        summary = split(model, expert_parallel_degree(), fsdp_kwargs)
+    except OptionError as error:
+        raise _refusal(str(error)) from error
+    _verl_meshes[model] = fsdp_kwargs["mesh"]
+    _log.info("moepatch: rank %s is expert-parallel: %s", os.environ.get("RANK", 0), summary)
+    result = original(model, fsdp_kwargs, **rest)
+    set_fsdp_prefetch(model)  # verl's own `forward_prefetch` knows nothing of the experts' units
+    return result
 
 
 def _clip(original: Callable[..., Any], parameters: Any, foreach: Any = None, **settings: Any) -> Any:
@@ -105,6 +110,12 @@ def _in_verl_layout(model_attribute: str) -> Callable[..., Any]:
             return original(owner, *args, **kwargs)
 
     return run
+
+
+def _load_checkpoint(original: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any) -> Any:
+    """A target takes one patch, so this also does the check that jobs without expert parallelism need."""
+    with experts_layout.explained(manager.model):
+        return _in_verl_layout("model")(original, manager, *args, **kwargs)
 
 
 def _restore(original: Callable[..., Any], model: Any, cpu_sharded_state: dict[str, Any], target_spec: Any) -> Any:
@@ -141,7 +152,7 @@ _TARGETS = (
     ("verl.utils.fsdp_utils", "fsdp2_clip_grad_norm_", _clip),
     ("verl.utils.fsdp_utils", "fsdp2_sharded_load_from_cpu", _restore),
     (_CHECKPOINTS, "FSDPCheckpointManager.save_checkpoint", _in_verl_layout("model")),
-    (_CHECKPOINTS, "FSDPCheckpointManager.load_checkpoint", _in_verl_layout("model")),
+    (_CHECKPOINTS, "FSDPCheckpointManager.load_checkpoint", _load_checkpoint),
     (_ENGINE, "FSDPEngine.get_per_tensor_param_shard", _in_verl_layout("module")),
 )
 PATCHES = PatchSet((), tuple(patch_around(*target, remedy=_remedy) for target in _TARGETS))
