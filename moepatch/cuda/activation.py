@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+import torch
 import triton
 import triton.language as tl
 
 from moepatch.ops.activation import Activation
+from moepatch.patching.gates import satisfies
+
+# From torch 2.14, `clamp` gives a value at the limit no gradient. The limit for gradients is then the next lower fp32.
+_GRADIENT_LIMIT_FACTOR = 1 - 2**-24 if satisfies(torch.__version__, ">=2.14") else 1.0
+
+
+def with_gradient_limit(activation: Activation) -> Activation:
+    """For the kernel that decides which values get a gradient."""
+    return activation._replace(limit=activation.limit * _GRADIENT_LIMIT_FACTOR) if activation.limit else activation
 
 
 def constants(activation: Activation) -> tuple[str, float | None, bool, float, float]:
@@ -39,7 +49,7 @@ def apply_function(x, FUNCTION: tl.constexpr, ALPHA: tl.constexpr):
 @triton.jit
 def activate(
     gate, up, FUNCTION: tl.constexpr, LIMIT: tl.constexpr, CAP_LAST: tl.constexpr, ALPHA: tl.constexpr,
-    UP_OFFSET: tl.constexpr,
+    UP_OFFSET: tl.constexpr, CAP_DTYPE: tl.constexpr = tl.float32,
 ):  # fmt: skip
     """The gated activation, and its derivatives by gate and by up. A value at the limit has a gradient."""
     if LIMIT is None:
@@ -48,7 +58,7 @@ def activate(
     else:
         if CAP_LAST:
             value, slope = apply_function(gate, FUNCTION, ALPHA)
-            capped = value > LIMIT
+            capped = value.to(CAP_DTYPE).to(tl.float32) > LIMIT  # stock rounds the value before it clamps
             value = tl.where(capped, LIMIT, value)
         else:
             capped = gate > LIMIT

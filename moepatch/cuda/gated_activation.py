@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moepatch.cuda.activation import activate, constants
+from moepatch.cuda.activation import activate, constants, with_gradient_limit
 from moepatch.cuda.launch import ceil_div, launch
 from moepatch.cuda.opaque import applied, as_rows, count, opaque
 from moepatch.cuda.tiles import row_pieces
@@ -17,10 +17,6 @@ from moepatch.ops.activation import Activation
 from moepatch.ops.backward import incoming, needs_definition, through_definition
 from moepatch.ops.gated_activation import reference
 from moepatch.ops.saving import needs_backward, private
-from moepatch.patching.gates import satisfies
-
-# From torch 2.14, `clamp` gives a value at the limit no gradient. So the backward's limit is then the next lower fp32.
-_BACKWARD_LIMIT_FACTOR = 1 - 2**-24 if satisfies(torch.__version__, ">=2.14") else 1.0
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -36,7 +32,7 @@ def _gated_activation_kernel(
     inside = (rows < height) & (cols < WIDTH)
     gates = tl.load(gate + rows * gate_stride + cols, mask=inside).to(tl.float32)
     ups = tl.load(up + rows * up_stride + cols, mask=inside).to(tl.float32)
-    a, by_gate, by_up = activate(gates, ups, FUNCTION, LIMIT, CAP_LAST, ALPHA, UP_OFFSET)
+    a, by_gate, by_up = activate(gates, ups, FUNCTION, LIMIT, CAP_LAST, ALPHA, UP_OFFSET, gate.dtype.element_ty)
     if out is not None:
         tl.store(out + rows * WIDTH + cols, a, mask=inside)
     else:
@@ -84,8 +80,8 @@ def _backward(
     function: str, limit: float | None, cap_last: bool, alpha: float, up_offset: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     d_gate, d_up = _empty_grads(gate, up)
-    limit = None if limit is None else limit * _BACKWARD_LIMIT_FACTOR
-    _launch(gate, up, Activation(function, limit, cap_last, alpha, up_offset), d_out=d_out, d_gate=d_gate, d_up=d_up)
+    activation = with_gradient_limit(Activation(function, limit, cap_last, alpha, up_offset))
+    _launch(gate, up, activation, d_out=d_out, d_gate=d_gate, d_up=d_up)
     return d_gate, d_up
 
 

@@ -109,3 +109,11 @@ def test_own_code_gets_one_row_for_each_slot_and_must_keep_the_width():
     token, choice = torch.tensor([[5], [1]], device=DEVICE)
     expected = layer.inputs[2][layer.ids[token, choice]][0] @ layer.inputs[0][5]
     assert relative_error(seen[0][5 * 2 + 1], expected) < 1e-5
+
+
+@pytest.mark.parametrize("layout", ["clamped+biased", "capped_last+biased", "gpt_oss"])
+def test_values_at_the_limit_have_the_gradient_that_this_torch_gives(layout):
+    layer = Layer(*SMALL, torch.float32, layout)
+    layer.inputs[2].zero_()
+    layer.inputs[4].view(-1)[::3] = layer.arguments(*layer.inputs)[3].activation.limit
+    layer.check()

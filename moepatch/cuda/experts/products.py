@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moepatch.cuda.activation import activate, apply_function, constants
+from moepatch.cuda.activation import activate, apply_function, constants, with_gradient_limit
 from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts.blocks import (
     gather_tile,
@@ -218,7 +218,8 @@ def project_up(
         x, matrix(w), update and update.narrow, update and matrix(update.factor), bias,
         operand(a, tile.tma, tile.rows, half), None if z is None else operand(z, tile.tma, tile.rows, half),
         order.slot_of_row, order.expert_of_tile, order.first_row, height,
-        count, k, hidden, width, update and update.rank, depth_last, interleaved, *constants(activation),
+        count, k, hidden, width, update and update.rank, depth_last, interleaved,
+        *constants(with_gradient_limit(activation)),
         tile.rows, tile.cols, tile.depth, tile.tma, tile.persistent, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return a
