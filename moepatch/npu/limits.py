@@ -52,6 +52,8 @@ def why_own_code(layer: Experts) -> str | None:
 
 def _experts_problem(ids: Tensor, spec: ExpertsSpec) -> str | None:
     (tokens, choices), experts, longest_side = ids.shape, spec.experts, max(spec.up.inputs, spec.up.outputs)
+    if spec.up.packed or spec.down.packed:
+        return "the npu backend takes no quantised weights"
     if experts > MAX_EXPERTS:
         return f"there are more than {MAX_EXPERTS} experts, the limit of npu_grouped_matmul"
     if longest_side > MAX_MATRIX_SIDE:

@@ -10,7 +10,7 @@ from tests.machine import DEVICE
 from tests.trainers import quantized
 from tests.trainers.harness import RELEASE
 
-pytestmark = pytest.mark.elsewhere(RELEASE < (5, 6), reason="the group needs transformers 5.6")
+pytestmark = pytest.mark.elsewhere(RELEASE < (5, 17), reason="needs a recent transformers")
 
 
 @pytest.mark.parametrize(("name", "most"), [("fp8", 0.03), ("mxfp4", 0.13), ("nvfp4", 0.11), ("int4", 0.11)])

@@ -8,7 +8,7 @@ from moepatch import ops
 from moepatch.npu.limits import declines
 from moepatch.ops import RopeStyle
 from moepatch.ops.experts import spec_of
-from tests.kernels.harness import randn
+from tests.kernels.harness import randn, random_packed
 from tests.npu.harness import layer_of, new_site
 
 
@@ -44,6 +44,12 @@ def test_the_slot_limit_counts_the_filler_tokens():
 
     assert problem((2**24 - 2) // 2 - 4) is None
     assert "tokens times top-k" in problem((2**24 - 2) // 2 - 3)
+
+
+def test_packed_weights():
+    up, down = (ops.Projection(random_packed("int4", (2, rows, 32), 2, torch.float32)) for rows in (64, 32))
+    with pytest.raises(moepatch.FallbackError, match="no quantised weights"):
+        ops.experts(new_site(), randn(1, 32), torch.zeros(1, 1, dtype=torch.int64), randn(1, 1), ops.Experts(up, down))
 
 
 @pytest.mark.parametrize("axis", ["batch", "q_heads", "k_heads"])

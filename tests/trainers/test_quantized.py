@@ -26,7 +26,7 @@ from tests.trainers.harness import (
 from tests.trainers.lora import adapted, by_expert, logits, peft
 from tests.trainers.quantized import FORMATS, load, packed_names, with_twin
 
-pytestmark = pytest.mark.elsewhere(RELEASE < (5, 6), reason="the group needs transformers 5.6")
+pytestmark = pytest.mark.elsewhere(RELEASE < (5, 17), reason="needs a recent transformers")
 EXPERTS = {"mlp.experts.gate_up_proj", "mlp.experts.down_proj"}
 ATTENTION = {f"self_attn.{name}_proj.weight" for name in "qkvo"}
 SKIPPED = ["lm_head", ".*self_attn"]

@@ -11,7 +11,7 @@ from tests.trainers.harness import RELEASE, assert_same, need, patches, step
 from tests.trainers.lora import adapted, logits, peft
 from tests.trainers.quantized import load, load_packed, packed_names, rewrite, with_twin, write
 
-pytestmark = pytest.mark.elsewhere(RELEASE < (5, 6), reason="the group needs transformers 5.6")
+pytestmark = pytest.mark.elsewhere(RELEASE < (5, 17), reason="needs a recent transformers")
 WITH_BITSANDBYTES = ["fp8", pytest.param("nf4", marks=pytest.mark.slow)]
 FIRST = "model.layers.0.mlp.experts.0.up_proj.weight"
 

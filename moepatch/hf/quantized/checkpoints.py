@@ -60,7 +60,7 @@ class KeepPacked(HfQuantizer):
         if not checkpoint_files or not all(str(file).endswith(".safetensors") for file in checkpoint_files):
             refuse("a checkpoint that is not in safetensors files")
         self._loading.update(model=model, headers=_headers(checkpoint_files))
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), UNUSED}
+        model._keys_to_ignore_on_load_unexpected = {*model._keys_to_ignore_on_load_unexpected, UNUSED}
 
     def update_weight_conversions(self, conversions: list[Any], *args: Any) -> list[Any]:
         """Only now is it known which of the model's weights each stored tensor goes to."""

@@ -9,14 +9,15 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from moepatch.errors import MoepatchWarning
+from moepatch.errors import MoepatchWarning, OptionError
 from moepatch.hf.quantized import HOW_TO_LOAD
 from moepatch.patching.changes import BodyChange, MethodChange, owner_of
 from moepatch.patching.gates import Installed, Refusal, Requires
+from moepatch.patching.options import Options
 from moepatch.patching.patch import Change, Patch, PatchSet
 from moepatch.patching.site import Site
 
-OLDEST = "5.6"
+OLDEST, OLDEST_FOR_CHECKPOINTS = "5.6", "5.9"
 _LOADING = "transformers.core_model_loading"
 
 
@@ -60,6 +61,8 @@ def _for_checkpoint(auto: ModuleType, config: Any, given: Any) -> Any:
     settings = auto.AutoHfQuantizer.merge_quantization_configs(schemes.stored_in(config), given)
     if getattr(settings, "dequantize", False):
         return None
+    if refusal := Requires("transformers", f">={OLDEST_FOR_CHECKPOINTS}").refusal(Options()):
+        raise OptionError(f"keeping a quantised checkpoint packed {refusal.reason}")
     from moepatch.hf.quantized.checkpoints import KeepPacked
 
     return KeepPacked(settings, schemes.scheme_of(described))
