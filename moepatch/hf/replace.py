@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
-from moepatch.hf import interception, recompute
+from moepatch.hf import interception, offers, recompute
 from moepatch.hf.experts import contract
-from moepatch.hf.experts.stacked import BY_LOOP
+from moepatch.hf.experts.stacked import BY_LOOP, Stacked
 from moepatch.hf.forwards import Forward
 from moepatch.hf.handover import KEYWORD
 from moepatch.hf.known import KNOWN
@@ -71,6 +71,7 @@ def _replacement(
     else:  # that code is never bypassed: the call is declined when it would run
         fused, roots = BY_LOOP[None], []
     code = interception.BypassedCode(site.target, *[root for root in roots if isinstance(root, FunctionType)])
+    is_experts = isinstance(fused, Stacked)
 
     def fuse(args: tuple[Any, ...], kwargs: dict[str, Any], **extra: Any) -> Any:
         if not found.digest:
@@ -99,6 +100,9 @@ def _replacement(
             handover = kwargs.pop(KEYWORD)
             result = fuse(args, kwargs, handover=handover) if site.enabled else None
             return handover.finish(result, original, args, kwargs)
+        if is_experts and site.enabled and args and not kwargs:
+            if (result := offers.take(args[0], args[1:])) is not None:
+                return result
         result = fuse(args[skip:], kwargs) if site.enabled else None
         return original(*args, **kwargs) if result is None else result
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from moepatch import ops
-from moepatch.hf import handover, interception, lora, recompute
+from moepatch.hf import handover, interception, lora, offers, recompute
 from moepatch.hf.handover import Handover
 from moepatch.hf.lora import counts
 from moepatch.hf.lora.factors import why_factors_unusable
@@ -84,6 +84,8 @@ def replace_wrapper(module: ModuleType, helpers: dict[str, Any]) -> Change:
     def factory(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def forward(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+            if SITE.enabled and not kwargs and (result := offers.take(self, (x, *args))) is not None:
+                return result
             result = _hand_over(SITE, known, code, self, x, args, kwargs) if SITE.enabled else None
             return original(self, x, *args, **kwargs) if result is None else result
 
