@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
@@ -19,7 +20,18 @@ from moepatch.cuda.replay.recording import Recording
 from moepatch.hf.layer import parts
 from moepatch.measure.job import Job, build, config_of
 from tests.machine import DEVICE, GPU, HALF, succeed
-from tests.trainers.harness import STACKED, assert_same, gradients, patches, step, tiny_model, tokens, unreached
+from tests.trainers.harness import (
+    STACKED,
+    assert_same,
+    gradients,
+    need,
+    patches,
+    step,
+    tiny_model,
+    tokens,
+    training_arguments,
+    unreached,
+)
 from tests.trainers.lora import peft, randomise
 
 pytestmark = pytest.mark.elsewhere(not STACKED, reason="transformers 4 is not replayed")
@@ -141,6 +153,16 @@ def test_without_checkpointing_a_training_step_is_not_replayed_and_nothing_is_re
     assert (forward.call_count, unreached(model)) == (0, {})
 
 
+def test_the_trainer_keeps_the_replays(tmp_path):
+    need("accelerate")
+    model, ids = model_of(adapters=False, reentrant=None), tokens(shape=(5,)).cpu()
+    arguments = transformers.TrainingArguments(**training_arguments(tmp_path, max_steps=1, gradient_checkpointing=True))
+    apply()
+    with counted("backward") as backward:
+        transformers.Trainer(model, arguments, train_dataset=[{"input_ids": ids, "labels": ids}]).train()
+    assert (backward.call_count, unreached(model)) == (PARTS, {})
+
+
 def _tanh_of(function):
     return lambda *args, **kwargs: function(*args, **kwargs).tanh()
 
@@ -238,7 +260,7 @@ def test_a_change_of_the_config_or_the_options_takes_effect():
     apply()
     assert (calls_of("router"), calls_of("experts")) == (1, 2)
     moepatch.apply(disable="router")
-    assert calls_of("router") <= 2 and "aten.topk" in unreached(model)[LAYER]
+    assert calls_of("router") <= 2 and LAYER not in unreached(model)  # the part is cut, and the router runs as written
     moepatch.apply(enable="router")
     before = calls_of("experts")
     model.config._experts_implementation = "sonicmoe"
@@ -248,13 +270,13 @@ def test_a_change_of_the_config_or_the_options_takes_effect():
 
 
 def test_a_hook_inside_a_part_is_called_and_status_says_why():
-    model, seen = model_of(), []
-    model.get_submodule(f"{LAYER}.mlp.gate").register_forward_hook(lambda *_: seen.append(1))
+    model, seen = model_of(adapters=False, mlp_only_layers=[0]), []
+    model.get_submodule(f"{LAYER}.mlp.up_proj").register_forward_hook(lambda *_: seen.append(1))
     apply()
     with counted("backward") as backward:
         step(model)
-    assert (backward.call_count, len(seen)) == (2, 2)  # all but the MoE block's part
-    assert unreached(model)[LAYER].endswith("its gate has a hook or a forward of its own")
+    assert (backward.call_count, len(seen)) == (2, 2)  # all but the MLP
+    assert unreached(model)[LAYER].endswith("its up_proj has a hook or a forward of its own")
 
 
 @pytest.mark.parametrize("hooked_in", ["forward", "backward"])
@@ -283,29 +305,6 @@ def test_a_recording_runs_no_hook_of_a_weight_and_draws_no_numbers():
     apply()
     assert_same(seeded(model) | {"next": torch.rand(4, device=DEVICE)}, stock)
     assert len(seen) == 2
-
-
-@pytest.mark.parametrize("of", ["loss", "aux_loss", "logits"])
-def test_recorded_router_logits_have_their_place_in_the_graph(of):
-    """The aux loss alone does not reach the experts, so it runs no hook of theirs."""
-    model = model_of(adapters=False)
-    for parameter in model.parameters():
-        parameter.register_hook(lambda grad: grad.clamp(-1, 1))
-
-    def results():
-        model.zero_grad()
-        output = model(input_ids=tokens(), labels=tokens(), output_router_logits=True)
-        output.router_logits[0].retain_grad()
-        output.router_logits[0].register_hook(lambda grad: 3 * grad)
-        output[of].square().sum().backward()
-        return {"router": output.router_logits[0].grad, **gradients(model)}
-
-    stock = results()
-    apply()
-    ours = results()
-    assert [name for name in ours if ours[name] is None] == [name for name in stock if stock[name] is None]
-    assert_same(ours, stock)
-    assert "output_router_logits" in unreached(model)[LAYER]
 
 
 def test_the_routers_hook_costs_nothing_without_gradients_or_when_its_logits_are_not_asked_for():

@@ -57,18 +57,22 @@ class Slot(NamedTuple):
 
 class Blueprint:
     """The first modules are the owners, of which only the attributes in `names` count: `owner`, and any child that a
-    dotted name leads through. The other modules are those attributes, and all that is inside them."""
+    dotted name leads through. The other modules are those attributes, and all that is inside them.
 
-    def __init__(self, owner: nn.Module, names: Sequence[str]) -> None:
-        modules, self._links, owned = _walk(owner, names)
+    With `is_inside_call`, the first of those is being called. Its hooks run around the part, so they do not count.
+    """
+
+    def __init__(self, owner: nn.Module, names: Sequence[str], is_inside_call: bool) -> None:
+        modules, self._links, owned = _walk(owner, names, is_inside_call)
         self._owners = owners = len(owned)
+        self._first_skipped = owners + is_inside_call
         if any(hasattr(type(modules[i]), name) for i in range(owners) for name in owned[i]):
             raise NotReplayableError("it calls a method of the layer")
         self.types = list(map(type, modules[owners:]))
         states = [vars(module) for module in modules]
         self._sizes = list(map(len, states[owners:])), list(map(len, map(_children, states)))
         self._own_forwards = [i for i, state in enumerate(states) if i >= owners and "forward" in state]
-        self.captured = [i for i, state in enumerate(states) if i >= owners and state["_forward_hooks"]]
+        self.captured = [i for i, state in enumerate(states) if i >= self._first_skipped and state["_forward_hooks"]]
         self.slots: list[Slot] = []
         self._descriptions = [self._describe(i, module, owned) for i, module in enumerate(modules)]
         with_tensors = {slot.module for slot in self.slots}
@@ -87,6 +91,8 @@ class Blueprint:
             wanted = [name for name in state if name in owned[index] or name in ("training", *_TENSORS)]
         else:
             wanted = [name for name in state if name not in _OF_EVERY_MODULE | _OF_OWN_FORWARD | _NEVER_READ]
+            if index < self._first_skipped:
+                wanted = [name for name in wanted if name not in _HOOKS]
         description: dict[str, Any] = {}
         for name in wanted:
             value = state[name]
@@ -146,12 +152,14 @@ class Blueprint:
         return modules
 
 
-def refuse_watched(owner: nn.Module, names: Sequence[str]) -> None:
+def refuse_watched(owner: nn.Module, names: Sequence[str], is_inside_call: bool) -> None:
     """Quicker than making a blueprint, for layers that are refused on every call."""
-    _walk(owner, names)
+    _walk(owner, names, is_inside_call)
 
 
-def _walk(owner: nn.Module, names: Sequence[str]) -> tuple[list[Any], list[tuple[int, str]], list[set[str]]]:
+def _walk(
+    owner: nn.Module, names: Sequence[str], is_inside_call: bool
+) -> tuple[list[Any], list[tuple[int, str]], list[set[str]]]:
     """The modules; for each but the first, its parent's index and its name there; and the names of each owner."""
     by_owner: dict[str, set[str]] = {"": set()}
     for child, _, name in (name.rpartition(".") for name in names):
@@ -162,7 +170,7 @@ def _walk(owner: nn.Module, names: Sequence[str]) -> tuple[list[Any], list[tuple
         state, is_owner = module.__dict__, index < len(owned)
         if not is_owner and interception.is_intercepted(module, state):
             hooked = any(state[name] for name in _HOOKS[1:]) or not _only_capture(state["_forward_hooks"])
-            if hooked or interception.has_own_forward(module, state):
+            if (hooked and index >= len(owned) + is_inside_call) or interception.has_own_forward(module, state):
                 raise NotReplayableError(f"its {links[index - 1][1]} has a hook or a forward of its own")
         for name, inner in state["_modules"].items():
             if not is_owner or name in owned[index]:

@@ -16,7 +16,8 @@ from torch import nn
 
 from moepatch.hf import interception
 from moepatch.hf.layer.capturing import takes_attention_weights
-from moepatch.hf.layer.parts import Part
+from moepatch.hf.layer.cuts import PartWithBlock
+from moepatch.hf.layer.parts import Part, left_to_caller
 from moepatch.hf.layer.plan import Statements
 from moepatch.patching.site import Site
 
@@ -98,23 +99,47 @@ def run(part: Part, owner: nn.Module, values: tuple[Any, ...]) -> Any:
     opens = first.owner._modules.get(ATTENTION) is owner
     key = first.part, tuple(wires)
     if key not in part.joined:
-        part.joined[key] = _joined(first.part, part, key[1], opens)
+        part.joined[key] = _Joined(first.part, part, key[1], opens)
     both, first.values = (first.values, tuple(plain)), ()
     first.outputs, outputs = part.joined[key].run(first.owner if opens else owner, both)
     return outputs
 
 
-def _joined(first: Part, second: Part, wires: tuple[tuple[int, int], ...], opens: bool) -> Part:
-    """Its owner is the layer. If it `opens` the layer, then `first` is the layer's part, and else the attention's."""
-    of_layer, of_attention = (first, second) if opens else (second, first)
-    statements = Statements(
-        functools.partial(_in_turn, first.statements.function, second.statements.function, wires, opens),
-        (*of_layer.statements.attributes, *[f"{ATTENTION}.{name}" for name in of_attention.statements.attributes]),
-        (*first.statements.sources, *second.statements.sources),
-        2,
-    )
-    apart = functools.partial(_in_turn, _taking_values(first), _taking_values(second), wires, opens)
-    return Part(of_layer.site, statements, apart, of_attention.site)
+class _Attempt(Part):
+    """Two parts as one, whose owner is the layer. It gives `None` where it is not replayed."""
+
+    def __init__(self, first: Part, second: Part, wires: tuple[tuple[int, int], ...], opens: bool) -> None:
+        """If it `opens` the layer, then `first` is the layer's part, and else the attention's."""
+        of_layer, of_attention = (first, second) if opens else (second, first)
+        statements = Statements(
+            functools.partial(_in_turn, first.statements.function, second.statements.function, wires, opens),
+            (*of_layer.statements.attributes, *[f"{ATTENTION}.{name}" for name in of_attention.statements.attributes]),
+            (*first.statements.sources, *second.statements.sources),
+            2,
+        )
+        super().__init__(of_layer.site, statements, of_attention.site)
+        self._unreplayed = left_to_caller
+
+    def _report(self, reason: str, owner: nn.Module) -> None:
+        """The parts will give their own reasons."""
+
+
+class _Joined(_Attempt):
+    """Where it is not replayed, it joins as much as comes before the MoE block, or else runs its parts in turn."""
+
+    def __init__(self, first: Part, second: Part, wires: tuple[tuple[int, int], ...], opens: bool) -> None:
+        super().__init__(first, second, wires, opens)
+        self._unreplayed = functools.partial(_in_turn, _taking_values(first), _taking_values(second), wires, opens)
+        self._cut = None
+        if isinstance(second, PartWithBlock):
+            self._cut = _Attempt(first, second.head, wires, opens), second.finish
+
+    def _refused(self, reason: str, owner: nn.Module, values: tuple[Any, ...]) -> Any:
+        if self._cut is not None:
+            head, finish = self._cut
+            if (outputs := head.run(owner, values)) is not None:
+                return outputs[0], finish(reason, owner, outputs[1])
+        return self._unreplayed(owner, *values)
 
 
 def _taking_values(part: Part) -> Callable[..., Any]:

@@ -36,7 +36,7 @@ _PLAIN = {Tensor, nn.Parameter, nn.Buffer}
 _facts = attrgetter("shape", "dtype", "requires_grad")
 
 
-class _Kind:
+class Kind:
     """The layers that have one blueprint."""
 
     def __init__(self, blueprint: Blueprint) -> None:
@@ -54,20 +54,15 @@ class Part:
     _runs_by_statement = 0
     """Of all parts. Any of them may have changed what `status(model)` says of a module."""
 
-    def __init__(
-        self,
-        site: Site,
-        statements: Statements,
-        apart: Callable[..., Any] | None = None,
-        other_site: Site | None = None,
-    ) -> None:
-        """If it joins two parts, `apart` runs those in turn, and `other_site` is the attention's."""
-        self.site, self.statements, self._apart = site, statements, apart
+    def __init__(self, site: Site, statements: Statements, other_site: Site | None = None) -> None:
+        """If it joins two parts, `other_site` is the attention's."""
+        self.site, self.statements = site, statements
+        self._unreplayed: Callable[..., Any] = statements.function
         self._sites = (site,) if other_site is None else (site, other_site)
         self.joined: dict[Any, Part] = {}
         """With the parts that have come before this one."""
-        self._kinds: weakref.WeakValueDictionary[str, _Kind] = weakref.WeakValueDictionary()
-        self._kinds_of: dict[int, list[_Kind]] = {}
+        self._kinds: weakref.WeakValueDictionary[str, Kind] = weakref.WeakValueDictionary()
+        self._kinds_of: dict[int, list[Kind]] = {}
         """By the owner's identity, what it was of late. Any of them is checked before it is used."""
         self._noted: dict[int, tuple[Blueprint, int]] = {}
         """By the owner's identity: the blueprint of the replay that `status(model)` last heard of, and when."""
@@ -75,7 +70,7 @@ class Part:
     def run(self, owner: nn.Module, values: tuple[Any, ...]) -> Any:
         site, phase = self.site, recompute.phase()
         if not site.enabled:
-            return self.statements.function(owner, *values)
+            return self._unreplayed(owner, *values)
         decided: Call | str | None = None
         tensors: list[Tensor] = []
         addresses: list[int] = []
@@ -85,18 +80,27 @@ class Part:
             except NotReplayableError as error:
                 decided = f"its statements run one by one: {error}"
         decided = recompute.as_in_forward(site, decided)
-        if not isinstance(decided, Call):
-            if self._apart is not None:
-                return self._apart(owner, *values)
-            if decided is not None and site.fallback is None:
-                site.count_fallback(decided)
-                site.note_call(owner)
+        if decided is None:
             Part._runs_by_statement += 1
-            return self.statements.function(owner, *values)
+            return self._unreplayed(owner, *values)
+        if not isinstance(decided, Call):
+            self._noted.pop(id(owner), None)
+            return self._refused(decided, owner, values)
         if phase is recompute.Phase.RECOMPUTATION:
             return self._recompute(decided, values)
         self._count(decided)
         return decided.plan.outputs(decided.modules, tensors, replayed.replay(decided, tensors, addresses, phase))
+
+    def _refused(self, reason: str, owner: nn.Module, values: tuple[Any, ...]) -> Any:
+        """A call that would be replayed, were it not for the `reason`."""
+        self._report(reason, owner)
+        return self._unreplayed(owner, *values)
+
+    def _report(self, reason: str, owner: nn.Module) -> None:
+        if self.site.fallback is None:
+            self.site.count_fallback(reason)
+            self.site.note_call(owner)
+        Part._runs_by_statement += 1
 
     def _count(self, call: Call) -> None:
         plan, owner = call.plan, id(call.modules[0])
@@ -151,14 +155,14 @@ class Part:
             raise NotReplayableError(plan)
         return Call(plan, modules) if isinstance(plan, Plan) else None
 
-    def _kind_of(self, owner: nn.Module) -> tuple[_Kind, list[Any]]:
+    def _kind_of(self, owner: nn.Module) -> tuple[Kind, list[Any]]:
         recent = self._kinds_of.get(id(owner), [])
         for kind in recent:
             if (modules := kind.blueprint.modules_of(owner)) is not None:
                 if kind is not recent[0]:
                     self._kinds_of[id(owner)] = [kind, *[other for other in recent if other is not kind]]
                 return kind, modules
-        refuse_watched(owner, self.statements.attributes)
+        refuse_watched(owner, self.statements.attributes, self.statements.is_inside_call)
         for kind in self._candidates(owner):
             if (modules := kind.blueprint.modules_of(owner)) is not None:
                 if len(self._kinds_of) > _MOST_OWNERS:
@@ -168,13 +172,13 @@ class Part:
                 return kind, modules
         raise NotReplayableError("an attribute of a module inside it cannot be compared")
 
-    def _candidates(self, owner: nn.Module) -> Iterator[_Kind]:
+    def _candidates(self, owner: nn.Module) -> Iterator[Kind]:
         """Most layers are like the one before, and comparing is much quicker than describing."""
         yield from list(self._kinds.values())[-_MOST_BLUEPRINTS:]
-        blueprint = Blueprint(owner, self.statements.attributes)
-        yield self._kinds.setdefault(blueprint.key, _Kind(blueprint))
+        blueprint = Blueprint(owner, self.statements.attributes, self.statements.is_inside_call)
+        yield self._kinds.setdefault(blueprint.key, Kind(blueprint))
 
-    def _record(self, kind: _Kind, signature: Signature, tensors: Sequence[Tensor]) -> Plan | str:
+    def _record(self, kind: Kind, signature: Signature, tensors: Sequence[Tensor]) -> Plan | str:
         statements, plan = self.statements, None
         fallbacks = [site.fallback for site in self._sites]
         with rehearsal.rehearsing() as heard:
@@ -190,6 +194,10 @@ class Part:
         kind.bypassed |= heard.bypassed
         kind.same_code = trusted.SameCode(kind.blueprint.types, statements.sources, kind.bypassed)
         return reason if plan is None else plan
+
+
+def left_to_caller(owner: nn.Module, *values: Any) -> None:
+    """For a part whose caller has its own way to do the work, and takes `None` as the sign for that."""
 
 
 def can_replay(phase: recompute.Phase) -> bool:

@@ -25,6 +25,8 @@ class Statements(NamedTuple):
     """That they take from the owner. A dotted name is an attribute of one of its children."""
     sources: tuple[trusted.Source, ...]
     outputs: int
+    is_inside_call: bool = False
+    """Whether they stand for the `forward` of their only attribute, which foreign code has called with its hooks."""
 
 
 class Signature(NamedTuple):
@@ -82,6 +84,7 @@ class Plan:
         from moepatch.cuda.replay.recording import Recording
 
         self._statements, self.blueprint, self.signature = statements, blueprint, signature
+        self.is_inside_call = statements.is_inside_call
         self._modules: list[Any] = []
         trusted.check_code(blueprint.types, statements.sources)
         self.recording = Recording(self._rehearse, tensors)

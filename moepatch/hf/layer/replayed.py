@@ -16,10 +16,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 from moepatch.hf.layer.plan import Plan
 from moepatch.hf.recompute import Phase
 from moepatch.ops.backward import incoming, needs_definition
+from moepatch.ops.saving import held
 
 # The one tensor that a non-reentrant checkpoint sees saved: each costs three of its Python hooks.
 with torch.inference_mode(False):  # this module is imported with a model's, wherever that happens
     _TOKEN = torch.empty(0, device="cpu")
+_NOT_TENSORS = (None,) * 5
+"""The gradients of the arguments that come before the tensors."""
 
 
 class Saved(NamedTuple):
@@ -45,13 +48,27 @@ def replay(call: Call, tensors: list[Tensor], addresses: list[int], phase: Phase
     recording = call.plan.recording
     if not recording.differentiated:
         return recording.forward(tensors, addresses)
-    return _apply(call, tensors, addresses, phase, *[tensors[index] for index in recording.differentiated])
+    inputs, spare = [tensors[index] for index in recording.differentiated], tensors
+    if call.plan.is_inside_call and phase is not Phase.FORWARD:
+        tensors, spare = _guarded(call, tensors)
+    return _apply(call, tensors, spare, addresses, phase, *inputs)
+
+
+def _guarded(call: Call, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """Before the backward, the block or a hook may overwrite the part's inputs, and swap its weights' data.
+
+    Returns the tensors to replay on, and those for a backward that runs the statements again.
+    """
+    count = len(tensors) - len(call.plan.blueprint.slots)
+    inputs, weights = tensors[:count], [held(weight) for weight in tensors[count:]]
+    return inputs + weights, [tensor.clone() for tensor in inputs] + weights
 
 
 def recompute_by_definition(call: Call, tensors: list[Tensor]) -> list[Tensor]:
     """For inputs that are not laid out as the forward's were, as after offloading."""
     if call.plan.recording.differentiated:
-        _hand_to_forward(call, Saved(tensors, [], _random_state(call, tensors[0]), []))
+        spare = _guarded(call, tensors)[1] if call.plan.is_inside_call else tensors
+        _hand_to_forward(call, Saved(spare, [], _random_state(call, tensors[0]), []))
     # These hooks hide the checkpoint, whose forward did not run the statements.
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         return call.plan.results_by_definition(tensors)
@@ -66,7 +83,7 @@ def _hand_to_forward(call: Call, saved: Saved) -> None:
 class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, call: Call, tensors: list[Tensor], addresses: list[int], phase: Phase, *_: Tensor
+        ctx: Any, call: Call, tensors: list[Tensor], spare: list[Tensor], addresses: list[int], phase: Phase, *_: Tensor
     ) -> tuple[Tensor, ...]:
         recording = call.plan.recording
         if phase is Phase.FORWARD:
@@ -77,11 +94,11 @@ class _Replayed(torch.autograd.Function):
             random_state = _random_state(call, tensors[0])
             frame = recording.start(tensors, addresses)
             if phase is Phase.RECOMPUTATION:
-                _hand_to_forward(call, Saved(tensors, addresses, random_state, recording.kept(frame)))
+                _hand_to_forward(call, Saved(spare, addresses, random_state, recording.kept(frame)))
             else:  # a reentrant checkpoint's, which is itself differentiated
                 ctx.save_for_backward(*recording.kept(frame))
             # A backward under `create_graph=True` may reach this node. With `call` itself it would keep itself alive.
-            ctx.call, ctx.saved = Call(call.plan, []), Saved(tensors, addresses, random_state, [])
+            ctx.call, ctx.saved = Call(call.plan, []), Saved(spare, addresses, random_state, [])
             results = recording.finish(frame, tensors[0])
         ctx.set_materialize_grads(False)
         if not all(recording.has_grad):
@@ -105,10 +122,10 @@ class _Replayed(torch.autograd.Function):
             or any(grad is None and needed for grad, needed in zip(grads, plan.recording.has_grad, strict=True))
             or plan.recording.has_moved(kept, saved.addresses)
         ):
-            return None, None, None, None, *_by_definition(call, saved, grads)
+            return *_NOT_TENSORS, *_by_definition(call, saved, grads)
         like = saved.tensors[-1]
         del saved
-        return None, None, None, None, *plan.recording.backward(kept, grads, like)
+        return *_NOT_TENSORS, *plan.recording.backward(kept, grads, like)
 
 
 _apply = super(torch.autograd.Function, _Replayed).apply  # without the Python that only `torch.func` needs

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ _ARGUMENTS = {"self", "hidden_states", "position_embeddings"}
 _GLOBALS = {"torch", "nn", "F", "apply_rotary_pos_emb", "isinstance", "tuple"}
 _HIDDEN = "hidden_states"
 _CALL = "self.self_attn("
+_BLOCK = re.compile(r"\bself\.(\w*(?:mlp|moe|moe_block|feed_forward))\(")
 _OWN_SCOPE = (ast.Lambda, ast.comprehension, ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom)
 
 
@@ -58,8 +60,9 @@ def with_parts(function: ast.FunctionDef, edited: list[Edited]) -> Rewritten:
             of_steps.isdisjoint(flow.inputs + flow.outputs),
         )
         if is_plain and has_step and is_whole and bound.issuperset(flow.inputs):
-            name, written = f"_moepatch_part_{len(definitions) // 2}", [item.written for item in run]
+            name, written = f"_moepatch_part_{len(items)}", [item.written for item in run]
             definitions += _definition(name, written, statements, flow, variables)
+            definitions += _cut_at_block(name, run, flow, variables)
             items.append(_Run(name, flow, written[0]))
         else:
             items += statements
@@ -138,6 +141,24 @@ def _definition(
     assert isinstance(function, ast.FunctionDef)
     function.body[:0] = statements
     return [function, part]
+
+
+def _cut_at_block(name: str, run: list[Edited], flow: _Flow, variables: set[str]) -> list[ast.stmt]:
+    """If the run's last step is a norm and a child's call follows, the part can be cut between the two."""
+    at = 1 + max(index for index, item in enumerate(run) if item.new != [item.written])
+    head, rest = [statement for item in run[:at] for statement in item.new], [item.written for item in run[at:]]
+    block = _BLOCK.search("\n".join(map(ast.unparse, rest)))
+    if block is None or f"{STEPS}.residual_norm(" not in ast.unparse(head[-1]):
+        return []
+    ending = parsed(f"return {_listed(flow.outputs)}", rest[-1])
+    between = _flow([*rest, *ending], set(), variables).inputs
+    written = [item.written for item in run[:at]]
+    text = f"def {name}_rest(self, {', '.join(between)}): pass\n"
+    text += f"{name} = {STEPS}.with_cut({name}, {name}_head, {name}_rest, {block[1]!r})"
+    function, part = parsed(text, rest[-1])
+    assert isinstance(function, ast.FunctionDef)
+    function.body = [*rest, *ending]
+    return [*_definition(f"{name}_head", written, head, _Flow(flow.inputs, between), variables), function, part]
 
 
 def _is_plain(statement: ast.stmt, readable: set[str]) -> bool:

@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
 from moepatch.hf import interception, recompute
-from moepatch.hf.layer import children, joins, parts
+from moepatch.hf.layer import children, cuts, joins, parts
 from moepatch.hf.layer.children import Skipped
 from moepatch.hf.layer.plan import Statements
 from moepatch.hf.layer.trusted import Source
@@ -50,6 +50,10 @@ class Steps:
         """Before transformers 5, a block's own code decides on the host which experts get a gradient."""
         statements = Statements(function, attributes, (Source(function, names),), outputs)
         return parts.Part(self._site, statements) if _REPLAYS else None
+
+    def with_cut(self, whole: Any, head: Any, rest: FunctionType, block: str) -> Any:
+        """The part `whole`, which may also run as the part `head` and then `rest`, which calls the child `block`."""
+        return cuts.PartWithBlock(self._site, whole.statements, head, rest, block) if _REPLAYS else None
 
     def run(self, part: Any, function: FunctionType, module: Any, values: tuple[Any, ...], later: bool = False) -> Any:
         """`function` is the part's statements, which is all that the compiler is to see. `later` puts the part off."""
