@@ -7,11 +7,15 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.nn.parallel import DistributedDataParallel
 
 from tests.trainers.harness import STACKED, assert_same, gradients, need, step, tokens, unreached, whole
 from tests.trainers.ranks import on_two_ranks
 from tests.trainers.test_layer import ALL_STEPS, ATTENTION, LAYER, adapted, apply, dense_layer, steps
 from tests.trainers.test_loss_on_ranks import own_row
+from tests.trainers.test_replay import PARTS, counted, model_of
+from tests.trainers.test_replay import apply as apply_all
+from tests.trainers.test_replay_cuts import BLOCK, CUT
 
 pytestmark = pytest.mark.elsewhere(not STACKED, reason="a layer is sharded alike on every release, so once is enough")
 STEPS, RATE = 2, 0.05
@@ -36,6 +40,14 @@ def train(model, rows):
 @functools.cache
 def one_process():
     return train(build(), slice(None))
+
+
+def fsdp1_gradients(wrapped):
+    """FSDP1 can unflatten weights, but not gradients. So this overwrites the weights."""
+    for flat in wrapped.parameters():
+        flat.data.copy_(flat.grad)
+    with FullyShardedDataParallel.summon_full_params(wrapped):
+        return {name: whole(p) for name, p in wrapped.named_parameters()}
 
 
 def every_step(times):
@@ -71,11 +83,33 @@ def test_fsdp1_keeps_every_step():
     wrapped = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
     apply()
     step(wrapped, tokens(0)[own_row()])
-    for flat in wrapped.parameters():  # FSDP1 can unflatten weights, but not gradients
-        flat.data.copy_(flat.grad)
-    with FullyShardedDataParallel.summon_full_params(wrapped):
-        assert_same({name: whole(p) for name, p in wrapped.named_parameters()}, stock[0])
+    assert_same(fsdp1_gradients(wrapped), stock[0])
     assert (steps(), steps("fallbacks")) == (every_step(1), {})
+
+
+@on_two_ranks
+@pytest.mark.parametrize("aux_loss", [False, True], ids=["whole", "cut"])
+@pytest.mark.parametrize("trainer", ["ddp", "fsdp1", "fsdp2", "fsdp2 around the block"])
+def test_the_replays_stay(trainer, aux_loss):
+    wrapped = model = model_of(adapters=False, output_router_logits=aux_loss, router_aux_loss_coef=1.0)
+    first, second = (step(model, row[None]) for row in tokens())  # the aux loss is each rank's own
+    stock = {name: (first[name] + second[name]) / 2 for name in gradients(model)}
+    model.zero_grad()
+    layer, blocks = model.get_submodule(LAYER), [model.get_submodule(BLOCK)] * trainer.endswith("block")
+    if trainer == "ddp":
+        wrapped = DistributedDataParallel(model)
+    elif trainer == "fsdp1":
+        policy = ModuleWrapPolicy([type(layer)])
+        wrapped = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
+    else:
+        mesh = init_device_mesh("cpu", (2,))
+        for module in [*blocks, layer, model]:
+            fully_shard(module, mesh=mesh)
+    apply_all()
+    with counted("backward") as backward:
+        step(wrapped, tokens()[own_row()])
+    assert (backward.call_count, steps("fallbacks")) == (CUT if aux_loss or blocks else PARTS, {})
+    assert_same(fsdp1_gradients(wrapped) if trainer == "fsdp1" else gradients(model), stock)
 
 
 @on_two_ranks

@@ -11,6 +11,7 @@ from tests.models.zoo import SPECIMENS
 from tests.trainers.harness import (
     BLOCK,
     LAYERS,
+    STACKED,
     VOCABULARY,
     Recorder,
     assert_fused,
@@ -22,6 +23,10 @@ from tests.trainers.harness import (
     training_arguments,
     unreached,
 )
+from tests.trainers.lora import one_layer, peft, randomise
+from tests.trainers.test_layer import steps as layer_steps
+from tests.trainers.test_replay import EXPERTS, counted
+from tests.trainers.test_replay_cuts import CUT
 
 pytestmark = pytest.mark.slow
 WORDS = ["<pad>", "<eos>", *(f"w{n}" for n in range(2, VOCABULARY))]
@@ -87,6 +92,28 @@ def test_sft(trl, tmp_path, build, loss_type):
     moepatch.apply(backend="triton")
     assert_same(train(), stock)
     assert_fused(LAYERS)
+
+
+@pytest.mark.elsewhere(not STACKED, reason="transformers 4 is not replayed")
+@pytest.mark.parametrize("adapters", [False, True], ids=["all trained", "adapters"])
+def test_sft_with_its_defaults_keeps_the_replays(trl, tmp_path, adapters):
+    """Those are checkpointing and the aux loss."""
+
+    def train():
+        model, recorder = one_layer(), Recorder()
+        if adapters:
+            config = peft.LoraConfig(r=3, target_modules=["q_proj", "o_proj"], target_parameters=EXPERTS)
+            model = randomise(peft.get_peft_model(model, config))
+        parts = {"train_dataset": dataset("text", [3, 6]), "processing_class": tokenizer(), "callbacks": [recorder]}
+        trainer = trl.SFTTrainer(model, trl.SFTConfig(**training_arguments(tmp_path, max_steps=1)), **parts)
+        trainer.train()
+        return [*recorder.steps, logged(trainer, "loss", "aux_loss")]
+
+    stock = train()
+    moepatch.apply(backend="triton")
+    with counted("backward") as backward:
+        assert_same(train(), stock)
+    assert (backward.call_count, layer_steps("fallbacks")) == (CUT, {})
 
 
 @pytest.mark.parametrize("reads_logits", [False, True], ids=["as_installed", "reading_the_logits"])
