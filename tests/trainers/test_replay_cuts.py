@@ -145,18 +145,30 @@ def test_a_hook_that_tries_the_experts_in_the_forward_alone():
     assert_same(step(model, IDS), stock)
 
 
-def test_a_hook_on_the_block_that_swaps_a_weight_for_the_call():
-    model = model_of(adapters=False, reentrant=True)
-    block = model.get_submodule(BLOCK)
-    weight = block.experts.down_proj
+class _Checkpointed(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, **kwargs):
+        return checkpoint(functools.partial(self.layer, **kwargs), x, use_reentrant=True)
+
+
+@pytest.mark.parametrize(("name", "replays"), [(BLOCK, CUT), (LAYER, PARTS)])
+def test_hooks_that_swap_a_weight_for_the_call(name, replays):
+    """The checkpoint is the test's own, since some releases leave the layer's hooks outside theirs."""
+    model = model_of(adapters=False, reentrant=None)
+    layer, module = model.get_submodule(LAYER), model.get_submodule(name)
+    model.model.layers[0] = _Checkpointed(layer)
+    weight = layer.mlp.experts.down_proj
     stored = weight.data
-    block.register_forward_pre_hook(lambda *_: setattr(weight, "data", 2 * stored))
-    block.register_forward_hook(lambda *_: setattr(weight, "data", stored))
+    module.register_forward_pre_hook(lambda *_: setattr(weight, "data", 2 * stored))
+    module.register_forward_hook(lambda *_: setattr(weight, "data", stored))
     stock = step(model, IDS)
     apply()
     with counted("backward") as backward:
         assert_same(step(model, IDS), stock)
-    assert backward.call_count == CUT
+    assert backward.call_count == replays
 
 
 @pytest.mark.filterwarnings("ignore::moepatch.MoepatchWarning")

@@ -6,6 +6,8 @@ from types import FunctionType
 from typing import Any
 
 _HOME = "transformers.utils.output_capturing"
+RECORDERS = ("transformers.utils.", "torch.distributed.fsdp.")
+"""Their hooks write to no input, and a weight that they take away is back for the backward."""
 
 
 def only_captures(hook: Any) -> bool:

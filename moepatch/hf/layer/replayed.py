@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from moepatch.hf import interception
+from moepatch.hf.layer.capturing import RECORDERS
 from moepatch.hf.layer.plan import Plan
 from moepatch.hf.recompute import Phase
 from moepatch.ops.backward import incoming, needs_definition
@@ -49,16 +51,24 @@ def replay(call: Call, tensors: list[Tensor], addresses: list[int], phase: Phase
     if not recording.differentiated:
         return recording.forward(tensors, addresses)
     inputs, spare = [tensors[index] for index in recording.differentiated], tensors
-    if call.plan.is_inside_call and phase is not Phase.FORWARD:
+    if phase is not Phase.FORWARD:
         tensors, spare = _guarded(call, tensors)
     return _apply(call, tensors, spare, addresses, phase, *inputs)
 
 
 def _guarded(call: Call, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """Before the backward, the block or a hook may overwrite the part's inputs, and swap its weights' data.
+    """Before the backward, foreign code may overwrite the part's inputs, and swap its weights' data.
 
+    That is the block's own code for the experts, and else a hook or a `forward` on the part's owner.
     Returns the tensors to replay on, and those for a backward that runs the statements again.
     """
+    owner = call.modules[0]
+    if not (
+        call.plan.is_inside_call
+        or (owner._forward_hooks and interception.is_hooked(owner, RECORDERS))
+        or ("forward" in owner.__dict__ and interception.has_own_forward(owner, owner.__dict__))
+    ):
+        return tensors, tensors
     count = len(tensors) - len(call.plan.blueprint.slots)
     inputs, weights = tensors[:count], [held(weight) for weight in tensors[count:]]
     return inputs + weights, [tensor.clone() for tensor in inputs] + weights
@@ -67,8 +77,7 @@ def _guarded(call: Call, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tens
 def recompute_by_definition(call: Call, tensors: list[Tensor]) -> list[Tensor]:
     """For inputs that are not laid out as the forward's were, as after offloading."""
     if call.plan.recording.differentiated:
-        spare = _guarded(call, tensors)[1] if call.plan.is_inside_call else tensors
-        _hand_to_forward(call, Saved(spare, [], _random_state(call, tensors[0]), []))
+        _hand_to_forward(call, Saved(_guarded(call, tensors)[1], [], _random_state(call, tensors[0]), []))
     # These hooks hide the checkpoint, whose forward did not run the statements.
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         return call.plan.results_by_definition(tensors)

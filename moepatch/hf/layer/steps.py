@@ -19,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from moepatch import ops
 from moepatch.hf import interception, recompute
 from moepatch.hf.layer import children, cuts, joins, parts
+from moepatch.hf.layer.capturing import RECORDERS
 from moepatch.hf.layer.children import Skipped
 from moepatch.hf.layer.plan import Statements
 from moepatch.hf.layer.trusted import Source
@@ -30,8 +31,6 @@ Found = TypeVar("Found")
 _REPLAYS = satisfies(transformers.__version__, ">=5")
 _FROM_NORM = "_moepatch_from_norm"
 """Marks the result of a fused norm. Only the layer's own code holds it, and that writes to nothing."""
-_RECORDERS = ("transformers.utils.", "torch.distributed.fsdp.")
-"""Their hooks write to no input."""
 
 
 class Steps:
@@ -91,7 +90,7 @@ class Steps:
         """Whether the attention's input is sure not to be overwritten before the backward. `None` if it is to come."""
         if is_dynamo_compiling() or not isinstance(x, Tensor):
             return None if self.is_later(x) else False
-        return _FROM_NORM in x.__dict__ and not interception.is_hooked(attention, _RECORDERS)
+        return _FROM_NORM in x.__dict__ and not interception.is_hooked(attention, RECORDERS)
 
     def projections(self, attention: Any, x: Any, stays: bool | None) -> tuple[Callable[[Any], Any], ...]:
         """What to call in place of q_proj, k_proj and v_proj."""
