@@ -13,7 +13,7 @@ TRAINER = os.environ.get("RECIPE_TRAINER")
 pytestmark = [pytest.mark.slow, pytest.mark.elsewhere(not TRAINER, reason="each trainer has an environment of its own")]
 
 MOEPATCH_RUN = ("moepatch", "run", "--strict", "--backend", "triton")
-GROUPS = {"experts", "router", "rms_norm", "rope", "mlp", "lora"} | (set() if TRAINER == "trl" else {"loss"})
+GROUPS = {"experts", "router", "rms_norm", "rope", "mlp", "lora", "layer"} | (set() if TRAINER == "trl" else {"loss"})
 """TRL has a fused head of its own."""
 PLUGINS = {
     "axolotl": {"plugins": ["moepatch.integrations.axolotl.Plugin", jobs.AXOLOTL_SEED]},
@@ -41,7 +41,9 @@ def assert_fused_and_same(ours, stock, ranks):
     assert len(ours.workers) == ranks
     for patches in ours.workers:
         assert {patch["group"] for patch in patches} == GROUPS
-        assert not [patch for patch in patches if set(patch["calls"]) != {"triton"} or patch["fallbacks"]]
+        others = [patch for patch in patches if patch["group"] != "layer"]  # which may step down to them
+        assert not [patch for patch in others if set(patch["calls"]) != {"triton"} or patch["fallbacks"]]
+        assert any(patch["calls"] for patch in patches if patch["group"] == "layer")
         on_experts = any(patch["target"].endswith("ParamWrapper.forward") for patch in patches)
         assert on_experts == any(".experts." in name for name in stock.numbers) == (TRAINER != "llamafactory")
     assert ours.numbers.keys() == stock.numbers.keys()
@@ -57,6 +59,14 @@ def test_moepatch_run(ranks, four_bit, stock, tmp_path):
     assert_fused_and_same(ours, expected, ranks)
     assert f"moepatch: ran fused in {ranks} process" in ours.log
     assert any(".bnb." in patch["target"] for patch in ours.workers[0]) == four_bit
+
+
+def test_quantized_experts(stock, tmp_path):
+    """Beside the trainer's own code on the same packed weights, which stock cannot load."""
+    job, unpacked = stock(1, True)
+    expected = run(job, tmp_path / "unfused", "moepatch", "run", "--enable", "quantized", "--disable", "all")
+    assert not expected.workers and not expected.numbers["loss"].equal(unpacked.numbers["loss"])
+    assert_fused_and_same(run(job, tmp_path / "job", *MOEPATCH_RUN, "--enable", "quantized"), expected, 1)
 
 
 @pytest.mark.elsewhere(TRAINER not in PLUGINS, reason="this trainer takes no plugins")

@@ -20,7 +20,7 @@ BOTH = ("gate_up_proj", "down_proj")
 
 
 def one_layer(family="qwen3_moe", **settings):
-    return tiny_model(family, num_hidden_layers=1, mlp_only_layers=[], **settings)
+    return tiny_model(family, **{"num_hidden_layers": 1, "mlp_only_layers": [], **settings})
 
 
 def experts_of(model):

@@ -25,6 +25,7 @@ from tests.trainers.harness import (
 )
 from tests.trainers.lora import adapted, by_expert, logits, peft
 from tests.trainers.quantized import FORMATS, load, packed_names, with_twin
+from tests.trainers.test_replay import PARTS, counted
 
 pytestmark = pytest.mark.elsewhere(RELEASE < (5, 17), reason="needs a recent transformers")
 EXPERTS = {"mlp.experts.gate_up_proj", "mlp.experts.down_proj"}
@@ -124,6 +125,23 @@ def test_kbit_preparation_and_trainer_and_the_adapter_loads_in_plain_peft(name, 
     assert_same(logits(one), logits(merged))
 
 
+@pytest.mark.parametrize(
+    ("name", "targets"), [("fp8", ["v_proj"]), pytest.param("fp4_nested", ["q_proj", "o_proj"], marks=pytest.mark.slow)]
+)
+def test_layers_are_replayed_from_one_recording(name, targets, tmp_path):
+    """FP8's packed o_proj is called as any Linear is. With bitsandbytes, the attention is in its own Linears."""
+    plain = quantized.plain_model(name, num_hidden_layers=2)
+    model, twin = (adapted(one, target_modules=targets) for one in with_twin(name, tmp_path, plain))
+    stock = stepped(twin)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.enable_input_require_grads()
+    moepatch.apply(backend="triton", strict=True)
+    with counted("backward") as backward:
+        assert_same(stepped(model), stock)
+    assert backward.call_count == 2 * PARTS and len({id(call.args[0]) for call in backward.call_args_list}) == PARTS
+    assert not unreached(model)
+
+
 def test_generate(tmp_path):
     model, twin = with_twin("fp8", tmp_path)
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
@@ -131,6 +149,7 @@ def test_generate(tmp_path):
     moepatch.apply(backend="triton", strict=True)
     assert_same(*[{"logits": torch.stack(out.logits)} for out in (model.generate(tokens(), **options), stock)])
     assert_fused(FUSED - {"lora", "loss"})
+    assert not unreached(model)  # so its layers are replayed
 
 
 @pytest.mark.filterwarnings("ignore:.*create_graph:moepatch.MoepatchWarning")

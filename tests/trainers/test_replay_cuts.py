@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import moepatch
 from moepatch import routing
+from moepatch.cuda.replay.recording import Recording
 from tests.trainers.harness import STACKED, assert_same, gradients, step, tokens, unreached
 from tests.trainers.test_replay import (
     LAYER,
@@ -145,21 +146,30 @@ def test_a_hook_that_tries_the_experts_in_the_forward_alone():
     assert_same(step(model, IDS), stock)
 
 
-class _Checkpointed(torch.nn.Module):
+class _Around(torch.nn.Module):
     def __init__(self, layer):
         super().__init__()
         self.layer = layer
 
     def forward(self, x, **kwargs):
+        return self.layer(x, **kwargs)
+
+
+class _Checkpointed(_Around):
+    def forward(self, x, **kwargs):
         return checkpoint(functools.partial(self.layer, **kwargs), x, use_reentrant=True)
 
 
-@pytest.mark.parametrize(("name", "replays"), [(BLOCK, CUT), (LAYER, PARTS)])
-def test_hooks_that_swap_a_weight_for_the_call(name, replays):
+@pytest.mark.parametrize(("name", "replays"), [(BLOCK, CUT), (LAYER, PARTS), ("around", PARTS), ("around", 0)])
+def test_hooks_that_swap_a_weight_for_the_call(name, replays, monkeypatch):
     """The checkpoint is the test's own, since some releases leave the layer's hooks outside theirs."""
     model = model_of(adapters=False, reentrant=None)
-    layer, module = model.get_submodule(LAYER), model.get_submodule(name)
-    model.model.layers[0] = _Checkpointed(layer)
+    layer = model.get_submodule(LAYER)
+    around = _Around(layer)
+    module = around if name == "around" else model.get_submodule(name)
+    model.model.layers[0] = _Checkpointed(around)
+    if not replays:  # the backward then runs the statements again
+        monkeypatch.setattr(Recording, "has_moved", lambda *_: True)
     weight = layer.mlp.experts.down_proj
     stored = weight.data
     module.register_forward_pre_hook(lambda *_: setattr(weight, "data", 2 * stored))

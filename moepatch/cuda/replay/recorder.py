@@ -140,6 +140,8 @@ class Recorder(TorchDispatchMode, LetsKernelsRun, TakesLaunches):
         self.events.append(Kernel(kernel, grid, tuple(described), warps, stages, compiled))
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind is not Tensor for kind in types):
+            return NotImplemented  # a packed weight then expands itself, and what it runs comes here
         kwargs, family = kwargs or {}, function.overloadpacket
         if function.is_view or family in _NO_WORK:
             return function(*args, **kwargs)

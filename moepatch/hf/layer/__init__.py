@@ -14,6 +14,7 @@ Under checkpointing and without gradients, the runs of statements around the ste
 - `parts`: chooses between a replay and the statements. `joins` makes one part of the layer's and the attention's.
 - `cuts`: replays what lies before the MoE block, and its experts, when the block's own code must run.
 - `blueprint` and `trusted`: what a replay assumes of the modules, and of the code.
+- `packed`: quantised weights, as the plain tensors that a recording takes.
 - `capturing`: the one kind of hook that a replay can serve.
 - `plan`: records a part. `replayed` is its autograd function.
 """

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -15,14 +16,16 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from moepatch.hf import interception
+from moepatch.hf.layer import packed
 from moepatch.hf.layer.capturing import only_captures
 from moepatch.patching.rehearsal import NotReplayableError
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TENSORS = ("_parameters", "_buffers")
 _OF_EVERY_MODULE = set(vars(nn.Module())) - {"training", *_HOOKS, *_TENSORS}
-_NEVER_READ = {"kwargs"}
-"""PEFT's wrappers keep their constructor's, which name the layer."""
+_NEVER_READ = {"kwargs", "quant_state"}
+"""PEFT's wrappers keep their constructor's, which name the layer. A `Linear4bit` has a spare of its weight's state."""
+PLAIN = {Tensor, nn.Parameter, nn.Buffer}
 _OF_OWN_FORWARD = {"forward", "_old_forward", "forward_origin", "_hf_hook"}
 CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict)
 """They are never called."""
@@ -43,7 +46,8 @@ class _Leaf:
         return self._text
 
 
-_TENSOR = _Leaf("tensor", Tensor.__instancecheck__)
+_TENSOR = _Leaf("tensor", lambda other: type(other) in PLAIN)
+_OTHER_TENSOR = _Leaf("other tensor", lambda other: isinstance(other, Tensor) and type(other) not in PLAIN)
 _CAPTURES = _Leaf("captures", lambda hooks: bool(hooks) and _only_capture(hooks), dict)
 
 
@@ -53,6 +57,9 @@ class Slot(NamedTuple):
     module: int
     holder: str | None
     name: str
+    recipe: packed.Recipe | None = None
+    """A packed weight has a slot for each of its parts."""
+    part: int = 0
 
 
 class Blueprint:
@@ -75,6 +82,7 @@ class Blueprint:
         self.captured = [i for i, state in enumerate(states) if i >= self._first_skipped and state["_forward_hooks"]]
         self.slots: list[Slot] = []
         self._descriptions = [self._describe(i, module, owned) for i, module in enumerate(modules)]
+        self._has_packed = any(slot.recipe for slot in self.slots)
         with_tensors = {slot.module for slot in self.slots}
         compared = [i for i, module in enumerate(modules) if type(module) not in CONTAINERS or i in with_tensors]
         self._getters = [(i, itemgetter(*self._descriptions[i])) for i in compared]
@@ -99,16 +107,25 @@ class Blueprint:
             if name in _TENSORS:
                 if any(hasattr(tensor, "ds_id") for tensor in value.values()):
                     raise NotReplayableError("ZeRO-3 partitions its weights")
-                description[name] = {key: None if tensor is None else _TENSOR for key, tensor in value.items()}
-                self.slots += [Slot(index, name, key) for key, tensor in value.items() if tensor is not None]
+                description[name] = {key: self._add(Slot(index, name, key), tensor) for key, tensor in value.items()}
             elif isinstance(value, Tensor):
-                description[name] = _TENSOR
-                self.slots.append(Slot(index, None, name))
+                description[name] = self._add(Slot(index, None, name), value)
             elif callable(value) and hasattr(type(module), name):
                 raise NotReplayableError(f"a module inside it has a {name} of its own")
             else:
                 description[name] = _CAPTURES if name == "_forward_hooks" and value else _described(value)
         return description
+
+    def _add(self, slot: Slot, tensor: Tensor | None) -> _Leaf | None:
+        """Gives what stands for the tensor in a description."""
+        if tensor is None:
+            return None
+        if (found := packed.opened(tensor)) is None:
+            self.slots.append(slot)
+            return _TENSOR if type(tensor) in PLAIN else _OTHER_TENSOR
+        recipe, parts = found
+        self.slots += [slot._replace(recipe=recipe, part=part) for part in range(len(parts))]
+        return _Leaf(repr(recipe), lambda other: (packed.opened(other) or (None,))[0] == recipe)
 
     def modules_of(self, owner: nn.Module) -> list[Any] | None:
         """The owner's, if they are as described."""
@@ -134,10 +151,14 @@ class Blueprint:
         return modules
 
     def tensors_of(self, modules: Sequence[Any]) -> list[Any]:
-        return [
+        tensors = [
             modules[index].__dict__[holder][name] if holder else modules[index].__dict__[name]
-            for index, holder, name in self.slots
+            for index, holder, name, _, _ in self.slots
         ]
+        for at, slot in enumerate(self.slots) if self._has_packed else ():
+            if slot.recipe is not None and not slot.part and (found := packed.opened(tensors[at])):
+                tensors[at : at + len(found[1])] = found[1]
+        return tensors
 
     def build(self, tensors: Sequence[Tensor]) -> list[Any]:
         """New modules as described, around `tensors`. They have no hooks, and no forwards of their own."""
@@ -147,8 +168,11 @@ class Blueprint:
             vars(module).update(_value_of(description))
         for module, (parent, name) in zip(modules[1:], self._links, strict=True):
             modules[parent]._modules[name] = module
-        for (index, holder, name), tensor in zip(self.slots, tensors, strict=True):
-            (vars(modules[index])[holder] if holder else vars(modules[index]))[name] = tensor
+        pairs = zip(self.slots, tensors, strict=True)
+        for (index, holder, name, recipe), group in groupby(pairs, key=lambda pair: pair[0][:4]):
+            parts = [tensor for _, tensor in group]
+            place = vars(modules[index])[holder] if holder else vars(modules[index])
+            place[name] = parts[0] if recipe is None else recipe.weight(parts)
         return modules
 
 

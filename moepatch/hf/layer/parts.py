@@ -17,7 +17,7 @@ from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
 
 from moepatch.hf import interception, recompute
 from moepatch.hf.layer import replayed, trusted
-from moepatch.hf.layer.blueprint import Blueprint, refuse_watched
+from moepatch.hf.layer.blueprint import PLAIN, Blueprint, refuse_watched
 from moepatch.hf.layer.capturing import is_collecting
 from moepatch.hf.layer.plan import Plan, Signature, Statements, flattened
 from moepatch.hf.layer.replayed import Call
@@ -32,7 +32,6 @@ _MOST_PLANS = 64
 _MOST_BLUEPRINTS = 4
 """Of one layer, which may go between training and evaluation, with its adapters on and off."""
 _MOST_OWNERS = 4096
-_PLAIN = {Tensor, nn.Parameter, nn.Buffer}
 _facts = attrgetter("shape", "dtype", "requires_grad")
 
 
@@ -215,7 +214,7 @@ def can_replay(phase: recompute.Phase) -> bool:
 
 def _layouts_of(tensors: list[Tensor]) -> tuple[Any, list[int]]:
     """All that a recording assumes of the tensors, or `None` if one is not plain memory; and their addresses."""
-    if not _PLAIN.issuperset(map(type, tensors)):
+    if not PLAIN.issuperset(map(type, tensors)):
         return None, []
     try:
         addresses = list(map(Tensor.data_ptr, tensors))

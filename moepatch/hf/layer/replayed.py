@@ -29,6 +29,8 @@ _NOT_TENSORS = (None,) * 5
 
 class Saved(NamedTuple):
     tensors: list[Tensor]
+    aliases: list[Tensor]
+    """The memory of each of those, even if its `data` has been swapped since."""
     addresses: list[int]
     random_state: Tensor | None
     kept: list[Tensor]
@@ -59,17 +61,17 @@ def replay(call: Call, tensors: list[Tensor], addresses: list[int], phase: Phase
 def _guarded(call: Call, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """Before the backward, foreign code may overwrite the part's inputs, and swap its weights' data.
 
-    That is the block's own code for the experts, and else a hook or a `forward` on the part's owner.
+    The inputs are in reach of the block's own code for the experts, and else of a hook or a `forward` on the part's
+    owner. The weights are in reach of any code inside the checkpoint.
     Returns the tensors to replay on, and those for a backward that runs the statements again.
     """
-    owner = call.modules[0]
+    owner, count = call.modules[0], len(tensors) - len(call.plan.blueprint.slots)
     if not (
         call.plan.is_inside_call
         or (owner._forward_hooks and interception.is_hooked(owner, RECORDERS))
         or ("forward" in owner.__dict__ and interception.has_own_forward(owner, owner.__dict__))
     ):
-        return tensors, tensors
-    count = len(tensors) - len(call.plan.blueprint.slots)
+        return [*tensors[:count], *map(Tensor.detach, tensors[count:])], tensors
     inputs, weights = tensors[:count], [held(weight) for weight in tensors[count:]]
     return inputs + weights, [tensor.clone() for tensor in inputs] + weights
 
@@ -77,7 +79,8 @@ def _guarded(call: Call, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tens
 def recompute_by_definition(call: Call, tensors: list[Tensor]) -> list[Tensor]:
     """For inputs that are not laid out as the forward's were, as after offloading."""
     if call.plan.recording.differentiated:
-        _hand_to_forward(call, Saved(_guarded(call, tensors)[1], [], _random_state(call, tensors[0]), []))
+        aliases, spare = _guarded(call, tensors)
+        _hand_to_forward(call, Saved(spare, aliases, [], _random_state(call, tensors[0]), []))
     # These hooks hide the checkpoint, whose forward did not run the statements.
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         return call.plan.results_by_definition(tensors)
@@ -103,11 +106,11 @@ class _Replayed(torch.autograd.Function):
             random_state = _random_state(call, tensors[0])
             frame = recording.start(tensors, addresses)
             if phase is Phase.RECOMPUTATION:
-                _hand_to_forward(call, Saved(spare, addresses, random_state, recording.kept(frame)))
+                _hand_to_forward(call, Saved(spare, tensors, addresses, random_state, recording.kept(frame)))
             else:  # a reentrant checkpoint's, which is itself differentiated
                 ctx.save_for_backward(*recording.kept(frame))
             # A backward under `create_graph=True` may reach this node. With `call` itself it would keep itself alive.
-            ctx.call, ctx.saved = Call(call.plan, []), Saved(spare, addresses, random_state, [])
+            ctx.call, ctx.saved = Call(call.plan, []), Saved(spare, tensors, addresses, random_state, [])
             results = recording.finish(frame, tensors[0])
         ctx.set_materialize_grads(False)
         if not all(recording.has_grad):
@@ -148,6 +151,12 @@ def _generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
+def _as_in_forward(call: Call, saved: Saved) -> list[Tensor]:
+    count = len(saved.tensors) - len(call.plan.blueprint.slots)
+    weights = zip(saved.tensors[count:], saved.aliases[count:], strict=True)
+    return [*saved.tensors[:count], *[now if now.data_ptr() == then.data_ptr() else then for now, then in weights]]
+
+
 def _by_definition(call: Call, saved: Saved, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     create_graph, device, wanted = torch.is_grad_enabled(), saved.tensors[0].device, call.plan.recording.differentiated
     autocast = call.plan.signature.autocast
@@ -160,7 +169,7 @@ def _by_definition(call: Call, saved: Saved, grads: Sequence[Tensor | None]) -> 
         if saved.random_state is not None:
             _generator(device).set_state(saved.random_state)
         # One input may depend on another. A view of each takes only this part's gradient.
-        tensors = [tensor.view_as(tensor) if tensor.requires_grad else tensor for tensor in saved.tensors]
+        tensors = [tensor.view_as(tensor) if tensor.requires_grad else tensor for tensor in _as_in_forward(call, saved)]
         for index in wanted:
             tensors[index] = (
                 tensors[index] if tensors[index].requires_grad else tensors[index].detach().requires_grad_()

@@ -15,6 +15,7 @@ from torch import nn
 
 from moepatch.hf import handover, interception
 from moepatch.hf.layer.blueprint import CONTAINERS
+from moepatch.hf.quantized import bnb
 from moepatch.hf.recognise import BACKENDS, function_inside, is_replacement
 from moepatch.patching import state
 from moepatch.patching.changes import owner_of
@@ -22,7 +23,7 @@ from moepatch.patching.rehearsal import NotReplayableError
 from moepatch.patching.wrapping import wrapt
 
 _MODELS = ("transformers.models.", "transformers.activations.")
-_HOMES = (*_MODELS, "torch.nn.modules.", "peft.tuners.lora.layer.")
+_HOMES = (*_MODELS, "torch.nn.modules.", "peft.tuners.lora.layer.", "peft.tuners.lora.bnb.")
 _DECORATORS = ("transformers.utils.", "transformers.integrations.", "kernels.", "torch.utils._contextlib.")
 
 
@@ -49,6 +50,10 @@ def check_code(types: Iterable[type], sources: Iterable[Source]) -> None:
                 raise NotReplayableError(f"{name} has a hook or a forward of its own")
             _check_function(type(function).forward if function_inside(function) else function)
     for kind in set(types).difference(CONTAINERS):
+        if bnb.is_linear(kind):  # a step reads its weight. If it is called, its operator ends the rehearsal
+            if reason := bnb.why_linears_must_run(kind):
+                raise NotReplayableError(reason)
+            continue
         if not f"{kind.__module__}.".startswith(_HOMES):
             raise NotReplayableError(f"it has a {kind.__name__} from {kind.__module__}")
         if kind.__call__ is not nn.Module.__call__:
