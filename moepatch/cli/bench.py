@@ -13,6 +13,7 @@ import moepatch
 from moepatch.cli import arguments
 from moepatch.cli.arguments import progress, show
 from moepatch.cli.bar import progress_bar
+from moepatch.cli.verdict import verdict
 from moepatch.measure import devices, machine
 from moepatch.measure.configs import MOST_EXPERTS, MOST_LAYERS
 from moepatch.measure.failures import if_it_fits, out_of_memory
@@ -217,7 +218,7 @@ def _sections(report: dict[str, Any]) -> list[Section]:
     model = report["model"] + (f" with at most {report['experts']} experts" if report["experts"] else "")
     packed = f" and {report['quantize']} experts" if report["quantize"] else ""
     title = f"{model}, {report['dtype']}{packed}, {passes}, {environment['backend']} on {environment['device']}"
-    return [[title, versions], Table(header, rows)]
+    return [[title, versions], Table(header, rows), [verdict(report["results"], environment["device"])]]
 
 
 def _model(text: str) -> str:

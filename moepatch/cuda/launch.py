@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import triton
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode
@@ -23,7 +24,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from moepatch.cuda.device import INTERPRETED
 from moepatch.cuda.proxy_fence import fenced
 from moepatch.errors import KernelError
+from moepatch.patching.gates import satisfies
 
+DIRECT_RELEASES = "<3.10"
+"""Those whose launcher is known to take what `leading_arguments` gives. It is no public interface."""
+_NEVER_DIRECT = INTERPRETED or not satisfies(triton.__version__, DIRECT_RELEASES)
 _RETRY_SECONDS = (0.05, 0.25, 1.0)
 _PERMANENT_ERRORS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
 
@@ -67,7 +72,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, num_warps: int = 4, n
 
 def needs_tritons_dispatch() -> bool:
     """A profiler's launch hooks are called only by that."""
-    return INTERPRETED or bool(knobs.runtime.launch_enter_hook.calls or knobs.runtime.launch_exit_hook.calls)
+    return _NEVER_DIRECT or bool(knobs.runtime.launch_enter_hook.calls or knobs.runtime.launch_exit_hook.calls)
 
 
 def compiled_for(kernel: Any, args: tuple[Any, ...], warps: int, stages: int) -> Any:

@@ -30,7 +30,8 @@ def test_json(cli):
 
 def test_text(cli):
     result = cli(*QUICK, "--only", " Layer", "--tokens", 8, "--forward", "--dtype", "FP32")
-    title, _, _, header, row = result.out.splitlines()
+    title, _, _, header, row, _, last = result.out.splitlines()
+    assert ("faster than stock" if GPU else "say nothing about the kernels") in last
     assert result.code == 0
     assert title.startswith("tiny, float32, forward, ")
     assert ("peak MiB" in header) == GPU

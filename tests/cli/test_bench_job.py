@@ -69,7 +69,7 @@ def test_both_sides_train_all_layers_alike_even_after_running_out_of_memory(cli,
 
 
 def test_text(cli):
-    title, versions, _, header, row = cli(*JOB, "--layers", 1, "--tokens", 4).out.splitlines()
+    title, versions, _, header, row, _, _ = cli(*JOB, "--layers", 1, "--tokens", 4).out.splitlines()
     assert title.startswith("tiny, bfloat16, 1 layers with LoRA") and "peft" in versions
     assert "tokens/s" in header and ("peak MiB" in header) == GPU
     assert row.split()[:2] == ["job", "4"] and row.split()[4].endswith("x")

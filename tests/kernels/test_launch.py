@@ -1,4 +1,4 @@
-"""Launching through a Triton cache that misbehaves. Kernels are really compiled, for a GPU that need not be here."""
+"""Direct launches, and a Triton cache that misbehaves. Kernels are really compiled, for a GPU that need not be here."""
 
 import json
 
@@ -43,6 +43,36 @@ except KernelError as error:
 
 def kernels(output):
     return [json.loads(line)["kernel"] for line in output.splitlines()]
+
+
+@pytest.mark.parametrize("release", [None, "3.10.0"])
+def test_a_direct_launch_passes_what_tritons_own_does(release):
+    """Only the step that loads a kernel onto the GPU is left out. On an unknown release, no launch is direct."""
+    code = f"""
+import torch, triton
+from triton.compiler import CompiledKernel
+from triton.runtime.jit import JITFunction
+
+triton.__version__ = {release!r} or triton.__version__
+from moepatch.cuda import backend as cuda, launch
+from tests.kernels import cross_build
+
+def load(kernel):
+    kernel.module, kernel.function, kernel._run = True, 7, lambda *args: launches.append(args)
+
+launches, dispatch, CompiledKernel._init_handles = [], JITFunction.run, load
+cross_build.pretend(90, None)
+JITFunction.run = dispatch
+x = torch.ones(9, 64, dtype=torch.bfloat16)
+for _ in range(2):
+    cuda.gated_activation("build", x, x, cross_build.SWIGLU)
+first, second = ([value.data_ptr() if isinstance(value, torch.Tensor) else value for value in one] for one in launches)
+assert (len(first), first[:6], first[9:11]) == (len(second), second[:6], second[9:11]), (first, second)
+assert first[9] == x.data_ptr() and first[12:] == second[12:], (first, second)  # between them is the new result
+print(second[6:9] == [None] * 3, launch.satisfies(triton.__version__, launch.DIRECT_RELEASES))
+"""
+    direct, known = COMPILING.succeed("-c", code).split()
+    assert direct == known and (release is None or direct == "False")
 
 
 def test_one_missing_file_is_ridden_out(tmp_path):
