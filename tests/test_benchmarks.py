@@ -28,6 +28,11 @@ def test_the_peers_figures_become_a_chart(tmp_path):
     assert [(row["backward"], *row["sides"]) for row in run["rows"]] == [
         (backward, "stock", "moepatch", "ceiling") for backward in (True, False)
     ]
+    for row in run["rows"]:  # on a busy machine one side's time can dwarf the others
+        assert all(side["ms"] > 0 for side in row["sides"].values())
+        for side, ms in zip(row["sides"].values(), (6, 3 if row["backward"] else 2, 1.5), strict=True):
+            side["ms"] = ms
+    figures.write_text(json.dumps(run))
     succeed("benchmarks/chart.py", figures, chart, cwd=ROOT)
     pixels = imread(chart)[:-60, :, :3]  # without the legend
     for row, panel in zip(run["rows"], numpy.array_split(pixels, 2, axis=1), strict=True):

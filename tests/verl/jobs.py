@@ -92,7 +92,7 @@ def engine(library):
         doctor = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
         result["workers"] = json.loads(doctor.stdout)["processes"]
     torch.distributed.barrier()
-    return {**result, "heads": heads(library, worker)}
+    return {**result, "pid": os.getpid(), "heads": heads(library, worker)}
 
 
 def heads(library, worker):

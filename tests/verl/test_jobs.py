@@ -80,7 +80,8 @@ def test_the_fsdp2_engine_on_two_ranks(engine):
             assert_close(after[name], stock_after[name])
         assert [line.endswith(SUMMARY) for line in summaries(patched) if "Qwen3VL" not in line] == [True]
         assert not summaries(stock)
-    workers = patched_ranks[0].result["workers"]
+    pids = [rank.result["pid"] for rank in patched_ranks]  # doctor lists every other job on the machine too
+    workers = [worker for worker in patched_ranks[0].result["workers"] if worker["pid"] in pids]
     assert sorted(worker["rank"] for worker in workers) == ["0", "1"]
     assert all(any(patch["calls"] for patch in worker["status"]["patches"]) for worker in workers)
 
