@@ -142,6 +142,17 @@ def test_layers_are_replayed_from_one_recording(name, targets, tmp_path):
     assert not unreached(model)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*torch.compile:moepatch.MoepatchWarning")
+def test_a_compiled_model_gives_stocks_gradients(tmp_path):
+    model, twin = map(with_adapters, with_twin("fp8", tmp_path))
+    stock = stepped(twin)
+    moepatch.apply(backend="reference")
+    torch.compiler.reset()
+    model.compile(backend="aot_eager")
+    assert_same(stepped(model), stock)
+
+
 def test_generate(tmp_path):
     model, twin = with_twin("fp8", tmp_path)
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
@@ -192,5 +203,8 @@ def test_skipped_experts_stay_plain_and_other_models_load_as_ever(tmp_path):
     moepatch.apply(enable="quantized")
     skipping = quantized.four_bits("nf4", llm_int8_skip_modules=["lm_head", "experts"])
     assert not packed_names(load(tmp_path / "moe", quantization_config=skipping))
+    skipping = quantized.four_bits("nf4", llm_int8_skip_modules=[*SKIPPED, "down_proj"])
+    model = load(tmp_path / "moe", quantization_config=skipping)
+    assert packed_names(model) == {"mlp.experts.gate_up_proj"} and not packed_names(model.dequantize())
     other = load(tmp_path / "dense", quantization_config=quantized.four_bits("nf4"))
     assert type(other.hf_quantizer).__module__.startswith("transformers.")

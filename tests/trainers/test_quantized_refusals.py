@@ -47,10 +47,10 @@ def test_packed_weights_cannot_be_trained_or_written_to(tmp_path):
 @pytest.mark.parametrize("name", WITH_BITSANDBYTES)
 def test_merging_is_refused_whole_and_the_advice_works(name, tmp_path):
     model, twin = map(adapted, with_twin(name, tmp_path))
-    moepatch.apply(enable="quantized", backend="reference")
-    for merge in (model.merge_and_unload, model.merge_adapter):
-        with pytest.raises(OptionError, match="load the base model in 16 bits"):
+    for merge in (model.merge_and_unload, model.merge_adapter):  # first without moepatch, which loading has reverted
+        with pytest.raises(OptionError, match=r"q_proj is quantised.*load the base model in 16 bits"):
             merge()
+        moepatch.apply(enable="quantized", backend="reference")
     assert_same(step(model), step(twin))
     model.save_pretrained(tmp_path / "adapter")
     base = with_twin(name, tmp_path)[0].dequantize()
@@ -117,7 +117,44 @@ def test_other_schemes_of_compressed_tensors_are_named(setting, words, tmp_path)
 
 def test_offloading_is_refused(tmp_path):
     with pytest.raises(OptionError, match="offloaded"):
-        load_packed(write("fp8", tmp_path), device_map={"model": "cpu", "lm_head": "disk"})
+        load_packed(write("fp8", tmp_path), device_map={"model": "disk", "lm_head": "cpu"})
+
+
+@pytest.mark.slow
+def test_offloading_four_bit_experts_is_refused(tmp_path):
+    quantized.plain_model("nf4", num_hidden_layers=4).save_pretrained(tmp_path)
+    settings = quantized.four_bits("nf4", llm_int8_enable_fp32_cpu_offload=True)
+    with pytest.raises(OptionError, match="offloaded"):
+        load_packed(tmp_path, quantization_config=settings, device_map="auto", max_memory={"cpu": 120_000})
+
+
+def test_experts_that_transformers_would_leave_random_are_refused(tmp_path):
+    """Tools that quantise Linears store gpt-oss's experts one by one, and transformers has no rule to stack those."""
+
+    def one_by_one(tensors):
+        for key in [key for key in tensors if key.endswith("experts.down_proj")]:
+            for expert, matrix in enumerate(tensors.pop(key)):
+                name = key.replace("down_proj", f"{expert}.down_proj.weight")
+                tensors.update({name + suffix: part for suffix, part in quantized.fp8(matrix.T)[0].items()})
+
+    folder = write("fp8", tmp_path, quantized.plain_model("fp8", "gpt_oss"))
+    rewrite(folder, one_by_one)
+    with pytest.raises(OptionError, match="does not stack"):
+        load_packed(folder)
+
+
+def test_a_tied_weight_is_refused(tmp_path):
+    folder = write("fp8", tmp_path, quantized.plain_model("fp8", tie_word_embeddings=True), r"embed_tokens\.weight$")
+    with pytest.raises(OptionError, match="tied"):
+        load_packed(folder)
+
+
+@pytest.mark.slow
+def test_experts_that_the_group_does_not_know_are_named(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "kv_channels": 16, "num_key_value_heads": 2, "vocab_size": 32}
+    transformers.JetMoeForCausalLM(transformers.JetMoeConfig(num_hidden_layers=1, **sizes)).save_pretrained(tmp_path)
+    with pytest.warns(moepatch.MoepatchWarning, match="does not know this model's experts"):
+        load_packed(tmp_path, quantization_config=quantized.four_bits("nf4"))
 
 
 def test_a_request_to_dequantize_is_respected(tmp_path):

@@ -1,16 +1,19 @@
 """Packed weights under TRL, DDP and a device map, and in other architectures."""
 
 import copy
+import functools
 import json
 import re
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import moepatch
-from moepatch.hf.quantized.loaded import expand_all
+from moepatch.hf.quantized.loaded import expand_all, finish
 from moepatch.hf.quantized.weight import PackedWeight
 from moepatch.measure.packing import pack_experts
 from tests.machine import DEVICE, GPU, ROOT, succeed
@@ -57,17 +60,31 @@ def test_trl(name, method, tmp_path):
 
 
 @on_two_ranks
+def test_fsdp_is_refused():
+    for shard in (
+        fully_shard,
+        functools.partial(FullyShardedDataParallel, use_orig_params=True, device_id=torch.device("cpu")),
+    ):
+        model = quantized.plain_model("fp8").cpu()
+        pack_experts(model, "fp8", model.device)
+        with pytest.raises(moepatch.OptionError, match="FSDP cannot shard"):
+            shard(with_adapters(model))
+
+
+@on_two_ranks
 @pytest.mark.parametrize("bucket", [1, 2**28])
 def test_ddp(bucket):
-    """As it starts it broadcasts every weight, in buckets that hold one or many."""
+    """As it starts it broadcasts every weight that it does not know to be packed, in buckets that hold one or many."""
     model = quantized.plain_model("fp8").cpu()
     pack_experts(model, "fp8", model.device)
+    finish(model)
     model, twin = with_adapters(copy.deepcopy(model)), with_adapters(model)
     expand_all(twin, None)
     batches = [tokens(rank) for rank in range(2)]
     sum(twin(input_ids=ids, labels=ids).loss / 2 for ids in batches).backward()
     moepatch.apply(backend="triton", strict=True)
-    wrapped = DistributedDataParallel(model)
+    with mock.patch.object(PackedWeight, "values_now", side_effect=AssertionError("a weight was expanded")):
+        wrapped = DistributedDataParallel(model)
     dist._broadcast_coalesced(dist.group.WORLD, [p.detach() for p in model.parameters()], bucket)
     wrapped(input_ids=batches[dist.get_rank()], labels=batches[dist.get_rank()]).loss.backward()
     assert_same(gradients(model), gradients(twin))

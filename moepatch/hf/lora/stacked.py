@@ -21,6 +21,7 @@ from moepatch.hf.handover import Handover
 from moepatch.hf.lora import counts
 from moepatch.hf.lora.factors import why_factors_unusable
 from moepatch.hf.quantized import FOR_CHECKPOINTS
+from moepatch.hf.quantized.weight import PackedWeight
 from moepatch.hf.recognise import is_replacement
 from moepatch.ops.scalars import as_float, not_a_number
 from moepatch.patching.changes import ForwardChange, owner_of
@@ -134,6 +135,8 @@ def why_peft_merges(wrapper: Any) -> Fallback | None:
     weight = inner[-1]._parameters.get(wrapper.parameter_name)
     if weight is not None and weight.dtype.itemsize == 1:
         return Fallback(_ON_CODES, False)
+    if type(weight) is PackedWeight and torch.compiler.is_dynamo_compiling():
+        return Fallback("packed weights do not run under torch.compile", False)
     for module in inner:
         if why := handover.why_not_received(module):
             return why

@@ -52,14 +52,13 @@ class KeepPacked(HfQuantizer):
         """Emptied at the end, since the model keeps its quantizer."""
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
-        if "disk" in places or ("cpu" in places and len(places) > 1):
-            raise OptionError("packed weights cannot be offloaded, and the device map puts some on the CPU or on disk")
+        """This is called again with a device map that transformers has worked out."""
+        loaded.refuse_offloading(device_map, self._loading.get("expected", ()))
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         if not checkpoint_files or not all(str(file).endswith(".safetensors") for file in checkpoint_files):
             refuse("a checkpoint that is not in safetensors files")
-        self._loading.update(model=model, headers=_headers(checkpoint_files))
+        self._loading.update(model=model, headers=_headers(checkpoint_files), device_map=kwargs.get("device_map"))
         model._keys_to_ignore_on_load_unexpected = {*model._keys_to_ignore_on_load_unexpected, UNUSED}
 
     def update_weight_conversions(self, conversions: list[Any], *args: Any) -> list[Any]:
@@ -69,6 +68,7 @@ class KeepPacked(HfQuantizer):
         scheme, model, headers = self._loading["scheme"], self._loading["model"], self._loading.pop("headers")
         conversions = [*_for_parts(conversions, scheme), *conversions]
         self._loading["expected"] = expected = _expect(model, headers, conversions, scheme)
+        loaded.refuse_offloading(self._loading["device_map"], expected)
         self._loading["orders"] = {module: list(module._parameters) for module in model.modules()}
         for name, weight in expected.items():
             _make_room(model, name, weight, scheme)
@@ -81,6 +81,7 @@ class KeepPacked(HfQuantizer):
         # PEFT nests its wrappers in the order of the parameters, and a saved adapter's keys follow that nesting.
         for module, names in state["orders"].items():
             module._parameters.update({name: module._parameters.pop(name) for name in names})
+        loaded.finish(model)
         return model
 
     def get_state_dict_and_metadata(self, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -97,6 +98,9 @@ class KeepPacked(HfQuantizer):
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         loaded.expand_all(model, dtype)
+        vars(model.config.get_text_config(decoder=True)).pop(
+            "quantization_config", None
+        )  # transformers leaves this one
         return model
 
 
@@ -141,11 +145,13 @@ def _expect(model: Any, headers: dict[str, Stored], conversions: list[Any], sche
     converters = [step for step in conversions if isinstance(step, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     weights, sources = model.state_dict(), defaultdict(list)
+    modules = {name for name, _ in model.named_modules()}
+    tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
     for key, stored in headers.items():
         if re.search(UNKNOWN, key):
             refuse(f"a checkpoint with zero points or reordered groups, such as {key}")
         is_float = stored.dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-        if is_float or not key.endswith(scheme.suffixes[0]):
+        if is_float or not key.endswith(scheme.suffixes[0]) or key.endswith(scheme.suffixes[1:]):
             continue
         base = key.removesuffix(scheme.suffixes[0])
         name, pattern = loading.rename_source_key(base, renamings, converters, model.base_model_prefix, weights)
@@ -154,10 +160,21 @@ def _expect(model: Any, headers: dict[str, Stored], conversions: list[Any], sche
         if name in weights and weights[name].is_floating_point():  # others, such as an MTP layer's, are not loaded
             if pattern is not None and not (_stacks(by_pattern[pattern]) or _leaves_parts(by_pattern[pattern])):
                 refuse(f"{base}, which transformers rearranges as it loads")
+            if name in tied:
+                refuse(f"{base}, which is tied to another weight")
             sources[name].append(base)
+        elif _is_in_experts(name, modules, model.base_model_prefix):
+            refuse(f"{base}, since transformers does not stack this model's experts from such keys")
     if not sources:
         refuse("a checkpoint whose config says that it is quantised, but which has no such weight")
     return {name: _expected(weights[name], keys, headers, scheme) for name, keys in sources.items()}
+
+
+def _is_in_experts(name: str, modules: set[str], prefix: str) -> bool:
+    """Whether it belongs to experts that the model has, which would otherwise be left with random weights."""
+    before, found, _ = name.partition(".experts.")
+    paths = before, f"{prefix}.{before}", before.removeprefix(f"{prefix}.")
+    return bool(found) and any(f"{path}.experts" in modules for path in paths)
 
 
 def _expected(weight: Tensor, keys: list[str], headers: dict[str, Stored], scheme: Scheme) -> Expected:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import importlib.util
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from moepatch.errors import OptionError
 from moepatch.hf.quantized.weight import HOW_TO_MERGE, PackedWeight, as_parameter
 
 MATRICES = ("gate_up_proj", "up_proj", "down_proj")
+any_loaded = False
+"""Whether this process has loaded a model with packed weights."""
 
 
 def stacked_experts(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -24,6 +27,38 @@ def packed_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str, PackedWei
         for name, weight in list(module._parameters.items()):
             if isinstance(weight, PackedWeight):
                 yield module, name, weight
+
+
+def unquantised_bytes(model: nn.Module, is_quantised: Callable[[str], bool]) -> int:
+    """Of the matrices that its experts hold outside any Linear, whatever their names."""
+    holders = [(path, module) for path, module in model.named_modules() if "Expert" in type(module).__name__]
+    weights = [pair for path, module in holders for pair in module.named_parameters(path, recurse=False)]
+    matrices = {name: p for name, p in weights if p.ndim > 1 and "bias" not in name} | stacked_experts(model)
+    return sum(matrix.nbytes for name, matrix in matrices.items() if not is_quantised(name))
+
+
+def finish(model: nn.Module) -> None:
+    global any_loaded
+    any_loaded = True
+    if importlib.util.find_spec("peft"):
+        importlib.import_module("peft")  # now, while the group is on, so that its merging gets the guard
+    # DDP would expand them to broadcast them, several at a time. It goes by names, which PEFT is yet to change.
+    names = list(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    for name, weight in model.named_parameters():
+        if isinstance(weight, PackedWeight):
+            path, _, last = name.rpartition(".")
+            wrapped = [f"{path}{'.base_layer' * depth}.{last}" for depth in range(3)]
+            names += [prefix + one for prefix in ("", "base_model.model.") for one in wrapped]
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = names
+
+
+def refuse_offloading(device_map: Any, packed: Iterable[str]) -> None:
+    """`packed` names the weights. A model that is all on the CPU is not offloaded."""
+    if not isinstance(device_map, dict) or set(map(str, device_map.values())) == {"cpu"}:
+        return
+    away = tuple(f"{path}.".lstrip(".") for path, place in device_map.items() if str(place) in ("cpu", "disk"))
+    if name := next((name for name in packed if f"{name}.".startswith(away)), None):
+        raise OptionError(f"packed weights cannot be offloaded, and the device map puts {name} on the CPU or on disk")
 
 
 def expand_all(model: nn.Module, dtype: torch.dtype | None) -> None:

@@ -5,6 +5,7 @@ Everything else is transformers' own quantizer, so the Linears become `Linear4bi
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -13,23 +14,36 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from moepatch.errors import OptionError
+from moepatch.errors import MoepatchWarning, OptionError
 from moepatch.hf.quantized import bnb, loaded
 from moepatch.hf.quantized.weight import as_parameter, stacked
 
 
 class QuantiseOnLoad(Bnb4BitHfQuantizer):
-    _shapes: dict[str, torch.Size]
-    """Of the experts' matrices that are to be quantised, by name."""
+    def __init__(self, settings: Any) -> None:
+        super().__init__(settings, pre_quantized=False)
+        self._shapes: dict[str, torch.Size] = {}
+        """Of the experts' matrices that are to be quantised, by name."""
+
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        loaded.refuse_offloading(kwargs.get("device_map"), self._shapes)
+        super().validate_environment(*args, **kwargs)
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        loaded.finish(model)
+        return super()._process_model_after_weight_loading(model, **kwargs)
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        self._shapes = {}
         super()._process_model_before_weight_loading(model, **kwargs)
         for name, matrices in loaded.stacked_experts(model).items():
-            if should_convert_module(name.rpartition(".")[0], self.modules_to_not_convert):
+            if all(should_convert_module(one, self.modules_to_not_convert) for one in (name, name.rpartition(".")[0])):
                 if matrices[0].numel() % bnb.GROUP:
                     raise OptionError(f"cannot quantise {name}: a matrix must hold a multiple of {bnb.GROUP} values")
                 self._shapes[name] = matrices.shape
+        loaded.refuse_offloading(kwargs.get("device_map"), self._shapes)
+        if size := loaded.unquantised_bytes(model, loaded.stacked_experts(model).__contains__):
+            message = f"the quantized group does not know this model's experts, and leaves their {size / 2**30:.1f} GiB"
+            warnings.warn(f"moepatch: {message} unquantised.", MoepatchWarning, stacklevel=2)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in self._shapes or super().param_needs_quantization(model, param_name, **kwargs)
@@ -49,7 +63,8 @@ class QuantiseOnLoad(Bnb4BitHfQuantizer):
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         loaded.expand_all(model, dtype)
-        return super()._dequantize(model, dtype)
+        has_linears = any(bnb.is_linear(type(module)) for module in model.modules())
+        return super()._dequantize(model, dtype) if has_linears else model
 
 
 class _Quantise(ConversionOps):

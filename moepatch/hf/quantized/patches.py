@@ -27,7 +27,6 @@ def _choose_quantizer(module: ModuleType, name: str, site: Site) -> Change | Ref
         def get_hf_quantizer(config: Any, quantization_config: Any, device_map: Any, *args: Any, **kwargs: Any) -> Any:
             ours = site.enabled and _has_experts(config)
             if ours and (keeper := _for_checkpoint(module, config, quantization_config)):
-                keeper.validate_environment(device_map=device_map)
                 config.quantization_config = keeper.quantization_config
                 return keeper, config, device_map
             quantizer, *rest = original(config, quantization_config, device_map, *args, **kwargs)
@@ -35,7 +34,7 @@ def _choose_quantizer(module: ModuleType, name: str, site: Site) -> Change | Ref
                 if not _trainer_quantises():
                     from moepatch.hf.quantized.on_load import QuantiseOnLoad
 
-                    quantizer = QuantiseOnLoad(quantizer.quantization_config, pre_quantized=False)
+                    quantizer = QuantiseOnLoad(quantizer.quantization_config)
             return quantizer, *rest
 
         return get_hf_quantizer
@@ -85,7 +84,28 @@ def _guard_merging(module: ModuleType, attribute: str, site: Site) -> Change | R
 
         return _check_merge_allowed
 
-    return _wrap_method(module, attribute, wrap)
+    if _Guard.in_place is None or _Guard.in_place.displacer():
+        made = _wrap_method(module, attribute, wrap)
+        if isinstance(made, Refusal):
+            return made
+        _Guard.in_place = made
+    return _Guard()
+
+
+class _Guard:
+    """It stays through `revert()` once a packed model is loaded: a merge that stops midway would lose the adapter."""
+
+    in_place: Change | None = None
+
+    def undo(self) -> bool:
+        if getattr(sys.modules.get("moepatch.hf.quantized.loaded"), "any_loaded", False):
+            return True
+        if _Guard.in_place is not None and _Guard.in_place.undo():
+            _Guard.in_place = None
+        return _Guard.in_place is None
+
+    def displacer(self) -> str | None:
+        return None if _Guard.in_place is None else _Guard.in_place.displacer()
 
 
 def _notice_16_bit_experts(module: ModuleType, attribute: str, site: Site) -> Change | Refusal:
@@ -94,10 +114,10 @@ def _notice_16_bit_experts(module: ModuleType, attribute: str, site: Site) -> Ch
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def _process_model_before_weight_loading(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-            from moepatch.hf.quantized.loaded import stacked_experts
+            from moepatch.hf.quantized.loaded import unquantised_bytes
 
             if site.enabled and type(self) is module.Bnb4BitHfQuantizer and not _trainer_quantises():
-                if size := sum(matrices.nbytes for matrices in stacked_experts(model).values()):
+                if size := unquantised_bytes(model, lambda name: False):
                     warnings.warn(_left_unquantised(size, self.pre_quantized), MoepatchWarning, stacklevel=2)
             return original(self, model, *args, **kwargs)
 

@@ -29,7 +29,7 @@ class Scheme(NamedTuple):
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _E4M3, _BYTES = (torch.float8_e4m3fn,), (torch.uint8,)
-UNUSED = r"\.(weight_shape|input_scale|input_global_scale|activation_scale)$"
+UNUSED = r"(\.weight_shape|_proj_shape|\.input_scale|\.input_global_scale|\.activation_scale)$"
 """Keys that are not needed: activations are not quantised."""
 UNKNOWN = r"(_zero_point|_g_idx)$"
 

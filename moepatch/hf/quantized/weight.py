@@ -8,6 +8,8 @@ needs no patch to run. Its views and casts stay packed, which keeps autograd fro
 from __future__ import annotations
 
 import copy
+import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -24,7 +26,11 @@ HOW_TO_MERGE = (
     "To merge an adapter, save it, load the base model in 16 bits, and merge there. For a quantised checkpoint, "
     "from_pretrained(...).dequantize() gives that model."
 )
-_READ_ONLY = f"a packed weight cannot be written to, since rounding would lose the change. {HOW_TO_MERGE}"
+_READ_ONLY = (
+    "a packed weight cannot be written to, as merging and initialisations such as PiSSA do: rounding would lose the "
+    f"change. {HOW_TO_MERGE}"
+)
+_BETWEEN = (__name__, "torch._compile", "torch._dynamo.", "torch._ops", "torch._tensor")
 _FROZEN = (
     "a packed weight cannot be trained. Put a LoRA adapter on it, or load the model in 16 bits, without the quantized "
     "group or with dequantize()."
@@ -83,12 +89,13 @@ class PackedWeight(Tensor):
             if function is aten._to_copy.default and (moved := _moved(first, **kwargs)) is not None:
                 return moved
             if function.overloadpacket in (aten.copy_, aten.set_) and _holds_already(first, args[1]):
-                return first  # DDP broadcasts every weight as it starts, and a parametrization sets one to itself
+                return first  # as by `load_state_dict` or DDP's broadcast; and a parametrization sets one to itself
         for argument, value in zip(function._schema.arguments, args, strict=False):
             if argument.is_write and any(isinstance(leaf, PackedWeight) for leaf in tree_leaves(value)):
                 raise OptionError(_READ_ONLY)
         if isinstance(kwargs.get("out"), PackedWeight):
             raise OptionError(_READ_ONLY)
+        _refuse_fsdp()
         args, kwargs = tree_map_only(PackedWeight, PackedWeight.values_now, (args, kwargs))
         return function(*args, **kwargs)
 
@@ -172,6 +179,15 @@ def _moved(weight: PackedWeight, **to: Any) -> PackedWeight | None:
         return None
     parts = tuple([part.to(to.get("device") or weight.device) for part in weight.parts])
     return weight_of(weight.encoding, parts, dtype, layout_of(weight))
+
+
+def _refuse_fsdp() -> None:
+    """It would copy the values into shards of full width, and so unpack the model without a word."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_BETWEEN):
+        frame = frame.f_back
+    if frame is not None and frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp."):
+        raise OptionError("FSDP cannot shard packed weights. Use DDP, or load the model without the quantized group.")
 
 
 def _holds_already(weight: PackedWeight, source: object) -> bool:
