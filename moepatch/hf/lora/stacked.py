@@ -20,10 +20,12 @@ from moepatch.hf import handover, interception, lora, offers, recompute
 from moepatch.hf.handover import Handover
 from moepatch.hf.lora import counts
 from moepatch.hf.lora.factors import why_factors_unusable
+from moepatch.hf.lora.known import param_wrapper
 from moepatch.hf.quantized import FOR_CHECKPOINTS
 from moepatch.hf.recognise import is_replacement
 from moepatch.ops.scalars import as_float, not_a_number
 from moepatch.patching.changes import ForwardChange, owner_of
+from moepatch.patching.gates import Refusal
 from moepatch.patching.patch import Change
 from moepatch.patching.site import Fallback, Site, site_of
 
@@ -31,6 +33,7 @@ SITE = site_of(f"{lora.MODULE}.{lora.STACKED}")
 SITE.stand_in = "PEFT's code, which merges the adapter into a copy of the experts on every call"
 _MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 _ON_CODES = f"the adapter cannot train, since PEFT adds it to quantised codes and rounds it away. {FOR_CHECKPOINTS}"
+_patched_helpers: dict[str, Any] = {}
 
 
 class Adapter(Handover):
@@ -52,14 +55,13 @@ class Adapter(Handover):
         return why_factors_unusable(self.a, self.b, x)
 
     def low_rank(self, transposed: bool) -> ops.LowRank:
-        """Views of the factors. A is [E x rank, n], expert-major, and B is [m, rank x E], rank-major."""
-        count = self.wrapper.num_experts
-        a = self.a.unflatten(0, (count, -1))
-        b = self.b.unflatten(1, (-1, count)).permute(2, 1, 0)
-        # A spans the stored matrix's rows, unless PEFT has swapped the factors, as it does from 0.19.1 for modules
-        # that do not call themselves transposed. The rows are the inputs only in the transposed layout.
-        swapped = self.wrapper.__dict__.get("_did_swap_in_out_features", False)
-        return ops.LowRank(a, b, self.scale) if swapped != transposed else ops.LowRank(b, a, self.scale)
+        a, b = by_expert(self.a, self.b, self.wrapper.num_experts)
+        return self.oriented(a, b, transposed)
+
+    def oriented(self, a: Tensor, b: Tensor, transposed: bool) -> ops.LowRank:
+        """Of factors as `by_expert` gives them. A matrix's rows are its inputs only in the transposed layout."""
+        a_spans_inputs = a_spans_rows(self.wrapper) == transposed
+        return ops.LowRank(a, b, self.scale) if a_spans_inputs else ops.LowRank(b, a, self.scale)
 
     def note(self, fused: Any) -> Any:
         if fused is None:
@@ -71,13 +73,30 @@ class Adapter(Handover):
             return forward(*args, **kwargs)
 
 
+def by_expert(a: Tensor, b: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """Views [E, rank, n] and [E, rank, m] of A, which is [E x rank, n], and of B, which is [m, rank x E]."""
+    return a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 1, 0)
+
+
+def a_spans_rows(wrapper: Any) -> bool:
+    """Of the stored matrix. From 0.19.1 PEFT swaps the factors, for modules that do not call themselves transposed."""
+    return not wrapper.__dict__.get("_did_swap_in_out_features", False)
+
+
 def adapters_in(received: Handover | None) -> dict[str, Adapter]:
     """By the name of the tensor that each adapts."""
     return {} if received is None else {link.name: link for link in received.chain() if isinstance(link, Adapter)}
 
 
+def recognised_helpers() -> dict[str, Any] | Refusal:
+    """The methods that PEFT's `ParamWrapper.forward` calls, if all that code is known, whether or not it is patched."""
+    module = sys.modules[lora.MODULE]
+    return _patched_helpers if is_replacement(module.ParamWrapper.forward) else param_wrapper(module)
+
+
 def replace_wrapper(module: ModuleType, helpers: dict[str, Any]) -> Change:
     """`helpers` are the methods that were recognised with `ParamWrapper.forward`."""
+    _patched_helpers.update(helpers)
     known = tuple(helpers.items())
     functions = [helper for helper in helpers.values() if isinstance(helper, FunctionType)]
     proxies = [kind for name, kind in vars(module).items() if name.startswith("_Lora") and name.endswith("Proxy")]
@@ -106,7 +125,7 @@ def _hand_over(
     kwargs: dict[str, Any],
 ) -> Any:
     """`None` has PEFT's own code run, which passes the keyword on."""
-    adapters = _in_effect(wrapper)
+    adapters = in_effect(wrapper)
     if not adapters or not isinstance(x, Tensor) or ops.backend_for(site, x) is None:
         return None
     reason, expected = why_peft_merges(wrapper) or (
@@ -125,7 +144,7 @@ def _hand_over(
 
 def why_peft_merges(wrapper: Any) -> Fallback | None:
     """Why PEFT must merge this wrapper's adapter itself, whatever the input. `status(model)` also asks here."""
-    adapters = _in_effect(wrapper)
+    adapters = in_effect(wrapper)
     if not adapters:
         return None
     if wrapper.parameter_name not in _MATRICES or wrapper.num_experts == 1:
@@ -153,7 +172,7 @@ def note_merged(experts: Any) -> None:
     return None
 
 
-def _in_effect(wrapper: Any) -> list[str]:
+def in_effect(wrapper: Any) -> list[str]:
     """Disabled or merged, PEFT's own code only calls the experts."""
     if wrapper.disable_adapters or wrapper.merged:
         return []
