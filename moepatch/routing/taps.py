@@ -239,7 +239,7 @@ def _is_ids(value: object) -> bool:
 
 def _exchanges_tokens(experts: nn.Module) -> bool:
     """Whether one of `moepatch.parallel`'s own dispatchers runs them, which all take -1 for no expert."""
-    return isinstance(getattr(vars(experts).get(state.PARALLEL), "_dispatcher", None), str)
+    return isinstance(getattr(vars(unwrapped(experts)).get(state.PARALLEL), "_dispatcher", None), str)
 
 
 def _scale_gradient(tensor: Tensor, scale: float) -> Tensor:
