@@ -19,6 +19,7 @@ from moepatch.hf.head.forward import HeadChange, is_served
 from moepatch.hf.lora import stacked
 from moepatch.hf.unfused import Unfused
 from moepatch.hf.v4 import listed_lora, lists
+from moepatch.patching import state
 from moepatch.patching.changes import ForwardChange, MethodChange, owner_of
 from moepatch.patching.manifest import Entry, Manifest
 from moepatch.patching.options import Options
@@ -43,7 +44,8 @@ def unreached(model: nn.Module, manifest: Manifest) -> list[Unreached]:
     homes = {entry.patch.module for entry in manifest.entries if entry.patch.group != "lora"}
     for name, module, entry in _modules(model, manifest):
         if entry is not None and entry.patch.group == "lora":
-            if reason := _why_peft_runs(module, entry, manifest.options):
+            is_parallel = state.PARALLEL in vars(handover.layers_of(module)[-1])  # those have a table of their own
+            if not is_parallel and (reason := _why_peft_runs(module, entry, manifest.options)):
                 found.append(Unreached(name, type(module).__name__, reason, expected=True))
             continue
         any_target = any_target or entry is not None
