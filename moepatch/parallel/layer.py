@@ -17,9 +17,9 @@ from moepatch.hf.lora.stacked import adapters_in
 from moepatch.ops.activation import activate
 from moepatch.ops.dispatch import _BACKEND_OF_DEVICE, product_dtype
 from moepatch.ops.experts import reference
-from moepatch.parallel import eager, fused, mc2
+from moepatch.parallel import adapters, eager, factors, fused, mc2
 from moepatch.parallel.averaging import Averager, may_be_differentiated
-from moepatch.parallel.modules import NO_ADAPTERS, Found, is_adapter
+from moepatch.parallel.modules import Found
 from moepatch.parallel.plan import Dispatcher
 from moepatch.parallel.sharding import Layout, local_experts
 from moepatch.parallel.share import Share
@@ -56,9 +56,8 @@ class ParallelForward:
     @torch.compiler.disable  # the sizes of the exchanges depend on the routing
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         received = kwargs.pop(handover.KEYWORD, None)
-        if kwargs.keys() - self.__signature__.parameters.keys() or adapters_in(received):
-            named = ", ".join(sorted(kwargs.keys() - self.__signature__.parameters.keys())) or "an adapter"
-            raise OptionError(f"{self._name} was called with {named}, and {NO_ADAPTERS}")
+        if unknown := kwargs.keys() - self.__signature__.parameters.keys():
+            raise OptionError(f"the expert-parallel {self._name or 'model'} does not take {', '.join(sorted(unknown))}")
         if kwargs or len(args) != len(self.__signature__.parameters):
             args = self.__signature__.bind(*args, **kwargs).args
         hidden, x = args[0], args[0].flatten(0, -2)
@@ -76,6 +75,12 @@ class ParallelForward:
         intercepted = site.backend != "reference" and recompute.declines(site, interception.why_intercepted(_REFERENCE))
         description = self._found.describe()
         experts = local_experts(self._module, description, self._layout, group)
+        for name, adapter in adapters_in(received).items():
+            lora = factors.local_factors(adapter, x, description, self._layout, group)
+            if name == description.names[0]:
+                experts = experts._replace(up=experts.up._replace(lora=lora))
+            else:
+                experts = experts._replace(down=experts.down._replace(lora=lora))
         share, x = Share(group, self._layout, experts, site, intercepted), x.float() if description.in_fp32 else x
         if isinstance(self._dispatcher, str):  # under autocast, rows travel in the narrower dtype
             out = _BUILT_IN[self._dispatcher](x.to(product_dtype(x)), ids, scores, share)
@@ -105,11 +110,14 @@ class ParallelForward:
         )  # fmt: skip
 
 
-def refuse_adapters(block: nn.Module, args: object) -> None:
+def refuse_late_adapters(block: nn.Module, args: object) -> None:
     """A hook of the experts' parent. PEFT would fail before their forward, with an error that names no cause."""
     for child in block.children():
-        if is_adapter(child) and any(state.PARALLEL in vars(inner) for inner in child.modules()):
-            raise OptionError(f"{type(child).__name__} wraps expert-parallel experts, and {NO_ADAPTERS}")
+        if adapters.is_adapter(child) and any(state.PARALLEL in vars(inner) for inner in child.modules()):
+            for wrapper in handover.layers_of(child):
+                if adapters.is_adapter(wrapper) and not adapters.is_taken_over(wrapper):
+                    what = f"{type(wrapper).__name__} was put around experts that were expert-parallel already"
+                    raise OptionError(f"{what}. {adapters.ADD_FIRST}")
 
 
 class SparseBlock:

@@ -23,7 +23,8 @@ from moepatch.parallel.share import Share
 def check(found: Found, layout: Layout, mesh: DeviceMesh) -> None:
     spec = whole_spec(found)
     longest_side = max(spec.up.inputs, spec.up.outputs)
-    if reason := mc2.layout_problem(mesh.device_type, layout.ranks, layout.experts, longest_side):
+    reason = "its operators have no place for an adapter on the experts" if found.wrappers else None
+    if reason := reason or mc2.layout_problem(mesh.device_type, layout.ranks, layout.experts, longest_side):
         raise OptionError(f'the mc2 dispatcher cannot serve {found.name or "the model"}: {reason}. Use "fused".')
 
 

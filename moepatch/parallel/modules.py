@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from moepatch.errors import OptionError
-from moepatch.hf import captures, interception
+from moepatch.hf import captures, handover, interception
 from moepatch.hf.describe import forward_of, why_experts_decline
 from moepatch.hf.experts import gates, llama4
 from moepatch.hf.experts.description import Description
@@ -19,12 +19,9 @@ from moepatch.hf.experts.stacked import Stacked
 from moepatch.hf.known import KNOWN
 from moepatch.hf.quantized.weight import PackedWeight
 from moepatch.hf.recognise import identify, stock_code
+from moepatch.parallel import adapters
 from moepatch.patching.site import Fallback
 
-NO_ADAPTERS = (
-    "expert parallelism does not take adapters on the experts. Leave the experts' tensors out of the adapter's "
-    "targets, or merge the adapter before the model is made parallel."
-)
 _LIST = "it is a list of experts, as transformers 4 builds them. Use transformers 5, which stacks them."
 _TOLERATED = (interception.ALL_HOOKED, gates.CHILD_HOOKED)
 """Profilers hook all modules. And a hook on code that runs between the products is called, on this rank's rows."""
@@ -35,6 +32,8 @@ class Found(NamedTuple):
     module: nn.Module
     forward: Stacked
     """Its class's fused forward, which knows how it is called."""
+    wrappers: tuple[nn.Module, ...] = ()
+    """PEFT's, from the outside in. `name` is then that of the first."""
 
     def describe(self) -> Description:
         """Anew for each call, as in a patch. But the module's own code cannot read shards, so there is no fallback."""
@@ -63,16 +62,15 @@ def find(model: nn.Module, patterns: Sequence[str] | None) -> list[Found]:
     found = []
     for name in candidates:
         if patterns is None or any(fnmatchcase(name, pattern) for pattern in patterns):
-            module, wrapper = everything[name], everything.get(name.rpartition(".")[0])
-            if is_adapter(module) or is_adapter(wrapper) or parametrize.is_parametrized(module):
-                raise OptionError(f"{name} has an adapter or a parametrization, and {NO_ADAPTERS}")
-            forward = _LIST if isinstance(module, nn.ModuleList) else forward_of(type(module))
-            reason = forward if isinstance(forward, str) else _why_not_splittable(Found(name, module, forward))
+            *wrappers, module = handover.layers_of(everything[name])
+            forward = _why_no_stack(module) or forward_of(type(module))
+            one = forward if isinstance(forward, str) else Found(name, module, forward, tuple(wrappers))
+            reason = one if isinstance(one, str) else _why_not_splittable(one)
             if isinstance(forward, llama4.ByHandover):
-                reason = reason or _why_block_unknown(wrapper if name else None)
-            if reason or isinstance(forward, str):
+                reason = reason or _why_block_unknown(everything[name.rpartition(".")[0]] if name else None)
+            if reason or isinstance(one, str):
                 raise OptionError(f"cannot split {name or 'the model'} ({type(module).__name__}): {reason}")
-            found.append(Found(name, module, forward))
+            found.append(one)
     _refuse_tied(everything, found)
     return found
 
@@ -80,9 +78,13 @@ def find(model: nn.Module, patterns: Sequence[str] | None) -> list[Found]:
 def _refuse_tied(everything: dict[str, nn.Module], found: list[Found]) -> None:
     """Each module's shards are new parameters, which would train apart."""
     owners = {id(parameter): one for one in found for parameter in one.describe().tensors(one.module)}
+    for one in found:
+        for wrapper in one.wrappers:
+            for factors in (wrapper.get_submodule("lora_A"), wrapper.get_submodule("lora_B")):
+                owners.update({id(parameter): one for parameter in factors.parameters()})
     for name, module in everything.items():
         for attribute, parameter in module._parameters.items():
-            if (owner := owners.get(id(parameter))) and module not in owner.module.modules():
+            if (owner := owners.get(id(parameter))) and module not in everything[owner.name].modules():
                 raise OptionError(f"cannot split {owner.name}: one of its tensors is tied to {name}.{attribute}")
 
 
@@ -90,18 +92,26 @@ def has_experts(model: nn.Module) -> bool:
     return any(_holds_experts(name, module) for name, module in model.named_modules())
 
 
-def is_adapter(module: object) -> bool:
-    """One of PEFT's wrappers around a layer."""
-    return any(kind.__name__ in ("BaseTunerLayer", "AuxiliaryTrainingWrapper") for kind in type(module).__mro__)
-
-
 def _holds_experts(name: str, module: nn.Module) -> bool:
-    if isinstance(module, nn.ModuleList) or is_adapter(module):
-        return name.rpartition(".")[2] == "experts"
+    """Experts inside PEFT's wrappers go by the name of the outermost, which was theirs."""
+    attribute = name.rpartition(".")[2]
+    if attribute == "base_layer":
+        return False
+    module = handover.layers_of(module)[-1]
+    if isinstance(module, nn.ModuleList) or adapters.is_adapter(module):
+        return attribute == "experts"
     stacked = module._parameters.get("gate_up_proj", module._parameters.get("up_proj"))
     if "Shared" in type(module).__name__:  # every token takes these, so they stay whole
         return False
     return (stacked is not None and stacked.ndim == 3) or bool(re.search("(Experts|NaiveMoe)$", type(module).__name__))
+
+
+def _why_no_stack(module: nn.Module) -> str | None:
+    if isinstance(module, nn.ModuleList):
+        return _LIST
+    if adapters.is_adapter(module):
+        return "PEFT keeps a copy of it, and the only adapter that can be split is LoRA by target_parameters"
+    return "it has a parametrization" if parametrize.is_parametrized(module) else None
 
 
 def _why_not_splittable(found: Found) -> str | None:
@@ -119,7 +129,7 @@ def _why_not_splittable(found: Found) -> str | None:
         parameters > set(description.names) and not description.runs_own_code
     ):
         return f"its parameters are not exactly {', '.join(description.names)}"
-    return None
+    return adapters.why_unsupported(found.wrappers, description)
 
 
 def _why_block_unknown(block: nn.Module | None) -> str | None:

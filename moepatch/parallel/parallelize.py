@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moepatch.errors import OptionError
 from moepatch.hf.experts import llama4
-from moepatch.parallel import mc2, modules, sharding
+from moepatch.parallel import adapters, factors, mc2, modules, sharding
 from moepatch.parallel.averaging import Averager
-from moepatch.parallel.layer import ParallelForward, SparseBlock, refuse_adapters
+from moepatch.parallel.layer import ParallelForward, SparseBlock, refuse_late_adapters
 from moepatch.parallel.plan import Plan
 from moepatch.patching import state
 from moepatch.patching.gates import satisfies
@@ -28,8 +28,9 @@ Model = TypeVar("Model", bound=nn.Module)
 def expert_parallelize(model: Model, mesh: DeviceMesh, plan: Plan | None = None) -> Model:
     """Shard the model's experts over the ranks of `mesh`, in place and for good, and return the model.
 
-    Call it on every rank, with the same weights or on the meta device, before FSDP2 and before the optimizer is made.
-    Each rank then trains on its own batch, and every gradient is that of the mean of the ranks' losses.
+    Call it on every rank, with the same weights or on the meta device, after PEFT has put its adapters on the
+    experts, and before FSDP2 and the optimizer. Each rank then trains on its own batch, and every gradient is that of
+    the mean of the ranks' losses.
 
     Args:
         model: The outermost module: gradients are averaged for the parameters inside it.
@@ -58,13 +59,16 @@ def expert_parallelize(model: Model, mesh: DeviceMesh, plan: Plan | None = None)
     averager = Averager(model, mesh)
     for index, (one, layout) in enumerate(zip(found, layouts, strict=True)):
         sharding.shard(one, meshes[layout])
+        for wrapper in one.wrappers:
+            factors.shard(wrapper, meshes[layout])
+            adapters.take_over(wrapper, one.name)
         forward = ParallelForward(one, index, layout, experts_mesh, plan.dispatcher, averager, unapplied)
         # Under a second name too, by which `status` finds it when someone has wrapped the forward.
         vars(one.module).update({"forward": forward, state.PARALLEL: forward})
         state.parallel[forward] = None
         if one.name:
             block = model.get_submodule(one.name.rpartition(".")[0])
-            block.register_forward_pre_hook(refuse_adapters)
+            block.register_forward_pre_hook(refuse_late_adapters)
             if isinstance(one.forward, llama4.ByHandover):
                 vars(block)["forward"] = SparseBlock(block)
     state.publish()

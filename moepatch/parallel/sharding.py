@@ -66,7 +66,10 @@ def layout_of(found: Found, ranks: int) -> Layout:
             f"the width of the experts of {name} cannot be split, because of their activation, norm or layout; "
             f"use at most {experts} ranks, one for each expert"
         )
-    for what, size in [("expert width", width), *[("hidden size", hidden)] * description.biased]:
+    for what, size in [
+        ("expert width", width),
+        *[("hidden size", hidden)] * (description.biased or bool(found.wrappers)),
+    ]:
         if size % layout.slices:
             raise OptionError(
                 f"{ranks} ranks split each of the {experts} experts of {name} {layout.slices} ways, "
@@ -94,17 +97,22 @@ def shard(found: Found, mesh: DeviceMesh) -> None:
     """Each rank keeps a copy of its own part, and nothing is sent. `mesh` comes from `mesh_for`."""
     description = found.describe()
     for name in description.names:
-        whole = found.module.get_parameter(name)
         axes = (0, _width_axis(name, description))[: mesh.ndim]
-        part = whole.detach()
-        for dim, axis in enumerate(axes):
-            part = part.chunk(mesh.size(dim), axis)[mesh.get_local_rank(dim)]
-        part = part.to("meta" if part.is_meta else mesh.device_type, memory_format=torch.contiguous_format, copy=True)
-        sharded = nn.Parameter(DTensor.from_local(part, mesh, [Shard(axis) for axis in axes]), whole.requires_grad)
-        if hasattr(whole, "_is_hf_initialized"):  # or `init_weights()` would overwrite what was loaded
-            sharded._is_hf_initialized = whole._is_hf_initialized  # type: ignore[attr-defined]
+        sharded = own_part(found.module.get_parameter(name), mesh, axes)
         child, _, attribute = name.rpartition(".")
         found.module.get_submodule(child).register_parameter(attribute, sharded)
+
+
+def own_part(whole: Tensor, mesh: DeviceMesh, axes: tuple[int, ...]) -> nn.Parameter:
+    """Split evenly along one axis for each dimension of the mesh."""
+    part = whole.detach()
+    for dim, axis in enumerate(axes):
+        part = part.chunk(mesh.size(dim), axis)[mesh.get_local_rank(dim)]
+    part = part.to("meta" if part.is_meta else mesh.device_type, memory_format=torch.contiguous_format, copy=True)
+    sharded = nn.Parameter(DTensor.from_local(part, mesh, [Shard(axis) for axis in axes]), whole.requires_grad)
+    if hasattr(whole, "_is_hf_initialized"):  # or `init_weights()` would overwrite what was loaded
+        sharded._is_hf_initialized = whole._is_hf_initialized  # type: ignore[attr-defined]
+    return sharded
 
 
 def _width_axis(name: str, description: Description) -> int:
@@ -123,11 +131,11 @@ def local_experts(module: nn.Module, description: Description, layout: Layout, g
                 f"{name} of expert-parallel experts is no longer a DTensor on their mesh. Load weights in place or "
                 "with torch.distributed.checkpoint, and under FSDP2 call the module that was sharded."
             )
-        tensors.append(_mean_gradient(parameter.to_local(), layout.ranks))
+        tensors.append(mean_gradient(parameter.to_local(), layout.ranks))
     if layout.slices > 1 and description.gated and not description.interleaved:
-        tensors[0] = _pair_up(tensors[0], _width_axis(description.names[0], description), layout, group)
+        tensors[0] = pair_up(tensors[0], _width_axis(description.names[0], description), layout, group)
         if description.biased:
-            tensors[2] = _pair_up(tensors[2], 1, layout, group)
+            tensors[2] = pair_up(tensors[2], 1, layout, group)
     if layout.slices > 1 and description.biased:
         size, position = tensors[3].shape[1], group.rank() % layout.slices
         tensors[3] = F.pad(tensors[3], (position * size, (layout.slices - 1 - position) * size))
@@ -137,14 +145,14 @@ def local_experts(module: nn.Module, description: Description, layout: Layout, g
     return description.experts(tensors)
 
 
-def _mean_gradient(weight: Tensor, ranks: int) -> Tensor:
+def mean_gradient(weight: Tensor, ranks: int) -> Tensor:
     """An expert's gradient sums over the losses of all ranks, where data parallelism takes their mean."""
     if ranks == 1 or not weight.requires_grad:
         return weight
     return linear(weight, lambda same: same.view_as(same), lambda grad: grad / ranks)
 
 
-def _pair_up(gate_up: Tensor, axis: int, layout: Layout, group: ProcessGroup) -> Tensor:
+def pair_up(gate_up: Tensor, axis: int, layout: Layout, group: ProcessGroup) -> Tensor:
     """Trade a contiguous piece of [gate; up] for matching pieces of gate and of up.
 
     Storing those instead would take a strided placement, which checkpoints cannot address. With two slices:

@@ -151,18 +151,6 @@ def test_packed_experts_are_refused():
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("applied", [False, True])
-def test_adapters_on_the_experts_are_refused_in_either_order(applied):
-    if applied:
-        moepatch.apply(backend="reference")
-    targets = {"target_modules": [], "target_parameters": ["mlp.experts.down_proj"]}
-    refused(with_lora(build("gpt_oss"), **targets), "does not take adapters on the experts")
-    model = with_lora(split(build("gpt_oss")), **targets)
-    with pytest.raises(moepatch.OptionError, match="does not take adapters on the experts"):
-        backward(model)
-
-
-@on_ranks(2)
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_other_adapters_are_averaged(order):
     def adapted(model):
