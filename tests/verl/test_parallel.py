@@ -17,6 +17,12 @@ from tests.verl.launch import write_models
 
 needs_verl = pytest.mark.elsewhere(not importlib.util.find_spec("verl"), reason="run by .ci/verl")
 ENGINE = "tests.verl.parallel_engine"
+ON_EXPERTS = {
+    "lora_rank": 3,
+    "lora_alpha": 3,
+    "target_modules": ["q_proj"],
+    "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
+}
 
 
 def in_verl(ranks=None):
@@ -68,27 +74,31 @@ def test_clipped_steps_and_weight_sync(models, ranks, degree, model, settings):
 
 
 @in_verl()
-@pytest.mark.parametrize(("ranks", "saved_at", "resumed_at"), [(2, 2, [2, 1]), (4, 2, [4])])
-def test_checkpoints_are_verl_s_own(models, tmp_path, ranks, saved_at, resumed_at):
+@pytest.mark.parametrize(
+    ("ranks", "saved_at", "resumed_at", "lora"), [(2, 2, [2, 1], None), (4, 2, [4], None), (4, 2, [4, 1], ON_EXPERTS)]
+)
+def test_checkpoints_are_verl_s_own(models, tmp_path, ranks, saved_at, resumed_at, lora):
     """Degree 1 stands for verl without moepatch."""
     verl = importlib.import_module(ENGINE)
-    worker = verl.worker(models / "moe", saved_at, "AdamW", hook=saved_at > 1)
+    worker = verl.worker(models / "moe", saved_at, "AdamW", lora, hook=saved_at > 1)
     verl.train(worker, 0)
     worker.save_checkpoint(str(tmp_path), global_step=1)
     saved = weights(worker.engine.module)
     verl.train(worker, 1)
     expected = difference(weights(worker.engine.module), saved)
     for degree in resumed_at:
-        worker = verl.worker(models / "moe", degree, "AdamW", hook=degree > 1)
+        worker = verl.worker(models / "moe", degree, "AdamW", lora, hook=degree > 1)
         worker.load_checkpoint(str(tmp_path))
         assert all(torch.equal(weight, saved[name]) for name, weight in weights(worker.engine.module).items())
         verl.train(worker, 1)
         assert_same(difference(weights(worker.engine.module), saved), expected)
     if dist.get_rank() == 0:
         merged = verl.merged(tmp_path)
-        exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "huggingface", dtype=torch.float32)
         for name, weight in saved.items():
             assert torch.equal(merged[name], weight.bfloat16()), name
+    if dist.get_rank() == 0 and not lora:
+        exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "huggingface", dtype=torch.float32)
+        for name, weight in saved.items():
             assert torch.equal(exported.get_parameter(name), weight), name
 
 
@@ -127,6 +137,32 @@ def test_adapters_on_attention(models):
     assert_ran(worker.engine.module, "reference")
 
 
+@in_verl()
+@pytest.mark.parametrize(
+    ("ranks", "lora"),
+    [(2, {"lora_rank": 3, "lora_alpha": 3, "target_modules": "all-linear"}), (4, ON_EXPERTS)],
+    ids=["all-linear", "ep2-fsdp2"],
+)
+def test_adapters_on_the_experts(models, ranks, lora):
+    """B starts at zero, so A moves only in the second step."""
+    verl, runs, merged = importlib.import_module(ENGINE), [], []
+    for hook in (False, True):
+        worker = verl.worker(models / "moe", 2, model=lora, hook=hook)
+        before = verl.synced(worker, base_sync_done=True)
+        norms = torch.stack([verl.train(worker, i) for i in range(2)])
+        adapter = verl.synced(worker, base_sync_done=True, layered_summon=True)
+        seen = {"norms": norms, **difference(adapter, before), **verl.synced(worker)}
+        worker.engine.model_config.lora["merge"] = True
+        merged.append(verl.synced(worker))
+        with worker.engine.disable_adapter():
+            seen["reference"] = verl.log_probs(worker)
+        runs.append({**seen, "log_probs": verl.log_probs(worker)})
+    assert sum("experts" in name and "lora_" in name for name in adapter) == 4
+    assert_same(runs[1], runs[0])
+    torch.testing.assert_close(merged[1], merged[0])
+    assert_ran(worker.engine.module, "reference")
+
+
 @in_verl(2)
 def test_a_job_stops_where_the_setting_cannot_take_effect(models):
     verl = importlib.import_module(ENGINE)
@@ -135,7 +171,6 @@ def test_a_job_stops_where_the_setting_cannot_take_effect(models):
         "must divide the 2 ranks": {"degree": 4},
         "has no experts modules": {"path": models / "dense"},
         "enable_activation_offload": {"model": {"enable_activation_offload": True}},
-        "does not take adapters on the experts": {"model": {"lora_rank": 4, "target_modules": "all-linear"}},
     }
     for cause, settings in cases.items():
         with pytest.raises(moepatch.OptionError, match=f"MOEPATCH_EXPERT_PARALLEL=. cannot take effect: .*{cause}"):

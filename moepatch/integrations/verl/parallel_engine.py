@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from moepatch.errors import OptionError
+from moepatch.hf.handover import layers_of
 from moepatch.parallel import expert_parallelize
 from moepatch.patching import state
 
@@ -47,7 +48,10 @@ def _even_axis(parameter: Any, parts: int) -> Shard:
 
 
 def _parallel_modules(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if state.PARALLEL in vars(module)]
+    """The experts, or PEFT's outermost wrapper of them, whose factors are sharded in the same way."""
+    if state.PARALLEL in vars(layers_of(model)[-1]):
+        return [model]
+    return list(dict.fromkeys(module for child in model.children() for module in _parallel_modules(child)))
 
 
 @contextlib.contextmanager
