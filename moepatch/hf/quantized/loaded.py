@@ -20,13 +20,16 @@ def stacked_experts(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def packed_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str, PackedWeight]]:
+    """Under expert parallelism, a rank's own experts are buffers."""
     for module in model.modules():
-        for name, weight in list(module._parameters.items()):
+        for name, weight in [*module._parameters.items(), *module._buffers.items()]:
             if isinstance(weight, PackedWeight):
                 yield module, name, weight
 
 
 def expand_all(model: nn.Module, dtype: torch.dtype | None) -> None:
+    if any(name in module._buffers for module, name, _ in packed_weights(model)):
+        raise OptionError("each rank holds only its own packed experts; dequantise before expert_parallelize")
     for module, name, weight in packed_weights(model):
         values = weight.to(dtype or weight.dtype).values_now()  # type: ignore[attr-defined]
         setattr(module, name, as_parameter(values.contiguous()))
@@ -48,6 +51,7 @@ def refuse_merging(model: nn.Module) -> None:
     for name, wrapper in model.named_modules():
         if "base_layer" in wrapper._modules:
             base: Any = wrapper.get_base_layer()
-            weight = base._parameters.get(getattr(wrapper, "parameter_name", "weight"))
+            attribute = getattr(wrapper, "parameter_name", "weight")
+            weight = base._parameters.get(attribute, base._buffers.get(attribute))
             if isinstance(weight, PackedWeight) or hasattr(weight, "quant_state"):
                 raise OptionError(f"{name} is quantised, and rounding would lose its adapter. {HOW_TO_MERGE}")
