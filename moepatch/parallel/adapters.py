@@ -14,6 +14,7 @@ from moepatch.errors import OptionError
 from moepatch.hf import captures, handover, interception, lora
 from moepatch.hf.experts.description import Description
 from moepatch.hf.lora import stacked
+from moepatch.hf.quantized.weight import HOW_TO_MERGE, PackedWeight
 from moepatch.ops.scalars import as_float, not_a_number
 from moepatch.patching.gates import Refusal
 
@@ -84,15 +85,22 @@ def _forward(wrapper: Any, name: str, /, x: Tensor, *args: Any, **kwargs: Any) -
     return wrapper.base_layer(x, *args, **kwargs)
 
 
+def _weight_to_merge_into(wrapper: Any) -> Any:
+    weight = wrapper.get_param()
+    if isinstance(weight, PackedWeight):
+        raise OptionError(f"{wrapper.parameter_name} is quantised, and rounding would lose its adapter. {HOW_TO_MERGE}")
+    return weight
+
+
 def _delta_weight(wrapper: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Tensor:
     """What a merge adds to the weight, sharded as that is. The factors are gathered, and the delta never is."""
-    weight = wrapper.get_param()
+    weight = _weight_to_merge_into(wrapper)
     mesh = weight.device_mesh
     a, b = wrapper.lora_A[adapter_name].weight, wrapper.lora_B[adapter_name].weight
     if not isinstance(a, DTensor) or not isinstance(b, DTensor):
         raise OptionError(f"the adapter {adapter_name!r} is not sharded with its experts. {ADD_FIRST}")
-    whole = [factor.detach().to(mesh.device_type).full_tensor() for factor in (a, b)]
-    a, b = stacked.by_expert(whole[0], whole[1], wrapper.num_experts)
+    on_device: list[Any] = [factor.detach().to(mesh.device_type) for factor in (a, b)]
+    a, b = stacked.by_expert(on_device[0].full_tensor(), on_device[1].full_tensor(), wrapper.num_experts)
     rows, columns = (a, b) if stacked.a_spans_rows(wrapper) else (b, a)
 
     def own_part(factor: Tensor, rank_axis: int) -> Tensor:
@@ -107,7 +115,7 @@ def _delta_weight(wrapper: Any, adapter_name: str, *args: Any, **kwargs: Any) ->
 def _merge(wrapper: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
     """PEFT's safe merge assigns to `.data`, which leaves a DTensor's values as they were."""
     if safe_merge:
-        merged = wrapper.get_param().detach()
+        merged = _weight_to_merge_into(wrapper).detach()
         for name in wrapper.active_adapters if adapter_names is None else adapter_names:
             if name in wrapper.lora_A and name not in wrapper.merged_adapters:
                 merged = merged + _delta_weight(wrapper, name)

@@ -24,6 +24,8 @@ def check(found: Found, layout: Layout, mesh: DeviceMesh) -> None:
     spec = whole_spec(found)
     longest_side = max(spec.up.inputs, spec.up.outputs)
     reason = "its operators have no place for an adapter on the experts" if found.wrappers else None
+    if spec.up.packed or spec.down.packed:
+        reason = "its operators cannot read packed weights"
     if reason := reason or mc2.layout_problem(mesh.device_type, layout.ranks, layout.experts, longest_side):
         raise OptionError(f'the mc2 dispatcher cannot serve {found.name or "the model"}: {reason}. Use "fused".')
 

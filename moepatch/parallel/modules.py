@@ -17,7 +17,6 @@ from moepatch.hf.experts import gates, llama4
 from moepatch.hf.experts.description import Description
 from moepatch.hf.experts.stacked import Stacked
 from moepatch.hf.known import KNOWN
-from moepatch.hf.quantized.weight import PackedWeight
 from moepatch.hf.recognise import identify, stock_code
 from moepatch.parallel import adapters
 from moepatch.patching.site import Fallback
@@ -121,8 +120,6 @@ def _why_not_splittable(found: Found) -> str | None:
     if "forward" in vars(module) and getattr(module.forward, "__func__", None) is not type(module).forward:
         return f"{captures.owner(module)} has set a forward on the instance"
     description = found.describe()
-    if any(isinstance(tensor, PackedWeight) for tensor in description.tensors(module)):
-        return "its weights are packed, and expert parallelism takes only plain ones"
     parameters = {name for name, _ in module.named_parameters()}
     # Those of the module's own code stay whole on every rank.
     if not parameters >= set(description.names) or (

@@ -15,7 +15,9 @@ from torch.distributed.tensor import DTensor, Shard
 from moepatch import ops
 from moepatch.errors import OptionError
 from moepatch.hf.experts.description import Description
+from moepatch.hf.quantized.weight import PackedWeight
 from moepatch.ops.experts import ExpertsSpec, spec_of
+from moepatch.parallel import packed
 from moepatch.parallel.exchange import Link, linear
 from moepatch.parallel.modules import Found
 
@@ -61,6 +63,9 @@ def layout_of(found: Found, ranks: int) -> Layout:
             f"the {experts} experts of {name} are not divisible by the degree {ranks}; "
             "the number of ranks must divide the number of experts, or be a multiple of it"
         )
+    for tensor in description.tensors(found.module):
+        if isinstance(tensor, PackedWeight) and (reason := packed.why_not_splittable(tensor, ranks)):
+            raise OptionError(f"cannot split {name}: {reason}")
     if layout.slices > 1 and (description.runs_own_code or description.flat_width is not None):
         raise OptionError(
             f"the width of the experts of {name} cannot be split, because of their activation, norm or layout; "
@@ -97,8 +102,11 @@ def shard(found: Found, mesh: DeviceMesh) -> None:
     """Each rank keeps a copy of its own part, and nothing is sent. `mesh` comes from `mesh_for`."""
     description = found.describe()
     for name in description.names:
-        axes = (0, _width_axis(name, description))[: mesh.ndim]
-        sharded = own_part(found.module.get_parameter(name), mesh, axes)
+        whole = found.module.get_parameter(name)
+        if isinstance(whole, PackedWeight):
+            packed.keep_own(found.module, name, mesh)
+            continue
+        sharded = own_part(whole, mesh, (0, _width_axis(name, description))[: mesh.ndim])
         child, _, attribute = name.rpartition(".")
         found.module.get_submodule(child).register_parameter(attribute, sharded)
 
@@ -126,6 +134,9 @@ def local_experts(module: nn.Module, description: Description, layout: Layout, g
     """Read on every call: FSDP2 swaps the parameters. The result takes ids that count from this rank's first expert."""
     tensors = []
     for name, parameter in zip(description.names, description.tensors(module), strict=True):
+        if packed.is_own(module, name, parameter):
+            tensors.append(parameter)
+            continue
         if not isinstance(parameter, DTensor) or parameter.device_mesh.size() != layout.ranks:
             raise OptionError(
                 f"{name} of expert-parallel experts is no longer a DTensor on their mesh. Load weights in place or "

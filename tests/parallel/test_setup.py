@@ -13,7 +13,6 @@ from torch.utils.module_tracker import ModuleTracker
 
 import moepatch
 from moepatch.cli import doctor
-from moepatch.measure.packing import pack_experts
 from moepatch.parallel import Plan, clip_grad_norm_, expert_parallelize
 from moepatch.patching import records
 from moepatch.patching.drawing import draw
@@ -141,13 +140,6 @@ def with_lora(model, **targets):
 
     torch.manual_seed(0)
     return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **targets))
-
-
-@on_ranks(2)
-def test_packed_experts_are_refused():
-    model = build("gpt_oss")
-    pack_experts(model, "fp8", model.device)
-    refused(model, "its weights are packed")
 
 
 @on_ranks(2)

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 from moepatch.errors import OptionError
 from moepatch.hf.handover import layers_of
+from moepatch.hf.quantized.loaded import packed_weights
 from moepatch.parallel import expert_parallelize
 from moepatch.patching import state
 
@@ -25,6 +26,8 @@ def split(model: nn.Module, degree: int, fsdp_kwargs: dict[str, Any]) -> str:
     *replicas, shards = verl_mesh.shape
     if shards % degree:
         raise OptionError(f"it must divide the {shards} ranks over which FSDP shards the model")
+    if any(packed_weights(model)):
+        raise OptionError("the model has packed weights, which verl's loading of its state dict would lose")
     names = (*["ddp"] * len(replicas), "expert_fsdp")
     mesh = init_device_mesh(verl_mesh.device_type, (*replicas, shards // degree, degree), mesh_dim_names=(*names, "ep"))
     expert_parallelize(model, mesh["ep"])
