@@ -5,6 +5,7 @@ import io
 import re
 import runpy
 
+import peft
 import torch
 import torch.distributed as dist
 import transformers
@@ -37,3 +38,16 @@ def test_the_example_learns_resumes_at_another_degree_and_exports(tmp_path):
         torch.testing.assert_close(torch.cat([first, rest]), straight, rtol=1e-4, atol=0)
         _, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
         assert not any(report.values()), report
+
+
+@on_ranks(2)
+def test_the_example_tunes_an_adapter_from_the_meta_device(tmp_path):
+    example = runpy.run_path(str(ROOT / "examples/expert_parallel.py"))
+    arguments = ["--length", "32", "--steps", "1", "--lora", "3", "--export", str(tmp_path)]
+    with contextlib.redirect_stdout(io.StringIO()):
+        example["train"](example["parse"](arguments), torch.device("cpu"))
+    if dist.get_rank() == 0:
+        base = transformers.AutoModelForCausalLM.from_config(example["small_config"](32))
+        tuned = peft.PeftModel.from_pretrained(base, tmp_path)
+        factors = [weight for name, weight in tuned.named_parameters() if "experts" in name and "lora_B" in name]
+        assert len(factors) == 4 and all(weight.any() and weight.isfinite().all() for weight in factors)
