@@ -15,7 +15,9 @@ from torch.distributed.tensor import DTensor, Shard
 from moepatch import ops
 from moepatch.errors import OptionError
 from moepatch.hf.experts.description import Description
+from moepatch.hf.quantized.weight import PackedWeight
 from moepatch.ops.experts import ExpertsSpec, spec_of
+from moepatch.parallel import packed
 from moepatch.parallel.exchange import Link, linear
 from moepatch.parallel.modules import Found
 
@@ -61,12 +63,18 @@ def layout_of(found: Found, ranks: int) -> Layout:
             f"the {experts} experts of {name} are not divisible by the degree {ranks}; "
             "the number of ranks must divide the number of experts, or be a multiple of it"
         )
+    for tensor in description.tensors(found.module):
+        if isinstance(tensor, PackedWeight) and (reason := packed.why_not_splittable(tensor, ranks)):
+            raise OptionError(f"cannot split {name}: {reason}")
     if layout.slices > 1 and (description.runs_own_code or description.flat_width is not None):
         raise OptionError(
             f"the width of the experts of {name} cannot be split, because of their activation, norm or layout; "
             f"use at most {experts} ranks, one for each expert"
         )
-    for what, size in [("expert width", width), *[("hidden size", hidden)] * description.biased]:
+    for what, size in [
+        ("expert width", width),
+        *[("hidden size", hidden)] * (description.biased or bool(found.wrappers)),
+    ]:
         if size % layout.slices:
             raise OptionError(
                 f"{ranks} ranks split each of the {experts} experts of {name} {layout.slices} ways, "
@@ -95,16 +103,24 @@ def shard(found: Found, mesh: DeviceMesh) -> None:
     description = found.describe()
     for name in description.names:
         whole = found.module.get_parameter(name)
-        axes = (0, _width_axis(name, description))[: mesh.ndim]
-        part = whole.detach()
-        for dim, axis in enumerate(axes):
-            part = part.chunk(mesh.size(dim), axis)[mesh.get_local_rank(dim)]
-        part = part.to("meta" if part.is_meta else mesh.device_type, memory_format=torch.contiguous_format, copy=True)
-        sharded = nn.Parameter(DTensor.from_local(part, mesh, [Shard(axis) for axis in axes]), whole.requires_grad)
-        if hasattr(whole, "_is_hf_initialized"):  # or `init_weights()` would overwrite what was loaded
-            sharded._is_hf_initialized = whole._is_hf_initialized  # type: ignore[attr-defined]
+        if isinstance(whole, PackedWeight):
+            packed.keep_own(found.module, name, mesh)
+            continue
+        sharded = own_part(whole, mesh, (0, _width_axis(name, description))[: mesh.ndim])
         child, _, attribute = name.rpartition(".")
         found.module.get_submodule(child).register_parameter(attribute, sharded)
+
+
+def own_part(whole: Tensor, mesh: DeviceMesh, axes: tuple[int, ...]) -> nn.Parameter:
+    """Split evenly along one axis for each dimension of the mesh."""
+    part = whole.detach()
+    for dim, axis in enumerate(axes):
+        part = part.chunk(mesh.size(dim), axis)[mesh.get_local_rank(dim)]
+    part = part.to("meta" if part.is_meta else mesh.device_type, memory_format=torch.contiguous_format, copy=True)
+    sharded = nn.Parameter(DTensor.from_local(part, mesh, [Shard(axis) for axis in axes]), whole.requires_grad)
+    if hasattr(whole, "_is_hf_initialized"):  # or `init_weights()` would overwrite what was loaded
+        sharded._is_hf_initialized = whole._is_hf_initialized  # type: ignore[attr-defined]
+    return sharded
 
 
 def _width_axis(name: str, description: Description) -> int:
@@ -118,16 +134,19 @@ def local_experts(module: nn.Module, description: Description, layout: Layout, g
     """Read on every call: FSDP2 swaps the parameters. The result takes ids that count from this rank's first expert."""
     tensors = []
     for name, parameter in zip(description.names, description.tensors(module), strict=True):
+        if packed.is_own(module, name, parameter):
+            tensors.append(parameter)
+            continue
         if not isinstance(parameter, DTensor) or parameter.device_mesh.size() != layout.ranks:
             raise OptionError(
                 f"{name} of expert-parallel experts is no longer a DTensor on their mesh. Load weights in place or "
                 "with torch.distributed.checkpoint, and under FSDP2 call the module that was sharded."
             )
-        tensors.append(_mean_gradient(parameter.to_local(), layout.ranks))
+        tensors.append(mean_gradient(parameter.to_local(), layout.ranks))
     if layout.slices > 1 and description.gated and not description.interleaved:
-        tensors[0] = _pair_up(tensors[0], _width_axis(description.names[0], description), layout, group)
+        tensors[0] = pair_up(tensors[0], _width_axis(description.names[0], description), layout, group)
         if description.biased:
-            tensors[2] = _pair_up(tensors[2], 1, layout, group)
+            tensors[2] = pair_up(tensors[2], 1, layout, group)
     if layout.slices > 1 and description.biased:
         size, position = tensors[3].shape[1], group.rank() % layout.slices
         tensors[3] = F.pad(tensors[3], (position * size, (layout.slices - 1 - position) * size))
@@ -137,14 +156,14 @@ def local_experts(module: nn.Module, description: Description, layout: Layout, g
     return description.experts(tensors)
 
 
-def _mean_gradient(weight: Tensor, ranks: int) -> Tensor:
+def mean_gradient(weight: Tensor, ranks: int) -> Tensor:
     """An expert's gradient sums over the losses of all ranks, where data parallelism takes their mean."""
     if ranks == 1 or not weight.requires_grad:
         return weight
     return linear(weight, lambda same: same.view_as(same), lambda grad: grad / ranks)
 
 
-def _pair_up(gate_up: Tensor, axis: int, layout: Layout, group: ProcessGroup) -> Tensor:
+def pair_up(gate_up: Tensor, axis: int, layout: Layout, group: ProcessGroup) -> Tensor:
     """Trade a contiguous piece of [gate; up] for matching pieces of gate and of up.
 
     Storing those instead would take a strided placement, which checkpoints cannot address. With two slices:

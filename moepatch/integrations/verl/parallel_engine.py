@@ -14,6 +14,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from moepatch.errors import OptionError
+from moepatch.hf.handover import layers_of
+from moepatch.hf.quantized.loaded import packed_weights
 from moepatch.parallel import expert_parallelize
 from moepatch.patching import state
 
@@ -24,6 +26,8 @@ def split(model: nn.Module, degree: int, fsdp_kwargs: dict[str, Any]) -> str:
     *replicas, shards = verl_mesh.shape
     if shards % degree:
         raise OptionError(f"it must divide the {shards} ranks over which FSDP shards the model")
+    if any(packed_weights(model)):
+        raise OptionError("the model has packed weights, which verl's loading of its state dict would lose")
     names = (*["ddp"] * len(replicas), "expert_fsdp")
     mesh = init_device_mesh(verl_mesh.device_type, (*replicas, shards // degree, degree), mesh_dim_names=(*names, "ep"))
     expert_parallelize(model, mesh["ep"])
@@ -47,7 +51,10 @@ def _even_axis(parameter: Any, parts: int) -> Shard:
 
 
 def _parallel_modules(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if state.PARALLEL in vars(module)]
+    """The experts, or PEFT's outermost wrapper of them, whose factors are sharded in the same way."""
+    if state.PARALLEL in vars(layers_of(model)[-1]):
+        return [model]
+    return list(dict.fromkeys(module for child in model.children() for module in _parallel_modules(child)))
 
 
 @contextlib.contextmanager
