@@ -50,6 +50,16 @@ def adapted(family="qwen3_moe", experts=8, seed=0, **settings):
     return peft.get_peft_model(model, config(**settings))
 
 
+def with_another(model):
+    try:
+        model.add_adapter("other", config(rank=2))
+    except ValueError as error:
+        if "already other LoRA adapters" not in str(error):
+            raise
+        pytest.skip("this release of PEFT takes only one adapter with target_parameters")
+    return model
+
+
 def per_expert(tensors, experts):
     """An entry for each expert's factor, so that a small one cannot hide behind the others."""
     entries = {}
@@ -88,8 +98,8 @@ def logits(model):
     ],
 )
 def test_gradients_and_clipping(family, experts, layout, settings, reentrant):
+    model = split(adapted(family, experts, **settings), **layout).train()  # first, so that all ranks skip together
     expected = expected_gradients(family, experts, **settings)
-    model = split(adapted(family, experts, **settings), **layout).train()
     if layout.get("fsdp") == "all":
         set_fsdp_prefetch(model)
     if reentrant is not None:
@@ -142,8 +152,7 @@ def test_idle_ranks(ranks, experts, backend, dispatcher):
 @on_ranks(4)
 @pytest.mark.parametrize(("family", "experts", "layout"), [("qwen3_moe", 2, EP4), ("gpt_oss", 4, EP2_FSDP2)])
 def test_disabling_switching_and_merging(family, experts, layout):
-    alone = adapted(family, experts)
-    alone.add_adapter("other", config(rank=2))
+    alone = with_another(adapted(family, experts))
     model = split(copy.deepcopy(alone), **layout)
     with model.disable_adapter(), alone.disable_adapter():
         assert_same(logits(model), logits(alone))
@@ -255,8 +264,7 @@ def test_refusals():
         model.base_model.set_adapter(["default", "other"])
         return model
 
-    several = adapted("gpt_oss")
-    several.add_adapter("other", config())
+    several = with_another(adapted("gpt_oss"))
     refused(two_active(copy.deepcopy(several)), "several adapters are active")
     refused(adapted("gpt_oss", targets=["mlp.experts.down_proj_bias"]), "only a stack of expert matrices")
     refused(adapted("gpt_oss"), "no place for an adapter", Plan(dispatcher="mc2"))
@@ -266,8 +274,7 @@ def test_refusals():
     experts_of(overridden)[1].get_param = lambda: None
     refused(overridden, "get_param has been overridden")
 
-    late = split(adapted("gpt_oss"))
-    late.add_adapter("other", config())
+    late = with_another(split(adapted("gpt_oss")))
     late.set_adapter("other")
     wrapped_late = peft.get_peft_model(split(build("gpt_oss")), config())
     for model, cause in (
