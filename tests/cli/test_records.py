@@ -56,9 +56,9 @@ def test_doctor_shows_a_running_trainer(cli, tmp_path):
     assert text.out.startswith(f"process {child.pid}, rank 3: {script}\n")
     assert "backend reference" in text.out
     assert "secret" not in text.out + data.out
-    # Without torch_npu, the compat group is skipped at once.
-    patches = [patch for patch in data.json["patches"] if ".bnb." not in patch["target"]]  # it may not be installed
-    states = {(patch["group"] == "compat", patch["state"]) for patch in patches}
+    # Without torch_npu, the compat group is skipped at once, and `quantized` is off.
+    patches = [patch for patch in data.json["patches"] if "bnb" not in patch["target"]]  # it may not be installed
+    states = {(patch["group"] in ("compat", "quantized"), patch["state"]) for patch in patches}
     assert states == {(False, "pending"), (True, "skipped")}
     (record,) = data.json["processes"]
     assert (record["version"], record["pid"], record["rank"], record["script"]) == (1, child.pid, "3", str(script))

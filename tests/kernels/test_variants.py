@@ -38,7 +38,7 @@ def test_a_launch_gets_the_kernel_that_triton_would_have_chosen(monkeypatch):
 
     gpu = SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     monkeypatch.setattr(launch, "driver", SimpleNamespace(active=gpu))
-    monkeypatch.setattr(launch, "INTERPRETED", False)
+    monkeypatch.setattr(launch, "_NEVER_DIRECT", False)
     monkeypatch.setattr(launch, "_variants", {})
     monkeypatch.setattr(launch, "_through_triton", compile_for)
     calls = list(itertools.product(values, values, [64, 128]))

@@ -12,10 +12,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import moepatch
+from moepatch.hf.layer import joins
 from moepatch.patching import bodies
 from tests.stock.harness import QWEN, assert_same, first, model, randn
-from tests.trainers.harness import GROUPS, calls, gradients, step, tokens
-from tests.trainers.lora import adapted
+from tests.trainers.harness import GROUPS, STACKED, calls, gradients, step, tokens
+from tests.trainers.lora import adapted, logits
 
 
 class Observer(TorchFunctionMode):
@@ -117,6 +118,16 @@ def test_applying_and_reverting_in_another_thread():
             thread.join()
             sys.setswitchinterval(interval)
     assert not errors
+
+
+@pytest.mark.elsewhere(not STACKED, reason="transformers 4 puts no part off")
+def test_a_revert_after_a_layer_has_put_off_its_first_part(monkeypatch):
+    built, put_off, reverts = model(), joins.put_off, []
+    stock = logits(built)
+    monkeypatch.setattr(joins, "put_off", lambda *args: reverts.append(moepatch.revert()) or put_off(*args))
+    moepatch.apply(backend="reference")
+    assert_same(logits(built), stock)
+    assert reverts
 
 
 def test_a_revert_in_the_middle_of_a_call():

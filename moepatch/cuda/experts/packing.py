@@ -49,9 +49,8 @@ def needs_of(of_input: bool, wanted: Sequence[bool]) -> Needs:
 
 def grads_of(projection: Projection, grads: Grads, wanted: Sequence[bool]) -> list[Tensor | None]:
     """One for each of the projection's tensors."""
-    storage, matrices = projection.storage, list[Tensor | None]([None] * len(wanted[3:]))
-    if any(wanted[3:]) and not isinstance(storage, Packed):
-        matrices[:] = storage.split(grads.matrices)
+    storage: Any = projection.storage  # a packed one is never wanted
+    matrices = storage.split(grads.matrices) if any(wanted[3:]) else [None] * len(wanted[3:])
     return [
         grad if want else None for grad, want in zip((grads.bias, grads.a, grads.b, *matrices), wanted, strict=True)
     ]

@@ -6,7 +6,8 @@ import ast
 import copy
 import functools
 import inspect
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
 
 from moepatch.hf.layer.joins import JOINABLE, Joinable
 from moepatch.hf.layer.runs import with_parts
@@ -52,10 +53,23 @@ def fuse_steps(module: ModuleType, attribute: str, site: Site) -> Change | Refus
     code, takes_later = compiled
     body = FunctionType(code, vars(module))(Steps(site))
     body.__defaults__, body.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-    change, kind = _StepsChange(module, name, function, body), getattr(module, name)
-    if takes_later:
-        JOINABLE[kind] = Joinable(site, kind.forward, function, function.__code__)
+    kind = getattr(module, name)
+    rewritten = _leading_to(body, function, kind.forward) if takes_later else None
+    change = _StepsChange(module, name, function, body)
+    if rewritten is not None:
+        JOINABLE[kind] = Joinable(site, kind.forward, function, function.__code__, rewritten)
     return change
+
+
+def _leading_to(body: FunctionType, function: FunctionType, decorated: Any) -> Any:
+    """A copy of the decorators around `function`, around `body` in its place."""
+    if decorated is function:
+        return body
+    old, new = CellType(decorated.__wrapped__), CellType(_leading_to(body, function, decorated.__wrapped__))
+    cells = tuple([new if cell == old else cell for cell in decorated.__closure__])
+    twin = FunctionType(decorated.__code__, decorated.__globals__, None, decorated.__defaults__, cells)
+    twin.__kwdefaults__ = decorated.__kwdefaults__
+    return twin
 
 
 @functools.lru_cache(maxsize=512)

@@ -32,6 +32,8 @@ class Joinable(NamedTuple):
     function: FunctionType
     """The one under the decorators, with `code`."""
     code: CodeType
+    rewritten: Callable[..., Any]
+    """What `forward` is for now. This stays so if another thread reverts between the layer's choice and its call."""
 
 
 JOINABLE: weakref.WeakKeyDictionary[type, Joinable] = weakref.WeakKeyDictionary()
@@ -73,7 +75,7 @@ def can_join(attention: Any) -> bool:
 
 def call_attention(attention: Any, *args: Any, **kwargs: Any) -> Any:
     """Not through `Module.__call__`: before a recomputation it may have got a hook, which must not see a `Later`."""
-    outputs = JOINABLE[type(attention)].forward(attention, *args, **kwargs)
+    outputs = JOINABLE[type(attention)].rewritten(attention, *args, **kwargs)
     for hook in filter(takes_attention_weights, attention._forward_hooks.values()):
         hook(attention, args, outputs)
     return outputs
