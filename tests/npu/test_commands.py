@@ -23,11 +23,11 @@ def npus(monkeypatch):
     asked = []
 
     def on_cpu(build):
-        def redirected(what, dtype, device):
+        def redirected(what, dtype, device, *rest):
             if device.type != "meta":
                 asked.append(device.type)
                 device = torch.device("cpu")
-            return build(what, dtype, device)
+            return build(what, dtype, device, *rest)
 
         return redirected
 
