@@ -101,7 +101,8 @@ def _expand_kernel(
         scale = tl.load(scales + group)
         if offsets is not None:
             outer = tl.load(outer_scales + piece * tl.cdiv(PIECE, _NESTED_GROUP) + within // _NESTED_GROUP)
-            scale = _rounded_product(tl.load(outer_table + piece * 256 + scale), outer) + tl.load(offsets + piece)
+            entry = tl.load(outer_table + piece * 256 + scale.to(tl.int32))
+            scale = _rounded_product(entry, outer) + tl.load(offsets + piece)
         values = tl.load(third + (piece * 16)[:, None] + _nibbles(codes, word, True))
     elif FORMAT == "Mxfp4":
         values, scale = _e2m1(_nibbles(codes, word, False)), _power_of_two(tl.load(scales + group))

@@ -127,7 +127,7 @@ def test_other_architectures(name, kind, tmp_path):
         options = {}
     else:
         plain.save_pretrained(folder := tmp_path)
-        options = {"quantization_config": quantized.four_bits("nf4", llm_int8_skip_modules=[r"(?!.*\.experts$).*"])}
+        options = {"quantization_config": quantized.four_bits("nf4", llm_int8_skip_modules=[r"(?!.*\.experts\b).*"])}
     with moepatch.patched(enable="quantized"):
         model = type(plain).from_pretrained(folder, device_map={"": DEVICE}, **options).train()
     twin = (
