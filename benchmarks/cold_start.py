@@ -1,8 +1,8 @@
 """Time the first step of the job (see benchmarks/job.py) on an empty Triton cache, and the second.
 
-usage: python -m benchmarks.cold_start [--cache FOLDER] [--trial]
+usage: python -m benchmarks.cold_start [--cache FOLDER]
 
-With --cache, a second run times the first step on a full cache. Without --trial, the kernels compile one by one.
+With --cache, a second run times the first step on a full cache.
 Without a GPU, `--model tiny --tokens 64` checks that the script works.
 """
 
@@ -18,7 +18,6 @@ from triton import knobs
 import moepatch
 from benchmarks.job import DEVICE, options_of
 from moepatch.cli.arguments import count
-from moepatch.cuda import trial
 from moepatch.cuda.ahead.threads import spare_cores
 from moepatch.measure.job import Job, build, config_of
 from moepatch.measure.presets import NAMES
@@ -31,9 +30,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=count, default=4096, help="of the one sequence")
     parser.add_argument("--side", default="moepatch", help="as in benchmarks/job.py, such as moepatch-layer")
     parser.add_argument("--cache", help="default: a new folder")
-    parser.add_argument("--trial", action="store_true", help="with the variants that no GPU gets yet")
     args, compiled = parser.parse_args(), list[tuple[float, str]]()
-    trial.ENABLED = args.trial
 
     def listener(src: Any, times: Any, cache_hit: bool, **_: Any) -> None:
         if not cache_hit:

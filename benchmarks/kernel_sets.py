@@ -1,6 +1,6 @@
 """The experts layer, forward + backward, on the kernels and tiles that each kind of card gets, all on this card.
 
-usage: python -m benchmarks.kernel_sets [--models NAME ...] [--sets NAME ...] [--tokens T ...] [--held SMS] [--trial]
+usage: python -m benchmarks.kernel_sets [--models NAME ...] [--sets NAME ...] [--tokens T ...] [--held SMS]
 
 That shows how the tiles compare here, and not how the other cards behave. Each line is JSON.
 """
@@ -80,11 +80,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[1024, 4096, 16384])
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--held", type=int, default=0, help="also time it beside a kernel that holds this many SMs")
-    parser.add_argument("--trial", action="store_true", help="with the variants that no GPU gets yet")
     args = parser.parse_args()
     where = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     probe = torch.empty(0, device=where)
-    card = device.gpu_of(probe)._replace(trial=args.trial)
+    card = device.gpu_of(probe)
     for model in args.models:
         layer = speed.build_layer(MODELS[model], torch.bfloat16 if where.type == "cuda" else torch.float16, where)
         for tokens in args.tokens:

@@ -1,6 +1,6 @@
 """What each routing tool adds to a step of the job: all layers, LoRA, autocast, checkpointing and fused AdamW.
 
-usage: python -m benchmarks.routing [--model NAME] [--layers N] [--tokens T] [--rounds N] [--trial]
+usage: python -m benchmarks.routing [--model NAME] [--layers N] [--tokens T] [--rounds N]
 
 Steps with and without a tool alternate, so that a drifting clock cancels. "nothing" shows the noise. `record` and
 `replay` are attached and removed inside each timed step, before its backward, as in an RL loop.
@@ -23,7 +23,6 @@ from torch import Tensor
 
 import moepatch
 from moepatch.cli.arguments import count
-from moepatch.cuda import trial
 from moepatch.measure import devices, models
 from moepatch.measure.job import Job, build, config_of
 from moepatch.measure.presets import NAMES
@@ -73,9 +72,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--layers", type=count, help="default: all")
     parser.add_argument("--tokens", type=count, default=4096)
     parser.add_argument("--rounds", type=count, default=12, help="steps with each tool, at least 2")
-    parser.add_argument("--trial", action="store_true", help="with the kernels that no GPU gets yet")
     args, device = parser.parse_args(argv), devices.choose("auto")
-    trial.ENABLED = args.trial
     if args.rounds < 2:
         parser.error("--rounds must be at least 2")
     moepatch.apply(backend="reference" if device.type == "cpu" else "auto", strict=True)

@@ -1,10 +1,13 @@
-"""Step times of verl's FSDP engine on one GPU: stock, moepatch without its loss, and moepatch as the hook turns it on.
+"""Step times of verl's FSDP engine on one GPU: stock, and moepatch without its loss, by default, and with R2 replay.
 
-usage: python benchmarks/verl_engine.py [--layers N] [--vocabulary V] [--strategy fsdp fsdp2]
+usage: python benchmarks/verl_engine.py [--layers N] [--vocabulary V] [--strategy fsdp fsdp2] [--profile]
 
 The model is Qwen3-30B-A3B with random weights, cut to a few layers and to the same share of its vocabulary. The engine
 runs with its defaults: fp32 master weights, bf16 compute, AdamW, remove-padding and gradient checkpointing. The
 learning rate is zero, so that all sides see the same weights. As in PPO, only the eval pass computes the entropy.
+
+verl's default attention needs the flash-attn package. On a GPU every side gets torch's own copy of that kernel instead
+(torch 2.11 on). `--attention sdpa` runs the whole micro-batch under a mask, which is several times the work.
 
 Exits with 1 unless the expected groups ran fused, nothing fell back, and our eval and training log-probs are equal bit
 for bit. It does not start Ray.
@@ -33,6 +36,7 @@ from verl.trainer.config import CheckpointConfig
 from verl.utils import tensordict_utils, torch_functional
 from verl.utils.device import get_device_name, get_torch_device
 from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig, TrainingWorkerConfig
+from verl.workers.config.engine import EngineRouterReplayConfig
 from verl.workers.engine_workers import TrainingWorker
 from verl.workers.utils.losses import sft_loss
 
@@ -44,7 +48,12 @@ MICRO_BATCH = 8192
 LENGTHS = (1500, 2596, 700, 3396) * 4
 """For micro-batches of that size."""
 WITHOUT_LOSS = {"experts", "layer", "rms_norm", "rope", "router"}
-SIDES = {"stock": ("all", set()), "no loss": ("loss", WITHOUT_LOSS), "moepatch": (None, WITHOUT_LOSS | {"loss"})}
+SIDES = {
+    "stock": ("all", set()),
+    "no loss": ("loss", WITHOUT_LOSS),
+    "moepatch": (None, WITHOUT_LOSS | {"loss"}),
+    "replay": (None, WITHOUT_LOSS | {"loss"}),
+}
 """What each side disables, and the groups that must run on it."""
 
 
@@ -53,6 +62,21 @@ class Numbers(NamedTuple):
     entropy: Tensor
     training_log_probs: Tensor
     gradient_norm: float
+    routed_experts: Tensor | None
+
+
+def packed_attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, position_ids: Tensor, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    """q, k and v are [1, heads, T, width]. The host waits for the lengths, as in transformers' flash attention."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    starts = (position_ids[0] == 0).nonzero()[:, 0]
+    bounds = torch.nn.functional.pad(starts, (0, 1), value=q.shape[2]).int()
+    longest = int(bounds.diff().max())
+    k, v = (part[0].transpose(0, 1).repeat_interleave(module.num_key_value_groups, 1) for part in (k, v))
+    out = varlen_attn(q[0].transpose(0, 1), k, v, bounds, bounds, longest, longest, scale=scaling, window_size=(-1, 0))
+    return out[None], None
 
 
 def write_model(folder: str, args: argparse.Namespace) -> None:
@@ -63,10 +87,11 @@ def write_model(folder: str, args: argparse.Namespace) -> None:
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="a", eos_token="a").save_pretrained(folder)
 
 
-def new_worker(folder: str, strategy: str, micro_batch: int) -> Any:
-    model = HFModelConfig(path=folder, external_lib="moepatch.verl", override_config={"attn_implementation": "sdpa"})
+def new_worker(folder: str, strategy: str, args: argparse.Namespace) -> Any:
+    attention = {"attn_implementation": args.attention}
+    model = HFModelConfig(path=folder, external_lib="moepatch.verl", override_config=attention)
     assert model.use_remove_padding and model.enable_gradient_checkpointing
-    limits = {"max_token_len_per_gpu": micro_batch, "infer_max_token_len_per_gpu": micro_batch}
+    limits = {"max_token_len_per_gpu": args.micro_batch, "infer_max_token_len_per_gpu": args.micro_batch}
     worker = TrainingWorker(
         TrainingWorkerConfig(
             model_type="language_model",
@@ -81,16 +106,18 @@ def new_worker(folder: str, strategy: str, micro_batch: int) -> Any:
     return worker
 
 
-def batch(rows: list[Tensor], **settings: Any) -> Any:
+def batch(rows: list[Tensor], routed_experts: Tensor | None = None, **settings: Any) -> Any:
     columns = {"input_ids": rows, "position_ids": [torch.arange(len(row)) for row in rows]}
     columns["loss_mask"] = [torch.ones_like(row) for row in rows]
     nested = {name: torch.nested.as_nested_tensor(column, layout=torch.jagged) for name, column in columns.items()}
+    if routed_experts is not None:
+        nested["routed_experts"] = routed_experts
     return tensordict_utils.get_tensordict(nested, {"temperature": 1.0, **settings})
 
 
 def median_ms(run: Callable[[], object]) -> float:
     times = []
-    for _ in range(3):
+    for _ in range(5):
         get_torch_device().synchronize()
         began = time.perf_counter()
         run()
@@ -109,10 +136,10 @@ def numbers_of(worker: Any, rows: list[Tensor]) -> Numbers:
         return sft_loss(None, model_output, **rest)
 
     worker.set_loss_fn(loss)
-    worker.infer_batch(batch(rows, calculate_entropy=True))
-    metrics = tensordict_utils.get(worker.train_batch(batch(rows)), "metrics")
+    routed = worker.infer_batch(batch(rows, calculate_entropy=True)).get("routed_experts", None)
+    metrics = tensordict_utils.get(worker.train_batch(batch(rows, routed)), "metrics")
     evaluated, trained = torch.cat(seen["log_probs"]).chunk(2)
-    return Numbers(evaluated, torch.cat(seen["entropy"]), trained, float(metrics["grad_norm"]))
+    return Numbers(evaluated, torch.cat(seen["entropy"]), trained, float(metrics["grad_norm"]), routed)
 
 
 def distance(ours: Numbers, stock: Numbers) -> str:
@@ -132,19 +159,32 @@ def ran_as_expected(expected: set[str]) -> bool:
     return fused == expected and not fallbacks
 
 
-def compare(folder: str, strategy: str, micro_batch: int, rows: list[Tensor]) -> bool:
+def print_profile(name: str, run: Callable[[], object]) -> None:
+    with torch.profiler.profile() as trace:
+        run()
+    on_device = get_device_name() != "cpu"
+    events = [event for event in trace.key_averages() if (event.device_type.name != "CPU") == on_device]
+    ms = {e.key: (e.self_device_time_total if on_device else e.self_cpu_time_total) / 1e3 for e in events}
+    print(f"  {name}, in ms:")
+    for key in sorted(ms, key=lambda key: -ms[key])[:40]:
+        print(f"    {ms[key]:7.2f}  {key[:150]}")
+
+
+def compare(folder: str, strategy: str, args: argparse.Namespace, rows: list[Tensor]) -> bool:
     passed, device = True, get_torch_device()
     gc.collect()
     device.empty_cache()
     left_over = device.memory_allocated()  # an earlier engine's flat parameters outlive it
-    worker = new_worker(folder, strategy, micro_batch)
+    worker = new_worker(folder, strategy, args)
     for side, (disable, expected) in SIDES.items():
         moepatch.revert()  # forgets the calls
         moepatch.apply(disable=disable)
+        if side == "replay":
+            object.__setattr__(worker.engine.engine_config, "router_replay", EngineRouterReplayConfig(mode="R2"))
         first = numbers_of(worker, rows)
         device.reset_peak_memory_stats()
         log_prob_ms = median_ms(lambda: worker.infer_batch(batch(rows, compute_loss=False)))
-        update_ms = median_ms(lambda: worker.train_batch(batch(rows)))
+        update_ms = median_ms(lambda routed=first.routed_experts: worker.train_batch(batch(rows, routed)))
         peak = (device.max_memory_allocated() - left_over) / 2**30
         last = numbers_of(worker, rows)  # by now the layers replay what they have recorded
         others = (first.training_log_probs, last.log_probs, last.training_log_probs)
@@ -159,6 +199,9 @@ def compare(folder: str, strategy: str, micro_batch: int, rows: list[Tensor]) ->
         print(f"    from stock's: {distance(last, stock)}")
         finite = math.isfinite(last.gradient_norm) and bool(last.entropy.isfinite().all())
         passed &= ran_as_expected(expected) and same and finite
+    if args.profile:
+        print_profile("log-probs", lambda: worker.infer_batch(batch(rows, compute_loss=False)))
+        print_profile("update", lambda: worker.train_batch(batch(rows, last.routed_experts)))
     moepatch.revert()  # lets go of this model
     moepatch.apply()
     return passed
@@ -171,6 +214,9 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--vocabulary", type=int, help="default: the layers' share of the model's")
     parser.add_argument("--micro-batch", type=int, default=MICRO_BATCH, help="in tokens; a batch holds four times that")
     parser.add_argument("--strategy", nargs="+", choices=("fsdp", "fsdp2"), default=["fsdp", "fsdp2"])
+    attention = "packed" if get_device_name() == "cuda" else "sdpa"
+    parser.add_argument("--attention", choices=("packed", "sdpa"), default=attention)
+    parser.add_argument("--profile", action="store_true", help="list the last side's kernels; slows later strategies")
     args = parser.parse_args()
     preset = PRESETS[args.model]
     args.vocabulary = args.vocabulary or preset.vocabulary * args.layers // preset.depth // 128 * 128
@@ -183,6 +229,7 @@ def main() -> int:
     transformers.logging.disable_progress_bar()
     # Without flash-attn verl takes log-probs one token at a time, which would hide all else. This one is verl's too.
     torch_functional.logprobs_from_logits_v2 = torch_functional.logprobs_from_logits_naive
+    transformers.AttentionInterface.register("packed", packed_attention)
     torch.manual_seed(0)
     rows = [torch.randint(args.vocabulary, (length * args.micro_batch // MICRO_BATCH,)) for length in LENGTHS]
     print(
@@ -198,7 +245,7 @@ def main() -> int:
         write_model(folder, args)
         for strategy in args.strategy:
             print(f"strategy={strategy}, at {time.perf_counter() - began:.0f} s")
-            passed &= compare(folder, strategy, args.micro_batch, rows)
+            passed &= compare(folder, strategy, args, rows)
         torch.distributed.destroy_process_group()
     print(f"{'passed' if passed else 'FAILED'}, at {time.perf_counter() - began:.0f} s")
     return 0 if passed else 1

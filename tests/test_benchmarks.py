@@ -55,7 +55,7 @@ def test_all_six_products_are_timed():
 
 
 def test_each_set_of_kernels_is_timed_beside_stock():
-    options = ["--models", "tiny", "--sets", "chosen", "sm80", "--tokens", 8, "--repeats", 1, "--trial"]
+    options = ["--models", "tiny", "--sets", "chosen", "sm80", "--tokens", 8, "--repeats", 1]
     rows = map(json.loads, WARM.succeed("-m", "benchmarks.kernel_sets", *options, cwd=ROOT).splitlines())
     assert [row["set"] for row in rows if row["speedup"] > 0] == ["chosen", "sm80"]
 

@@ -10,13 +10,12 @@ import triton
 import triton.language as tl
 from triton.runtime.jit import JITFunction
 
-from moepatch.cuda import trial
 from moepatch.patching.gates import satisfies
 from moepatch.patching.options import wants_gluon
 
 INTERPRETED = not isinstance(tl.sigmoid, JITFunction)
 """Triton reads TRITON_INTERPRET as it is imported; setting the variable later changes nothing that we can use."""
-GLUON_RELEASES = ">=3.6,<3.9"
+GLUON_RELEASES = ">=3.6,<3.10"
 """Gluon is experimental and leaves all synchronisation to us. A release gets it only after the stress tests."""
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 """The most that one program may use, from the CUDA programming guide. Every other card has 99."""
@@ -30,8 +29,6 @@ class Gpu(NamedTuple):
     interpreted: bool = False
     gluon: bool = False
     """Whether the kernels in `hopper` may run."""
-    trial: bool = False
-    """Whether it gets the kernels and tiles that are on `trial`."""
 
     @property
     def shared_kib(self) -> int:
@@ -60,7 +57,7 @@ def _describe(device: torch.device) -> Gpu:
 
 def real_gpu(capability: int, processors: int, l2_bytes: int) -> Gpu:
     gluon = capability == 90 and not INTERPRETED and has_known_gluon() and wants_gluon()
-    return Gpu(capability, processors, l2_bytes, gluon=gluon, trial=trial.ENABLED)
+    return Gpu(capability, processors, l2_bytes, gluon=gluon)
 
 
 def has_known_gluon() -> bool:

@@ -117,13 +117,13 @@ def expert_tiles(gpu: Gpu, hidden: int, width: int, itemsize: int, transposed: b
 def _largest_tiles(gpu: Gpu, hidden: int, width: int, itemsize: int) -> ExpertTiles:
     # The copy engine needs every row to start on a 16-byte boundary.
     aligned = hidden * itemsize % 16 == 0 and width * itemsize % 16 == 0
-    tma = aligned and (gpu.has_tma if gpu.trial else gpu.capability == 90)
+    tma = aligned and gpu.has_tma
     if coarse(gpu, hidden, width):
         rows = Tile(ROW_TILE, 512, min(512, next_power_of_2(min(hidden, width))), 8, 2, tma)
         return _alike(rows, Tile(512, 512, 32, 4, 2, tma))
     if itemsize == 4:
         return _alike(Tile(ROW_TILE, 64, 32, 8, 2, tma), Tile(64, 64, 32, 4, 2, tma))
-    if gpu.shared_kib < 163 or not aligned or not (tma or gpu.trial):
+    if gpu.shared_kib < 163 or not aligned:
         return _alike(Tile(ROW_TILE, 128, 64, 8, 3, tma), Tile(128, 128, 32, 8, 5, tma))
     if not tma:
         tiles = _alike(Tile(ROW_TILE, 256, 64, 8, 3), Tile(128, 256, 32, 8, 7))
@@ -131,7 +131,7 @@ def _largest_tiles(gpu: Gpu, hidden: int, width: int, itemsize: int) -> ExpertTi
         tiles = _LARGE_EXPERTS
     else:
         # With more programs than SMs, an SM that NCCL holds delays none of them.
-        rows = Tile(ROW_TILE, 256, 64, 8, 4, tma, persistent=True, run=4 if gpu.trial else 1)
+        rows = Tile(ROW_TILE, 256, 64, 8, 4, tma, persistent=True, run=4)
         # Loading the row numbers takes about half of the stages, which leaves four buffers for the rows themselves.
         tiles = _alike(rows, Tile(128, 256, 64, 8, 7, tma, persistent=True, run=2, pieces=2))
     if gpu.capability == 90:
@@ -148,7 +148,7 @@ def row_group(gpu: Gpu, matrix_bytes: int) -> int:
 
     Row by row, each would read the whole matrix from memory, unless that stays in L2 beside the rows themselves.
     """
-    return _ROW_GROUP if gpu.trial and 2 * matrix_bytes > gpu.l2_bytes else 1
+    return _ROW_GROUP if 2 * matrix_bytes > gpu.l2_bytes else 1
 
 
 def few_rows_tile(gpu: Gpu, rows_per_expert: float, itemsize: int, packed: bool) -> Tile | None:

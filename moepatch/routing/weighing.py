@@ -13,7 +13,6 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from moepatch.cuda import trial
 from moepatch.hf import interception
 from moepatch.hf.forwards.routers import Router
 from moepatch.hf.known import KNOWN
@@ -42,7 +41,7 @@ class Weighing(NamedTuple):
     def fused_site(self, like: Tensor) -> Site | None:
         """If the router has just run on the `triton` backend. A recomputation finds what its forward did."""
         site = self.site
-        if site is None or not site.enabled or (like.is_cuda and not trial.ENABLED):
+        if site is None or not site.enabled:
             return None
         if site.backend != "triton" and (site.backend != "auto" or like.device.type != "cuda"):
             return None

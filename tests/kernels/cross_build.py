@@ -1,6 +1,6 @@
 """Build every kernel for a GPU that need not be here, and print what each needs as a line of JSON.
 
-usage: python -m tests.kernels.cross_build CAPABILITY [--trial] [CASE ...]
+usage: python -m tests.kernels.cross_build CAPABILITY [CASE ...]
 
 The real launchers run on CPU tensors, with each launch turned into a compilation.
 """
@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction
 
 from moepatch import ops
 from moepatch.cuda import backend as cuda
-from moepatch.cuda import device, trial
+from moepatch.cuda import device
 from moepatch.ops.activation import SWIGLU, Activation
 from moepatch.ops.experts import spec_of
 from tests.kernels.harness import FORMATS, Layer, PackedLayer, random_packed
@@ -165,6 +165,5 @@ def describe(kernel):
 
 if __name__ == "__main__":
     pretend(int(sys.argv[1]), describe)
-    trial.ENABLED = "--trial" in sys.argv
-    for case in sys.argv[2 + trial.ENABLED :] or CASES:
+    for case in sys.argv[2:] or CASES:
         CASES[case]().sum().backward()

@@ -9,13 +9,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from moepatch.cuda import device, limits, trial
+from moepatch.cuda import device, limits
 from moepatch.cuda.ahead import collect, threads
 from moepatch.cuda.replay import launches, recording
 
 
 def give_cores(count):
-    trial.ENABLED = True
     collect.spare_cores = threads.spare_cores = lambda: count
 
 

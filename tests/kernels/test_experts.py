@@ -58,7 +58,7 @@ def test_tiles_of_other_cards(layout, portable_tiles, poisoned_memory):
 @pytest.mark.parametrize(("capability", "layout"), [(80, "plain"), (90, "gpt_oss"), (120, "transposed+biased")])
 def test_tiles_in_groups_for_l2(capability, layout, pretend, poisoned_memory, monkeypatch):
     """Three experts in groups of two tiles, so the last group is short."""
-    pretend(capability=capability, gluon=False, trial=True, l2_bytes=0)
+    pretend(capability=capability, gluon=False, l2_bytes=0)
     monkeypatch.setattr("moepatch.cuda.tiles._ROW_GROUP", 2)
     Layer(*((2048, 2048, 768, 7, 4) if GPU else (20, 272, 144, 3, 2)), HALF, layout).check()
 

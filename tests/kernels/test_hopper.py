@@ -107,20 +107,10 @@ def test_no_rows_at_all(tokens, poisoned_memory):
     assert not any(result.any() for result in layer.run()[0])
 
 
-@pytest.mark.parametrize(
-    ("layout", "weights", "expected"),
-    [
-        ("biased", BF16, EVERY_PRODUCT[2:]),
-        ("interleaved", BF16, EVERY_PRODUCT[1:]),
-        ("own_gate", BF16, EVERY_PRODUCT),
-        ("plain", torch.float32, ["_rows_kernel"] * 4),
-    ],
-    ids=["biased", "interleaved", "own_gate", "autocast"],
-)
-def test_in_turn_with_the_plain_kernels(layout, weights, expected, launched, pretend, poisoned_memory):
-    pretend(trial=False)
-    Layer(1000, *SMALL, 16, 8, weights, layout).check(autocast=None if weights == BF16 else BF16)
-    assert launched == expected
+def test_in_turn_with_the_plain_kernels(launched, poisoned_memory):
+    """Only those store a weight's gradient in the other 16-bit dtype."""
+    Layer(1000, *SMALL, 16, 8, torch.float16).check(autocast=BF16)
+    assert launched == ["_rows_kernel"] * 4
 
 
 @pytest.mark.parametrize(
@@ -132,12 +122,13 @@ def test_in_turn_with_the_plain_kernels(layout, weights, expected, launched, pre
         ("ungated+biased+transposed", (2688, 1856), torch.float32, (16, 16)),
         ("gelu_tanh+interleaved", (2816, 704), BF16, (0, 0)),
         ("gelu+transposed", (64, 64), BF16, (0, 0)),
+        ("own_gate", SMALL, BF16, (0, 0)),
+        ("plain", SMALL, torch.float32, (0, 0)),
         ("plain", (4096, 3584), BF16, (0, 0)),  # in groups for L2
     ],
     ids=str,
 )
-def test_any_side_bias_activation_and_fp32_weights(layout, sides, weights, ranks, launched, pretend, poisoned_memory):
-    pretend(trial=True)
+def test_any_side_bias_activation_and_fp32_weights(layout, sides, weights, ranks, launched, poisoned_memory):
     layer = Layer(1500, *sides, 8, 4, weights, layout, ranks=ranks)
     layer.ids[layer.ids == 3] = -1
     layer.check(autocast=BF16 if weights == torch.float32 else None)

@@ -16,7 +16,7 @@ EVERY_PRODUCT = ["_rows_kernel"] * 3 + ["_sums_kernel", "_rows_kernel", "_sums_k
 def launched(monkeypatch, pretend, poisoned_memory):
     from moepatch.cuda.hopper import products, weight_grads
 
-    pretend(processors=2, l2_bytes=2**18, gluon=True, trial=True)
+    pretend(processors=2, l2_bytes=2**18, gluon=True)
     monkeypatch.setattr("moepatch.cuda.tiles._ROW_GROUP", 2)
     names = []
 

@@ -22,9 +22,9 @@ DISTINCT_CASES = [
     case for case in CASES if case not in ("narrow", "odd_width", "gelu", "four_bits", "gpt_oss_autocast")
 ]
 # The row kernels and the epilogues are the same on every card, and sm86 has the least shared memory for them.
-# sm80, sm89 and sm120 get its tiles. sm90 and sm100 have other tensor cores.
+# sm89 gets its tiles. sm90 and sm100 have other tensor cores.
 BUILDS = {
-    80: ["plain"],
+    80: ["plain", "odd_lora_fp16"],
     86: DISTINCT_CASES,
     89: ["plain", "eight_bits"],
     90: ["plain", "gpt_oss", "transposed_autocast", "fp32", "lora", "odd_lora_fp16", "own_code", "few_rows"],
@@ -42,19 +42,13 @@ CLAIM_A_TILE = "atom.relaxed.gpu.global.inc.u32"
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_kernels_build_and_fit(capability):
     cases = BUILDS[capability]
-    names = build_and_check(capability, *cases)
+    names = build_and_check(capability, *cases, MOEPATCH_GLUON=0)
     assert names >= {
         *PRODUCTS,
         "_place_kernel",
         *(("_rope_kernel", "_gated_activation_kernel", "_norm_rope_kernel") if "small_ops" in cases else ()),
     }
-    assert names & GLUON == (GLUON if capability == 90 and device.has_known_gluon() else set())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("capability", "case"), [(80, "odd_lora_fp16"), (100, "plain"), (120, "plain")])
-def test_the_tiles_on_trial_build_and_fit(capability, case):
-    assert build_and_check(capability, "--trial", case) >= PRODUCTS
+    assert not names & GLUON
 
 
 @pytest.mark.slow
@@ -62,15 +56,14 @@ def test_the_tiles_on_trial_build_and_fit(capability, case):
 @pytest.mark.parametrize("case", ["narrow", "transposed_autocast", "lora", "four_bits", "eight_bits"])
 def test_the_gluon_kernels_alone_build_and_fit(case):
     """The cases have every epilogue, both dtypes and layouts, LoRA, the decoder, and tiles of only a few steps."""
-    # Only the plain kernels store an fp32 gradient, and packed weights get none.
-    with_weight_grads = case in ("narrow", "lora")
+    with_weight_grads = not case.endswith("_bits")
     assert build_and_check(90, case) & GLUON == (GLUON if with_weight_grads else {"_rows_kernel"})
 
 
 @pytest.mark.slow
 @pytest.mark.elsewhere(not device.has_known_gluon(), reason="needs a Triton that gets the Gluon kernels")
-def test_the_gluon_kernels_alone_and_on_trial_serve_gpt_oss_under_autocast():
-    assert build_and_check(90, "--trial", "gpt_oss_autocast") & (GLUON | PRODUCTS) == GLUON
+def test_the_gluon_kernels_alone_serve_gpt_oss_under_autocast():
+    assert build_and_check(90, "gpt_oss_autocast") & (GLUON | PRODUCTS) == GLUON
 
 
 @pytest.mark.slow
@@ -80,8 +73,8 @@ def test_the_plain_kernels_get_the_proxy_fence(capability):
     assert build_and_check(capability, "odd_lora_fp16") >= {*PRODUCTS, "_narrow_kernel", "_factor_grad_kernel"}
 
 
-def build_and_check(capability, *cases):
-    output = BUILDERS.succeed("-m", "tests.kernels.cross_build", capability, *cases)
+def build_and_check(capability, *cases, **variables):
+    output = BUILDERS.succeed("-m", "tests.kernels.cross_build", capability, *cases, **variables)
     kernels = [json.loads(line) for line in output.splitlines()]
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY[capability] * 1024, kernel
@@ -92,7 +85,7 @@ def build_and_check(capability, *cases):
             assert kernel["mma"] and kernel["depth_runs"] in ([], [2]), kernel
         if kernel["kernel"] in PRODUCTS | GLUON:
             assert kernel["mma"], kernel
-            assert kernel["tma"] == (capability >= 90 if "--trial" in cases else capability == 90), kernel
+            assert kernel["tma"] == (capability >= 90), kernel
         if kernel["kernel"] in PRODUCTS:
             assert kernel["stack"] == 0, kernel
         if kernel["kernel"] == "_up_kernel":
@@ -101,7 +94,7 @@ def build_and_check(capability, *cases):
 
 
 @pytest.mark.parametrize(
-    ("release", "known"), [("3.6.0", True), ("3.8.0+git1234", True), ("3.9.0.dev0", False), ("3.10.0", False)]
+    ("release", "known"), [("3.6.0", True), ("3.8.0+git1234", True), ("3.9.0", True), ("3.10.0.dev0", False)]
 )
 def test_gluon_runs_only_on_hopper_and_known_releases_and_doctor_says_so(release, known, monkeypatch):
     monkeypatch.setattr(triton, "__version__", release)
@@ -113,7 +106,7 @@ def test_gluon_runs_only_on_hopper_and_known_releases_and_doctor_says_so(release
 
 @pytest.mark.parametrize(
     ("release", "value", "gluon"),
-    [("3.6.0", "0", False), ("3.6.0", ' "Off"\r', False), ("3.6.0", "", True), ("3.9.0", "1", False)],
+    [("3.6.0", "0", False), ("3.6.0", ' "Off"\r', False), ("3.6.0", "", True), ("3.10.0", "1", False)],
 )
 def test_the_variable_turns_gluon_off_but_never_forces_it(release, value, gluon, monkeypatch):
     monkeypatch.setattr(triton, "__version__", release)
@@ -129,8 +122,8 @@ def test_the_variable_turns_gluon_off_but_never_forces_it(release, value, gluon,
         (2048, 768, 2, True),
         (4096, 1536, 2, True),
         (2048, 768, 4, False),
-        (2880, 2880, 2, False),
-        (2048, 1408, 2, False),
+        (2880, 2880, 2, True),
+        (2048, 1440, 2, False),
     ],
 )
 def test_which_experts_get_gluon(hidden, width, itemsize, gluon):

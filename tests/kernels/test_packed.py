@@ -101,7 +101,7 @@ def test_turns_of_experts_whose_tiles_are_in_groups(in_turns, pretend, poisoned_
     layer = packed_layer("fp8", HALF, "plain", tokens=1200 if GPU else 11)
     pretend(gluon=False)
     results, upstream = layer.run()
-    pretend(trial=True, l2_bytes=0)
+    pretend(l2_bytes=0)
     assert_same_bits(results, layer.run(upstream)[0])
 
 

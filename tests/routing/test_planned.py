@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import moepatch
-from moepatch.cuda import trial
 from moepatch.routing import LoadMonitor, RoutingConfig, configure, record, replay
 from tests.machine import DEVICE, GPU
 from tests.models.zoo import only
@@ -15,11 +14,6 @@ from tests.trainers.test_replay import PARTS, apply, assert_same_bits, counted, 
 
 pytestmark = only(">=5", "transformers 4 is not replayed")
 CONFIG = RoutingConfig(balance_loss=0.3, z_loss=0.05, capacity_factor=0.8)
-
-
-@pytest.fixture(autouse=True)
-def with_the_tools_kernels(monkeypatch):
-    monkeypatch.setattr(trial, "ENABLED", True)
 
 
 def with_tools(model, batch, config=CONFIG, weight=3):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moepatch.cuda import device, trial
+from moepatch.cuda import device
 from moepatch.cuda.ahead.threads import Variant, compile_together, spare_cores
 from moepatch.cuda.launch import new_variant
 
@@ -36,7 +36,7 @@ class _Pointer:
 
 def compile_ahead(rehearse: Callable[[], object]) -> None:
     """`rehearse` passes its launches to `collected`, and has no other effect. It is not called if that cannot pay."""
-    if device.INTERPRETED or not trial.ENABLED or spare_cores() < 2:
+    if device.INTERPRETED or spare_cores() < 2:
         return
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return  # the graph would capture the operators that a rehearsal runs

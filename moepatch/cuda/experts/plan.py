@@ -19,7 +19,6 @@ from moepatch.cuda.experts.activation import activation_backward
 from moepatch.cuda.experts.low_rank import Update
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.tiles import ExpertTiles, Tile, expert_tiles, few_rows_tile
-from moepatch.ops.activation import SWIGLU
 from moepatch.ops.experts import ExpertsSpec, ProjectionSpec
 from moepatch.ops.packed import Packed
 
@@ -71,12 +70,9 @@ class Plan(NamedTuple):
 
 
 def gluon_supports(spec: ExpertsSpec, gpu: Gpu) -> bool:
-    """Whether the products run on the kernels in `hopper`.
-
-    Unless `gpu.trial`, that leaves out those with a bias, an fp32 result or another activation than plain SwiGLU.
-    """
-    sides, multiple = (spec.hidden, spec.width, spec.up.outputs), 64 if gpu.trial else 256
-    return gpu.gluon and spec.dtype.itemsize == 2 and all(side % multiple == 0 for side in sides)
+    """Whether the products run on the kernels in `hopper`."""
+    sides = spec.hidden, spec.width, spec.up.outputs
+    return gpu.gluon and spec.dtype.itemsize == 2 and all(side % 64 == 0 for side in sides)
 
 
 @functools.cache
@@ -90,11 +86,10 @@ def plan(spec: ExpertsSpec, gpu: Gpu) -> Plan:
     downs = _projection(down, gpu, gluon, of_down.down, of_down.activation_grad, lone_down_grad)
     if spec.activation is None:
         return Plan(ups, downs, None)
-    swiglu = spec.activation == SWIGLU and spec.gated and not spec.interleaved
     fused = FusedPlan(
-        _activate_up(spec, gpu, gluon and (gpu.trial or (swiglu and not up.biased)), up_tile),
+        _activate_up(spec, gpu, gluon, up_tile),
         downs.forward,
-        _through_activation(spec, gluon and (gpu.trial or (swiglu and not down.biased)), downs.input_grad),
+        _through_activation(spec, gluon, downs.input_grad),
         _matrix_grad(gpu, gluon, of_down.down_grad, hidden_first=not down.transposed),
     )
     return Plan(ups, downs, fused)
@@ -112,7 +107,7 @@ def _projection(
 ) -> ProjectionPlan:
     return ProjectionPlan(
         spec.transposed,
-        _multiply(gpu, gluon and (gpu.trial or not spec.biased), forward, depth_last=not spec.transposed),
+        _multiply(gpu, gluon, forward, depth_last=not spec.transposed),
         _multiply(gpu, gluon, input_grad, depth_last=spec.transposed),
         _matrix_grad(gpu, gluon, grad, hidden_first=spec.transposed),
     )
@@ -158,9 +153,9 @@ def _matrix_grad(gpu: Gpu, gluon: bool, tile: Tile, *, hidden_first: bool) -> Ma
     from moepatch.cuda.hopper.weight_grads import matrix_grad
 
     def either(rows: Tensor, tokens: Tensor, order: Order, k: int, dtype: torch.dtype) -> Tensor:
-        if dtype == tokens.dtype or (gpu.trial and dtype == torch.float32):
+        if dtype in (tokens.dtype, torch.float32):
             return matrix_grad(rows, tokens, order, k, dtype, hidden_first)
-        return plain(rows, tokens, order, k, dtype)  # autocast over weights of another dtype
+        return plain(rows, tokens, order, k, dtype)  # autocast over weights of the other 16-bit dtype
 
     return either
 
