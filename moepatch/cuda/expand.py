@@ -18,7 +18,9 @@ from moepatch.ops.packed import WORD, Packed
 _BLOCK = 512
 """Words for each program."""
 _MOST_BYTES = 3 * 2**27
-"""Of experts that are expanded at once. Each further turn costs a product two more launches."""
+"""Of experts that are expanded at once; twice as many in a long batch. Each further turn costs two more launches."""
+_LONG_BATCH = 1024
+"""Rows for each expert, whose activations then take about as much memory as the buffer, or more."""
 _WORD = tl.constexpr(WORD)
 
 
@@ -73,14 +75,15 @@ def expand(packed: Packed, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def shares_of(matrices: Tensor | Packed, like: Tensor, counts: Tensor) -> Iterator[Share]:
+def shares_of(matrices: Tensor | Packed, like: Tensor, counts: Tensor, rows_per_expert: float) -> Iterator[Share]:
     """In the dtype of `like`. Each is valid until the next is taken, and an expert whose count is 0 holds anything."""
     if not isinstance(matrices, Packed):
         yield Share(matrices)
         return
     parts, coding = arguments_of(matrices, like.dtype)
     count, rows, columns = matrices.encoding.size
-    turns = ceil_div(count, max(1, _MOST_BYTES // (rows * columns * like.itemsize)))
+    most_bytes = _MOST_BYTES * (2 if rows_per_expert >= _LONG_BATCH else 1)
+    turns = ceil_div(count, max(1, most_bytes // (rows * columns * like.itemsize)))
     buffer = like.new_empty((ceil_div(count, turns), rows, columns))  # equal shares take turns in it
     for first in range(0, count, len(buffer)):
         share = Share(buffer[: count - first], first)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moepatch.cuda import device
-from moepatch.cuda.experts import weight_grads
+from moepatch.cuda.experts import library, plan, weight_grads
 from moepatch.cuda.tiles import coarse
 from tests.kernels.harness import Layer, assert_same_bits, new_site, randn
 from tests.machine import DEVICE, DTYPES, GPU, HALF
@@ -61,6 +61,45 @@ def test_tiles_in_groups_for_l2(capability, layout, pretend, poisoned_memory, mo
     pretend(capability=capability, gluon=False, l2_bytes=0)
     monkeypatch.setattr("moepatch.cuda.tiles._ROW_GROUP", 2)
     Layer(*((2048, 2048, 768, 7, 4) if GPU else (20, 272, 144, 3, 2)), HALF, layout).check()
+
+
+@pytest.fixture
+def library_calls(monkeypatch):
+    calls, product = [], library.matrix_grad
+    monkeypatch.setattr(library, "matrix_grad", lambda *args, **named: calls.append(1) or product(*args, **named))
+    if not GPU:
+        monkeypatch.setattr(library, "_LEAST_WEIGHTS", 0)
+    plan.plan.cache_clear()
+    yield calls
+    plan.plan.cache_clear()
+
+
+@pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="needs torch 2.10")
+@pytest.mark.parametrize(
+    ("capability", "layout", "dtype", "tokens"),
+    [
+        (89, "plain", HALF, 700),
+        (120, "gpt_oss", HALF, 700),
+        (90, "own_gate", torch.float16, 700),
+        (80, "ungated", HALF, 1),
+    ],
+    ids=str,
+)
+def test_a_few_large_experts(capability, layout, dtype, tokens, pretend, library_calls, poisoned_memory):
+    pretend(capability=capability, gluon=False)
+    layer = Layer(*((tokens, 4096, 4096) if GPU else (min(tokens, 70), 48, 40)), 4, 2, dtype, layout)
+    layer.ids[layer.ids == 2] = -1
+    results, upstream = layer.run()
+    for result in results:  # the library's next results are allocated where these lay
+        result.fill_(float("nan"))
+    del results, result
+    _, _, _, d_up, d_down, *_ = layer.check(upstream=upstream)
+    assert not d_up[2].any() and not d_down[2].any() and len(library_calls) == 4
+
+
+def test_fp32_gradients_of_a_few_large_experts_are_the_plain_kernels(without_gluon, library_calls):
+    Layer(*((300, 4096, 4096) if GPU else (20, 48, 40)), 2, 1, torch.float32).check(autocast=HALF)
+    assert not library_calls
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)

@@ -29,7 +29,7 @@ BUILDS = {
     89: ["plain", "eight_bits"],
     90: ["plain", "gpt_oss", "transposed_autocast", "fp32", "lora", "odd_lora_fp16", "own_code", "few_rows"],
     100: ["plain", "gpt_oss", "fp32", "odd_lora_fp16", "few_rows"],
-    120: ["plain"],
+    120: ["plain", "large"],
 }
 PRODUCTS = {"_up_kernel", "_product_kernel", "_matrix_kernel"}
 GLUON = {"_rows_kernel", "_sums_kernel"}

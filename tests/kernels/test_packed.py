@@ -58,11 +58,14 @@ def test_one_piece_for_all_matrices_or_a_list_of_pieces():
 def test_experts_take_turns_in_one_buffer_and_an_idle_one_is_not_expanded(poisoned_memory, monkeypatch):
     monkeypatch.setattr("moepatch.cuda.expand._MOST_BYTES", 4 * 8 * 32 * 4)
     packed, counts = random_packed("int4", (5, 8, 32), 5, torch.float32), torch.tensor([2, 0, 1, 1, 1], device=DEVICE)
-    shares = [(s.first, s.matrices.data_ptr(), s.matrices.clone()) for s in shares_of(packed, randn(1), counts.int())]
+    shares = [
+        (s.first, s.matrices.data_ptr(), s.matrices.clone()) for s in shares_of(packed, randn(1), counts.int(), 1)
+    ]
     firsts, addresses, matrices = zip(*shares, strict=True)
     assert firsts == (0, 3) and addresses[0] == addresses[1]
     got = torch.cat(matrices)
     assert torch.equal(got[counts > 0], packed.stacked()[counts > 0]) and got[1].isnan().all()
+    assert [len(share.matrices) for share in shares_of(packed, randn(1), counts.int(), 1024)] == [5]
 
 
 @pytest.fixture

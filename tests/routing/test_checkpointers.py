@@ -69,6 +69,7 @@ def graphs_are_freed(torch_is_left_as_found):
 
 def prepared(arrange=None):
     model, batch = two_layers()
+    model.set_attn_implementation("eager")  # on a GPU, SDPA refuses a mask that `save_on_cpu` has made contiguous
     if arrange is not None:
         arrange(model)
 

@@ -48,26 +48,27 @@ def _terms_kernel(terms, out, row_of_slot, slots, height, COUNT: tl.constexpr, B
 
 @triton.jit
 def _to_rows_kernel(
-    by_slot, out, slot_of_row, first_row, E: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
-):
+    source, out, slot_of_row, first_row,
+    E: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
     first, col = tl.program_id(0) // ACROSS * ROWS, tl.program_id(0) % ACROSS * COLS
     if first < tl.load(first_row + E):
         rows, cols = first + tl.arange(0, ROWS), col + tl.arange(0, COLS)[None, :]
-        starts, real = token_rows(by_slot, tl.load(slot_of_row + rows), WIDTH, 1)
+        starts, real = token_rows(source, tl.load(slot_of_row + rows), WIDTH, K)
         tile = gather_tile(starts, real, col, WIDTH, COLS)
         tl.store(out + rows.to(tl.int64)[:, None] * WIDTH + cols, tile, mask=cols < WIDTH)
 
 
-def to_rows(by_slot: Tensor, order: Order) -> Tensor:
-    """[T * K, W] -> sorted rows [rows, W], with zeros for padding."""
-    height, width = order.slot_of_row.numel(), by_slot.shape[1]
-    out = by_slot.new_empty((height, width))
+def to_rows(source: Tensor, order: Order, k: int = 1) -> Tensor:
+    """[slots / k, W] -> sorted rows [rows, W], with zeros for padding."""
+    height, width = order.slot_of_row.numel(), source.shape[1]
+    out = source.new_empty((height, width))
     tile = row_pieces(width, elements=2048, widest=1024)
     rows = min(tile.rows, ROW_TILE)
     launch(
         _to_rows_kernel, (height // rows * ceil_div(width, tile.cols),),
-        by_slot, out, order.slot_of_row, order.first_row, order.counts.numel(), width, rows, tile.cols,
+        source, out, order.slot_of_row, order.first_row, order.counts.numel(), k, width, rows, tile.cols,
         num_warps=tile.warps,
     )  # fmt: skip
     return out

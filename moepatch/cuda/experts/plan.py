@@ -1,7 +1,8 @@
 """Choose the kernels for a layer's experts. This is the one place that does, and it does so once for each spec and GPU.
 
 Each product runs on the plain kernels, on `few_rows`, or on those in `hopper`, which are imported only if they run.
-They can follow each other in any mix: none needs more of an expert's padding than fills its last 64 rows.
+They can follow each other in any mix: none needs more of an expert's padding than fills its last 64 rows. A `library`
+product needs all of it, and follows only the plain kernels.
 """
 
 from __future__ import annotations
@@ -14,12 +15,12 @@ import torch
 from torch import Tensor
 
 from moepatch.cuda.device import Gpu
-from moepatch.cuda.experts import few_rows, products, weight_grads
+from moepatch.cuda.experts import few_rows, library, products, weight_grads
 from moepatch.cuda.experts.activation import activation_backward
 from moepatch.cuda.experts.low_rank import Update
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.tiles import ExpertTiles, Tile, expert_tiles, few_rows_tile
-from moepatch.ops.experts import ExpertsSpec, ProjectionSpec
+from moepatch.ops.experts import ExpertsSpec
 from moepatch.ops.packed import Packed
 
 
@@ -82,15 +83,15 @@ def plan(spec: ExpertsSpec, gpu: Gpu) -> Plan:
     up_tile = of_up.up if spec.gated else of_up.activation_grad
     # A matrix gradient gathers the projection's input; but in the fused backward, the down one gathers d_out.
     lone_down_grad = _tiles(spec, gpu, not down.transposed).down_grad
-    ups = _projection(up, gpu, gluon, up_tile, of_up.input_grad, of_up.gate_up_grad)
-    downs = _projection(down, gpu, gluon, of_down.down, of_down.activation_grad, lone_down_grad)
+    ups = _projection(spec, up.transposed, gpu, gluon, up_tile, of_up.input_grad, of_up.gate_up_grad)
+    downs = _projection(spec, down.transposed, gpu, gluon, of_down.down, of_down.activation_grad, lone_down_grad)
     if spec.activation is None:
         return Plan(ups, downs, None)
     fused = FusedPlan(
         _activate_up(spec, gpu, gluon, up_tile),
         downs.forward,
         _through_activation(spec, gluon, downs.input_grad),
-        _matrix_grad(gpu, gluon, of_down.down_grad, hidden_first=not down.transposed),
+        _matrix_grad(spec, gpu, gluon, of_down.down_grad, hidden_first=not down.transposed),
     )
     return Plan(ups, downs, fused)
 
@@ -103,13 +104,13 @@ def _tiles(spec: ExpertsSpec, gpu: Gpu, transposed: bool) -> ExpertTiles:
 
 
 def _projection(
-    spec: ProjectionSpec, gpu: Gpu, gluon: bool, forward: Tile, input_grad: Tile, grad: Tile
+    spec: ExpertsSpec, transposed: bool, gpu: Gpu, gluon: bool, forward: Tile, input_grad: Tile, grad: Tile
 ) -> ProjectionPlan:
     return ProjectionPlan(
-        spec.transposed,
-        _multiply(gpu, gluon, forward, depth_last=not spec.transposed),
-        _multiply(gpu, gluon, input_grad, depth_last=spec.transposed),
-        _matrix_grad(gpu, gluon, grad, hidden_first=spec.transposed),
+        transposed,
+        _multiply(gpu, gluon, forward, depth_last=not transposed),
+        _multiply(gpu, gluon, input_grad, depth_last=transposed),
+        _matrix_grad(spec, gpu, gluon, grad, hidden_first=transposed),
     )
 
 
@@ -144,12 +145,17 @@ def _multiply(gpu: Gpu, gluon: bool, tile: Tile, *, depth_last: bool) -> Multipl
     return multiply
 
 
-def _matrix_grad(gpu: Gpu, gluon: bool, tile: Tile, *, hidden_first: bool) -> MatrixGrad:
+def _matrix_grad(spec: ExpertsSpec, gpu: Gpu, gluon: bool, tile: Tile, *, hidden_first: bool) -> MatrixGrad:
     def plain(rows: Tensor, tokens: Tensor, order: Order, k: int, dtype: torch.dtype) -> Tensor:
         return weight_grads.matrix_grad(rows, tokens, order, k, tile, dtype, hidden_first=hidden_first)
 
+    def by_library(rows: Tensor, tokens: Tensor, order: Order, k: int, dtype: torch.dtype) -> Tensor:
+        if library.can_run(tokens, dtype):
+            return library.matrix_grad(rows, tokens, order, k, hidden_first=hidden_first)
+        return plain(rows, tokens, order, k, dtype)
+
     if not gluon:
-        return plain
+        return by_library if library.supports(spec) else plain
     from moepatch.cuda.hopper.weight_grads import matrix_grad
 
     def either(rows: Tensor, tokens: Tensor, order: Order, k: int, dtype: torch.dtype) -> Tensor:

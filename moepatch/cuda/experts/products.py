@@ -206,7 +206,7 @@ def project_up(
             return Boxes(w, [2 * len(w), width, depth], [width * depth, depth, 1], [2, half, tile.depth])
         return w
 
-    for share in shares_of(w, x, order.counts):
+    for share in shares_of(w, x, order.counts, order.rows_per_expert):
         launch(
             _up_kernel, _grid(x, tile, height, 2 * width),
             x, matrix(share.matrices), update and update.narrow, update and matrix(share.of(update.factor)),
@@ -232,7 +232,7 @@ def multiply_rows(
     """
     height, width = order.slot_of_row.numel(), size_of(w)[1 if depth_last else 2]
     out, boxed = source.new_empty((height, width)), tile.tma and not k
-    for share in shares_of(w, source, order.counts):
+    for share in shares_of(w, source, order.counts, order.rows_per_expert):
         launch(
             _product_kernel, _grid(source, tile, height, width),
             operand(source, boxed, tile.rows, tile.depth), _weight_operand(share.matrices, tile, depth_last),

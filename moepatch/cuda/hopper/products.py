@@ -236,7 +236,7 @@ def _turns(
         matrices = packed.descriptors_of(w, like, order.counts)
         yield Share(matrices.codes.base), matrices, max(1, w.encoding.size[0] // w.encoding.pieces)
     else:
-        for share in shares_of(w, like, order.counts):
+        for share in shares_of(w, like, order.counts, order.rows_per_expert):
             yield share, packed.Descriptors(_weight_descriptor(share.matrices, depth_last)), None
 
 

@@ -14,8 +14,10 @@ from moepatch.cuda.replay.memory import Memory, Step, Tensors
 from moepatch.cuda.replay.recorder import Descriptor, Kernel, View
 from moepatch.patching.gates import satisfies
 
-_KNOWN_LAUNCHER = satisfies(triton.__version__, "<3.7")
-"""Its Python takes longer than the launch, and a replay can do that work beforehand. Later releases have another."""
+_BUILDS_LAUNCHERS = satisfies(triton.__version__, "<3.7")
+"""It builds a C function for each kernel. Later releases have one for all."""
+_KNOWN_LAUNCHER = _BUILDS_LAUNCHERS or satisfies(triton.__version__, ">=3.9,<3.10")
+"""Its Python takes longer than the launch, and a replay can do that work beforehand."""
 _STREAM = 3
 """Its place among the launcher's arguments."""
 _MOST_ENCODED = 128
@@ -52,11 +54,11 @@ def _prepared(event: Kernel) -> tuple[Any, list[Any], dict[int, Callable[[int], 
     if event.compiled is None:
         return None, [], {}
     launcher, leading = event.compiled.run, leading_arguments(event.compiled, event.grid, 0)
-    if not _KNOWN_LAUNCHER or launcher.global_scratch_size or launcher.profile_scratch_size:
+    if not _KNOWN_LAUNCHER or _adds_arguments(launcher):
         args = [*leading, *event.args]
         return launcher, args, {i: functools.partial(_at, arg) for i, arg in enumerate(args) if type(arg) is Descriptor}
-    args = [*leading[:5], launcher.launch_cooperative_grid, launcher.launch_pdl, None, None, *leading[5:]]
-    run, formats = _unwrapped(launcher.launch)
+    run, args = _c_function(launcher, leading)
+    formats = event.compiled.metadata.tensordesc_meta
     describers: dict[int, Callable[[int], Any]] = {}
     for arg in event.args:
         if type(arg) is Descriptor:
@@ -68,20 +70,33 @@ def _prepared(event: Kernel) -> tuple[Any, list[Any], dict[int, Callable[[int], 
     return run, args, describers
 
 
+def _adds_arguments(launcher: Any) -> bool:
+    """Scratch memory, or the state of Triton's sanitizer."""
+    return bool(launcher.global_scratch_size or launcher.profile_scratch_size or vars(launcher).get("gsan_enabled"))
+
+
+def _c_function(launcher: Any, leading: tuple[Any, ...]) -> tuple[Any, list[Any]]:
+    """What the launcher calls in the end, and its arguments before the kernel's own. The two `None` are for scratch."""
+    function, place = _unwrapped(launcher.launch), (*leading[:5], launcher.launch_cooperative_grid, launcher.launch_pdl)
+    if _BUILDS_LAUNCHERS:
+        return function, [*place, None, None, *leading[5:]]
+    before = [*place, *leading[5:], None, None, launcher.arg_annotations, launcher.kernel_signature]
+    count = len(before)
+    return lambda *args: function(*args[:count], args[count:]), before
+
+
 @functools.cache
-def _unwrapped(launcher: Any) -> tuple[Any, list[Any]]:
-    """The C function, and the format of each descriptor that the Python around it encodes."""
-    if not inspect.isfunction(launcher):
-        return launcher, []
-    variables = inspect.getclosurevars(launcher).nonlocals
-    return variables["launcher"], variables["tensordesc_meta"]
+def _unwrapped(launch: Any) -> Any:
+    """Without the Python around it that encodes descriptors."""
+    return inspect.getclosurevars(launch).nonlocals["launcher"] if inspect.isfunction(launch) else launch
 
 
 def _encoded(described: Descriptor, its_format: Any, address: int) -> Any:
     """It depends on nothing but the address, which the allocator and the weights both repeat."""
     from triton.backends.nvidia.driver import make_tensordesc_arg
 
-    return make_tensordesc_arg(_at(described, address), its_format)[0]
+    unread = () if _BUILDS_LAUNCHERS else (None,)
+    return make_tensordesc_arg(_at(described, address), its_format, *unread)[0]
 
 
 def _at(described: Descriptor, address: int) -> Any:

@@ -90,7 +90,7 @@ class Blueprint:
         """The block that the routing tools are on, and its experts."""
         self.slots: list[Slot] = []
         self._descriptions = [self._describe(i, module, owned) for i, module in enumerate(modules)]
-        self._has_packed = any(slot.recipe for slot in self.slots)
+        self._packed = [(at, slot.recipe) for at, slot in enumerate(self.slots) if slot.recipe and not slot.part]
         with_tensors = {slot.module for slot in self.slots}
         compared = [i for i, module in enumerate(modules) if type(module) not in CONTAINERS or i in with_tensors]
         self._getters = [(i, itemgetter(*self._descriptions[i])) for i in compared]
@@ -135,7 +135,7 @@ class Blueprint:
             return _TENSOR if type(tensor) in PLAIN else _OTHER_TENSOR
         recipe, parts = found
         self.slots += [slot._replace(recipe=recipe, part=part) for part in range(len(parts))]
-        return _Leaf(repr(recipe), lambda other: (packed.opened(other) or (None,))[0] == recipe)
+        return _Leaf(repr(recipe), recipe.describes)
 
     def modules_of(self, owner: nn.Module) -> list[Any] | None:
         """The owner's, if they are as described."""
@@ -165,9 +165,9 @@ class Blueprint:
             modules[index].__dict__[holder][name] if holder else modules[index].__dict__[name]
             for index, holder, name, _, _ in self.slots
         ]
-        for at, slot in enumerate(self.slots) if self._has_packed else ():
-            if slot.recipe is not None and not slot.part and (found := packed.opened(tensors[at])):
-                tensors[at : at + len(found[1])] = found[1]
+        for at, recipe in self._packed:
+            if parts := recipe.parts_of(tensors[at]):
+                tensors[at : at + len(parts)] = parts
         return tensors
 
     def build(self, tensors: Sequence[Tensor]) -> list[Any]:

@@ -22,6 +22,12 @@ class Ours(NamedTuple):
     dtype: torch.dtype
     layout: tuple[Any, ...]
 
+    def describes(self, weight: Any) -> bool:
+        return type(weight) is PackedWeight and (weight.encoding, weight.dtype, layout_of(weight)) == self
+
+    def parts_of(self, weight: Any) -> Sequence[Tensor] | None:
+        return weight.parts if type(weight) is PackedWeight else None
+
     def weight(self, parts: Sequence[Tensor]) -> Tensor:
         return as_parameter(weight_of(self.encoding, tuple(parts), self.dtype, self.layout))
 
@@ -33,6 +39,15 @@ class Bitsandbytes(NamedTuple):
     kind: Any
     state_kind: Any
     quant_type: str
+    settings: tuple[Any, ...]
+
+    def describes(self, weight: Any) -> bool:
+        """The parts' sizes are left out: a call's layouts have them, and its recording has checked those."""
+        state = weight.__dict__.get("quant_state") if type(weight) is self.kind else None
+        return type(state) is self.state_kind and bnb.settings_of(state) == self.settings
+
+    def parts_of(self, weight: Any) -> Sequence[Tensor] | None:
+        return bnb.parts_of(weight, weight.quant_state) if type(weight) is self.kind else None
 
     def weight(self, parts: Sequence[Tensor]) -> Tensor:
         (codes, scales, table, *nested), encoding, outer = parts, self.encoding, {}
@@ -62,4 +77,5 @@ def opened(weight: Any) -> tuple[Recipe, Sequence[Tensor]] | None:
     packed = None if state is None else bnb.packed_of(weight, state, state.dtype)
     if state is None or packed is None:
         return None
-    return Bitsandbytes(packed.encoding, type(weight), type(state), state.quant_type), packed.tensors
+    recipe = Bitsandbytes(packed.encoding, type(weight), type(state), state.quant_type, bnb.settings_of(state))
+    return recipe, packed.tensors

@@ -34,14 +34,23 @@ def packed_of(codes: Tensor, state: Any, dtype: torch.dtype) -> Packed | None:
     # With one row of codes, bitsandbytes transposes what it has decoded.
     if state.quant_type not in ("nf4", "fp4") or len(state.shape) not in (2, 3) or codes.shape[1:] != (1,):
         return None
-    parts: tuple[Any, ...] = (_as_bytes(codes), state.absmax, state.code)
-    if state.nested:
-        if state.state2.blocksize != NESTED_GROUP or not isinstance(state.offset, Tensor):
-            return None
-        parts += (state.state2.absmax, state.state2.code, state.offset)
+    if state.nested and (state.state2.blocksize != NESTED_GROUP or not isinstance(state.offset, Tensor)):
+        return None
     size: Any = (1, *state.shape)[-3:]
-    packed = Packed(Encoding(Bnb4(state.blocksize, state.nested), size, 1, state.dtype), parts, dtype)
+    packed = Packed(Encoding(Bnb4(state.blocksize, state.nested), size, 1, state.dtype), parts_of(codes, state), dtype)
     return packed if packed.shape is not None else None
+
+
+def parts_of(codes: Tensor, state: Any) -> tuple[Any, ...]:
+    parts = _as_bytes(codes), state.absmax, state.code
+    return (*parts, state.state2.absmax, state.state2.code, state.offset) if state.nested else parts
+
+
+def settings_of(state: Any) -> tuple[Any, ...]:
+    """All that `packed_of` reads of a state, but for its tensors."""
+    others = [name for name, value in state.__dict__.items() if name not in _STATE and value]
+    nested = state.nested and state.state2.blocksize
+    return state.shape, state.dtype, state.blocksize, state.quant_type, nested, others
 
 
 def quantise(matrix: Tensor, kind: str, *, nested: bool) -> Packed:
