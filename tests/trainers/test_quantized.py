@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import moepatch
+from moepatch.hf.layer import packed
 from moepatch.hf.quantized.weight import PackedWeight
 from tests.machine import DEVICE, HALF
 from tests.trainers import quantized
@@ -208,3 +209,27 @@ def test_skipped_experts_stay_plain_and_other_models_load_as_ever(tmp_path):
     assert packed_names(model) == {"mlp.experts.gate_up_proj"} and not packed_names(model.dequantize())
     other = load(tmp_path / "dense", quantization_config=quantized.four_bits("nf4"))
     assert type(other.hf_quantizer).__module__.startswith("transformers.")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state: setattr(state, "quant_type", "fp4"),
+        lambda state: setattr(state, "blocksize", 128),
+        lambda state: setattr(state, "dtype", torch.float16),
+        lambda state: setattr(state, "shape", torch.Size([128, 64])),
+        lambda state: setattr(state, "nested", False),
+        lambda state: setattr(state.state2, "blocksize", 64),
+        lambda state: setattr(state, "packing_format_for_cpu", True),
+    ],
+    ids=["type", "group", "dtype", "shape", "nesting", "outer_group", "repacked"],
+)
+def test_a_replay_notices_any_change_to_a_four_bit_weights_settings(change):
+    kind = need("bitsandbytes").nn.Params4bit
+    weight, other = (kind(torch.randn(64, 128), quant_type="nf4")._quantize(DEVICE) for _ in range(2))
+    recipe, _ = packed.opened(weight)
+    assert recipe.describes(other) and not recipe.describes(other.data)
+    assert all(map(torch.equal, recipe.parts_of(other), packed.opened(other)[1]))
+    change(other.quant_state)
+    assert not recipe.describes(other)

@@ -38,11 +38,8 @@ def spare_cores() -> int:
 
 
 def compile_together(variants: list[Variant]) -> None:
-    """Returns when all have been compiled or have failed. Ctrl-C does not wait for those that are under way.
-
-    `variants` is in the order of the launches. Gluon kernels are the slowest, and a backward's slower than a forward's.
-    """
-    quickest_first = sorted(variants, key=lambda variant: variant.kernel.is_gluon())
+    """Returns when all have been compiled or have failed. Ctrl-C does not wait for those that are under way."""
+    quickest_first = sorted(variants, key=_likely_cost)
     pool = ThreadPoolExecutor(max(spare_cores(), 1), "moepatch-compile", _block_interrupts)
     try:
         with contextlib.suppress(RuntimeError):  # no thread can be started
@@ -53,6 +50,11 @@ def compile_together(variants: list[Variant]) -> None:
         pool.shutdown()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _likely_cost(variant: Variant) -> tuple[bool, int]:
+    """Gluon kernels are the slowest, and each optional argument adds code."""
+    return variant.kernel.is_gluon(), sum(value is not None for value in variant.args)
 
 
 def _block_interrupts() -> None:
