@@ -19,6 +19,7 @@ _NORM = re.compile(r"hidden_states = (self\.\w*layernorm)\(hidden_states\)")
 _BLOCK = re.compile(r"(\(?hidden_states(, _)?\)?) = self\.mlp\(hidden_states\)")
 _SUMS = ("hidden_states = residual + hidden_states", "hidden_states = hidden_states + residual")
 _ROPE = "query_states, key_states = apply_rotary_pos_emb(query_states, key_states, cos, sin)"
+_ATTEND = " = attention_interface("
 _OUTPUT = "attn_output = self.o_proj(attn_output)"
 _MAY_NOT_RUN = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension, ast.NamedExpr)
 
@@ -47,6 +48,7 @@ def with_steps(function: ast.FunctionDef) -> list[Edited] | None:
         rule(function.body, before, after)
     if after == before:
         return None
+    after = [text.replace(_ATTEND, f" = {STEPS}.attention_function(attention_interface)(") for text in after]
     opening = f"{STEPS}.begin(self)"
     if any(STAYS in text for text in after):
         opening += f"\n{STAYS} = {STEPS}.stays(self, hidden_states)"

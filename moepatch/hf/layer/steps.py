@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from moepatch import ops
 from moepatch.hf import interception, recompute
-from moepatch.hf.layer import children, cuts, joins, last_sum, parts
+from moepatch.hf.layer import attention_plans, children, cuts, joins, last_sum, parts
 from moepatch.hf.layer.capturing import RECORDERS
 from moepatch.hf.layer.children import Skipped
 from moepatch.hf.layer.plan import Statements
@@ -74,6 +74,11 @@ class Steps:
     def attention(self, module: Any, x: Any) -> Callable[..., Any]:
         """What to call for the module, with the input `x`."""
         return functools.partial(joins.call_attention, module) if self.is_later(x) else module
+
+    def attention_function(self, attend: Callable[..., Any]) -> Callable[..., Any]:
+        if is_dynamo_compiling() or _compiler_watches() or not self._site.enabled:
+            return attend
+        return attention_plans.planning_ahead(attend)
 
     def residual_norm(self, layer: Any, norm: Any, x: Any, addend: Any) -> tuple[Any, Any]:
         """x + addend, if there is one; and `norm` of that."""
