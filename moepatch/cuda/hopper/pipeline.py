@@ -124,8 +124,14 @@ def token_pointers(tokens, slots, box, K: gl.constexpr, WIDTH: gl.constexpr):
     `tokens` points at [T, WIDTH], `slots` is [64] in shared memory, and `box` counts columns in units of 64.
     """
     slots = slots.load(gl.SliceLayout(1, _GATHER_LAYOUT))[:, None]
-    cols = box * BOX + gl.arange(0, BOX, gl.SliceLayout(0, _GATHER_LAYOUT))
-    return (tokens + cols)[None, :] + (slots.to(gl.uint32) // K).to(gl.int64) * WIDTH, slots >= 0
+    if WIDTH & (WIDTH - 1) == 0:
+        cols = box * BOX + gl.arange(0, BOX, gl.SliceLayout(0, _GATHER_LAYOUT))
+        pointers = (tokens + cols)[None, :] + (slots.to(gl.uint32) // K).to(gl.int64) * WIDTH
+    else:
+        # 64-bit offsets would spill, and a reload waits behind the gathers. Counted in boxes, 32 bits span 512 GiB.
+        boxes = slots.to(gl.uint32) // K * (WIDTH // BOX) + box
+        pointers = (tokens + gl.arange(0, BOX, gl.SliceLayout(0, _GATHER_LAYOUT)))[None, :] + boxes.to(gl.int64) * BOX
+    return pointers, slots >= 0
 
 
 @gluon.jit
