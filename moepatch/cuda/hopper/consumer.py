@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from moepatch.cuda.hopper import pipeline, queues
 from moepatch.cuda.hopper.activation import mark_clamped
-from moepatch.cuda.hopper.boxes import BOX, TILE_COLS, TILE_ROWS
+from moepatch.cuda.hopper.boxes import BOX, TILE_COLS
 from moepatch.cuda.hopper.epilogues import OUT_OF_BOUNDS, Staging, new_state
 from moepatch.cuda.hopper.registers import opaque_i32, pack_tile
 
@@ -47,8 +47,8 @@ def _finish_epilogue(first_round, state, row, col, staging, epilogue: gl.constex
 
 
 @gluon.jit
-def _add_bias(tile, expert, col, tensors):
-    """In fp32, as the other kernels do. `col` counts columns of the output, which a gate makes half as wide."""
+def _load_biases(tile, expert, col, tensors):
+    """[256], laid out to suit `tile`. `col` counts columns of the output, which a gate makes half as wide."""
     GATED: gl.constexpr = tensors.activation is not None and tensors.activation.gated
     lanes = gl.arange(0, TILE_COLS, gl.SliceLayout(0, tile.type.layout))
     if GATED and not tensors.activation.interleaved:
@@ -57,7 +57,7 @@ def _add_bias(tile, expert, col, tensors):
         col *= 2
     col = col >> 6 << 6  # This tells the compiler that it may load pairs.
     biases = tensors.bias + (expert * tensors.width + col)
-    return tile + gl.load(biases + lanes, mask=lanes < tensors.width - col, other=0.0).to(gl.float32)[None, :]
+    return gl.load(biases + lanes, mask=lanes < tensors.width - col, other=0.0)
 
 
 @gluon.jit
@@ -68,10 +68,12 @@ def consumer(
     """CONSUMER is 0 for the upper half of each tile, and 1 for the lower. `program.run` describes the others.
 
     A message is (steps, halves, row, col): how many of the tile's halves have real rows, and where in the output the
-    tile starts.
+    tile starts. If there is a bias, `halves` also holds the tile's expert, above its two lowest bits.
     """
     ROUNDS: gl.constexpr = SHAPE.rounds
     PHASES: gl.constexpr = SHAPE.phases
+    # Once the previous tile's epilogue is over, its registers can take the biases, which land during the last steps.
+    EARLY_BIASES: gl.constexpr = tensors.bias is not None and STEPS >= ROUNDS * PHASES
     staging = Staging(staging_buffers, 2 * CONSUMER, staging_barriers.index(CONSUMER))
     acc = gl.zeros([BOX, TILE_COLS], gl.float32, _ACCUMULATOR_LAYOUT if operands.b_bits == 16 else _IN_TWO_HALVES)
     # The previous tile, whose epilogue has yet to run. The first has a dummy before it, whose stores TMA drops.
@@ -79,10 +81,8 @@ def consumer(
     count, received = 0, 1
     steps, halves, row, col = queues.receive(queue, 0, 4)
     while steps > 0:
-        if halves > CONSUMER:
+        if (halves if tensors.bias is None else halves & 3) > CONSUMER:
             state = new_state(packed)
-            if tensors.bias is not None:
-                expert = gl.load(tensors.expert_of_tile + row // TILE_ROWS)
             if STEPS is None:
                 gl.assume(steps > 0)  # If the loop might not run, ptxas waits for each wgmma before it starts the next.
                 for step in range(steps):
@@ -97,13 +97,17 @@ def consumer(
                     for phase in gl.static_range(PHASES):
                         count, acc = _mma_step(stages, count, acc, True if phase else round_ > 0, CONSUMER, operands)
                         state = epilogue(opaque_i32(round_), phase, state, packed_row, packed_col, staging, tensors)
+                if EARLY_BIASES:
+                    biases = _load_biases(acc, halves >> 2, col, tensors)
                 for step in range(overlapped * PHASES, STEPS):
                     count, acc = _mma_step(stages, count, acc, True if overlapped else step > 0, CONSUMER, operands)
             acc = warpgroup_mma_wait(0, (acc,))
             pipeline.release(stages, count - 1)
             _finish_epilogue(overlapped, state, packed_row, packed_col, staging, epilogue, SHAPE, tensors)
             if tensors.bias is not None:
-                acc = _add_bias(acc, expert, col, tensors)
+                if not EARLY_BIASES:
+                    biases = _load_biases(acc, halves >> 2, col, tensors)
+                acc += biases.to(gl.float32)[None, :]  # in fp32 and after the sum, as in the other kernels
             if tensors.activation is not None and tensors.dz is None and tensors.activation.limit is not None:
                 acc = mark_clamped(acc, tensors.activation)
             packed, packed_row, packed_col = pack_tile(acc, staging_buffers.dtype), row + CONSUMER * BOX, col

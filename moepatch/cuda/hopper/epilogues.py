@@ -87,8 +87,6 @@ class EpilogueTensors(NamedTuple):
     """An `activation.Constants`."""
     bias: Any = None
     """Pointer at [E, width]."""
-    expert_of_tile: Any = None
-    """Pointer at int32 [rows / 128]."""
 
 
 @gluon.jit

@@ -41,7 +41,7 @@ from moepatch.ops.packed import Packed
 def _scheduler(
     to_consumers, to_tma, to_gather, slot_of_row, expert_of_tile, first_row, E, first, count,
     K: gl.constexpr, WIDTH: gl.constexpr, STEPS: gl.constexpr, GATED: gl.constexpr, HALVES: gl.constexpr,
-    GROUP: gl.constexpr,
+    GROUP: gl.constexpr, BIASED: gl.constexpr,
 ):  # fmt: skip
     """`first_row[E]` is the number of rows in use, and the tile counter follows it."""
     ACROSS: gl.constexpr = (WIDTH + TILE_COLS - 1) // TILE_COLS
@@ -56,12 +56,13 @@ def _scheduler(
         row, col = (before + down) * TILE_ROWS, across * OUT_COLS
         # An expert's padding comes last, so the lower half has real rows exactly if its first row has a slot.
         expert, lower_slot = gl.load(expert_of_tile + before + down), gl.load(slot_of_row + row + BOX)
+        for_bias = expert << 2 if BIASED else 0  # The biases are those of all experts, even if `w` holds a share.
         if first is not None:
             expert -= first
         if K is not None:
             queues.send(to_gather, sent, (STEPS,), slot_of_row + row)
         queues.send(to_tma, sent, (STEPS, expert, row, 2 * col if GATED and not HALVES else col))
-        queues.send(to_consumers, sent, (STEPS, 1 + (lower_slot >= 0), row, col))
+        queues.send(to_consumers, sent, (STEPS, for_bias + 1 + (lower_slot >= 0), row, col))
         sent += 1
         # Claim no tile until the producer has started on this one. Tiles with neighbouring numbers share operands,
         # and they find them in the L2 cache only if they run at about the same time.
@@ -184,17 +185,17 @@ def _rows_kernel(
     else:
         epilogue: gl.constexpr = activation.gated if GATED else activation.ungated
         SHAPE: gl.constexpr = activation.GATED if GATED else activation.UNGATED
+    BIASED: gl.constexpr = bias is not None
     BITS: gl.constexpr = 16 if scales is None else 8 if table is None else 4
     run(
         out.dtype if dz is None else dz.dtype,
         Operands(a_depth_last=True, b_depth_last=DEPTH_LAST, a_gathered=K is not None, b_bits=BITS), STEPS,
-        _scheduler, (slot_of_row, expert_of_tile, first_row, E, first, count, K, WIDTH, STEPS, GATED, HALVES, GROUP),
+        _scheduler,
+        (slot_of_row, expert_of_tile, first_row, E, first, count, K, WIDTH, STEPS, GATED, HALVES, GROUP, BIASED),
         _tma_producer, (source, (w, scales, table), narrow, factor, K, DEPTH, WIDTH, RANK, DEPTH_LAST, HALVES, SHARING),
         _gather_producer, (source, K, DEPTH, RANK),
         epilogue, SHAPE,
-        EpilogueTensors(
-            out, z, height, dz, scores, d_score_terms, slot_of_row, WIDTH, ACTIVATION, bias, expert_of_tile
-        ),
+        EpilogueTensors(out, z, height, dz, scores, d_score_terms, slot_of_row, WIDTH, ACTIVATION, bias),
         0 if scales is None else DEPTH // BOX,
     )  # fmt: skip
 
