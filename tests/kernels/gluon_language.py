@@ -222,7 +222,7 @@ _LANGUAGE = SimpleNamespace(
     NVMMASharedLayout=SimpleNamespace,
     allocate_shared_memory=_allocate,
     arange=lambda start, end, layout: value(torch.arange(start, end, dtype=torch.int32)),
-    convert_layout=lambda values, layout, assert_trivial: values,
+    convert_layout=lambda values, layout, assert_trivial=False: values,
     fma=lambda a, b, c: a * b + c,
     full=lambda shape, number, dtype, layout: value(number, dtype).expand(shape),
     inline_asm_elementwise=_assemble,

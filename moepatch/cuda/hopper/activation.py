@@ -11,15 +11,7 @@ from moepatch.cuda.activation import activate, apply_function
 from moepatch.cuda.hopper.aliases import tma_store
 from moepatch.cuda.hopper.boxes import BOX, TILE_COLS
 from moepatch.cuda.hopper.epilogues import Epilogue, State, buffer_of, start_store, wait_for_stores
-from moepatch.cuda.hopper.registers import (
-    FRAGMENT_COLS,
-    opaque_i32,
-    shift_boxes,
-    shift_halves,
-    to_fp32,
-    unpack,
-    unpack_box,
-)
+from moepatch.cuda.hopper.registers import FRAGMENT_COLS, separate, shift_boxes, shift_halves, to_fp32, unpack_box
 
 GATED = gl.constexpr(Epilogue(rounds=2, phases=4))
 UNGATED = gl.constexpr(Epilogue(rounds=4, phases=2))
@@ -69,19 +61,12 @@ def mark_clamped(tile, constants):
 
 
 @gluon.jit
-def _apart(tile, INDEX: gl.constexpr, dtype: gl.constexpr):
-    """Fragment INDEX of gate and of up, `dtype` [64, 8] each, from a tile in which their columns take turns."""
-    pair = opaque_i32(tile[2 * INDEX]), opaque_i32(tile[2 * INDEX + 1])  # LLVM would keep them unpacked between phases
-    return unpack(pair, dtype).reshape(BOX, FRAGMENT_COLS, 2).split()
-
-
-@gluon.jit
 def gated(round_, PHASE: gl.constexpr, state, row, col, staging, tensors):
     """The tile is two boxes of gate and then the matching two of up, or the columns of both in turns.
 
     Each round takes one box of each, in these phases:
 
-    0      store both to z, if the backward will need them
+    0      separate them, if they are in turns; store both to z, if the backward will need them
     1      nothing, while those stores drain
     2, 3   compute the activation, half a box in each; then store it to `out`
     """
@@ -89,27 +74,21 @@ def gated(round_, PHASE: gl.constexpr, state, row, col, staging, tensors):
     INTERLEAVED: gl.constexpr = tensors.activation.interleaved
     tile, first, second = state.tile, buffer_of(staging, 0), buffer_of(staging, 1)
     col += round_ * BOX
+    UP_BOX: gl.constexpr = 1 if INTERLEAVED else 2
+    if PHASE == 0 and INTERLEAVED:
+        tile = separate(tile[:16]) + tile[16:]
     if PHASE == 0 and tensors.z is not None:
         wait_for_stores(0)
-        if INTERLEAVED:
-            for i in gl.static_range(8):  # Apart, each value takes a register, so a whole box would spill.
-                gate, up = _apart(tile, i, dtype)
-                first.slice(FRAGMENT_COLS * i, FRAGMENT_COLS, 1).store(gate)
-                second.slice(FRAGMENT_COLS * i, FRAGMENT_COLS, 1).store(up)
-        else:
-            first.store(unpack_box(tile, 0, dtype))
-            second.store(unpack_box(tile, 2, dtype))
+        first.store(unpack_box(tile, 0, dtype))
+        second.store(unpack_box(tile, UP_BOX, dtype))
         start_store(tensors.z, row, col, first)
         tma_store(tensors.z, [tensors.height + row, col], second)
     if PHASE == 2:
         wait_for_stores(0)
     if PHASE >= 2:
         for i in gl.static_range(4 * (PHASE - 2), 4 * (PHASE - 1)):
-            if INTERLEAVED:
-                gate, up = _apart(tile, i, dtype)
-            else:
-                gate, up = to_fp32(tile[i], dtype), to_fp32(tile[i + 16], dtype)
-            value = value_and_slopes(gate.to(gl.float32), up.to(gl.float32), tensors.activation)[0]
+            gate, up = to_fp32(tile[i], dtype), to_fp32(tile[i + 8 * UP_BOX], dtype)
+            value = value_and_slopes(gate, up, tensors.activation)[0]
             first.slice(FRAGMENT_COLS * i, FRAGMENT_COLS, 1).store(value.to(dtype))
     if PHASE == 3:
         start_store(tensors.out, row, col, first)

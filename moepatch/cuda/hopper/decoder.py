@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from moepatch.cuda.hopper import pipeline, queues
 from moepatch.cuda.hopper.aliases import barrier, reinterpret, tma_load
 from moepatch.cuda.hopper.boxes import BOX, BOX_BYTES, TILE_COLS
-from moepatch.cuda.hopper.registers import pack_pair
+from moepatch.cuda.hopper.registers import pack_pair, permute_bytes
 
 _STAGE_BYTES = gl.constexpr(4 * BOX_BYTES.value)
 _HALF_BYTES = gl.constexpr(2 * BOX_BYTES.value)
@@ -78,13 +78,6 @@ def _columns(matrix):
 
 
 @gluon.jit
-def _permute(low, high, selector):
-    """Each of the selector's lowest four nibbles picks one of the eight bytes."""
-    code: gl.constexpr = "prmt.b32 $0, $1, $2, $3;"
-    return gl.inline_asm_elementwise(code, "=r,r,r,r", [low, high, selector], gl.int32, is_pure=True, pack=1)
-
-
-@gluon.jit
 def _shifted(words, BITS: gl.constexpr):
     """To the right, by a product: the unit that shifts is the one that permutes, and that is the busiest."""
     code: gl.constexpr = "mul.hi.u32 $0, $1, $2;"
@@ -94,9 +87,9 @@ def _shifted(words, BITS: gl.constexpr):
 @gluon.jit
 def _look_up(lows, highs, within, which):
     """Four values, as two words. bitsandbytes puts the first of two values into the high nibble."""
-    low = _permute(_permute(lows[0], lows[1], within), _permute(lows[2], lows[3], within), which)
-    high = _permute(_permute(highs[0], highs[1], within), _permute(highs[2], highs[3], within), which)
-    return _permute(low, high, 0x4051), _permute(low, high, 0x6273)
+    low = permute_bytes(permute_bytes(lows[0], lows[1], within), permute_bytes(lows[2], lows[3], within), which)
+    high = permute_bytes(permute_bytes(highs[0], highs[1], within), permute_bytes(highs[2], highs[3], within), which)
+    return permute_bytes(low, high, 0x4051), permute_bytes(low, high, 0x6273)
 
 
 @gluon.jit
@@ -109,8 +102,8 @@ def _from_nibbles(words, entries, dtype: gl.constexpr):
     values, lows, highs = _columns(entries), (), ()
     for i in gl.static_range(0, 16, 4):
         first, second = pack_pair(values[i], values[i + 1], dtype), pack_pair(values[i + 2], values[i + 3], dtype)
-        lows += (gl.convert_layout(_permute(first, second, 0x6420), words.type.layout, assert_trivial=True),)
-        highs += (gl.convert_layout(_permute(first, second, 0x7531), words.type.layout, assert_trivial=True),)
+        lows += (gl.convert_layout(permute_bytes(first, second, 0x6420), words.type.layout, assert_trivial=True),)
+        highs += (gl.convert_layout(permute_bytes(first, second, 0x7531), words.type.layout, assert_trivial=True),)
     # A nibble's low three bits pick among eight entries, and its top bit picks the eight.
     code: gl.constexpr = "lop3.b32 $0, $1, 0x44444444, 0x32103210, 0xEA;"  # a & b | c
     which = gl.inline_asm_elementwise(code, "=r,r", [_shifted(words, 1)], gl.int32, is_pure=True, pack=1)

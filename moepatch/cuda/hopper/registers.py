@@ -5,8 +5,8 @@ while the accumulator already sums the next tile. Unpacked, each 16-bit value wo
 spill.
 
 The packed tile is a tuple of 32 fragments, from left to right, so eight fragments make a box. A fragment is 64 x 8
-values, held as int32 [64, 4]. wgmma leaves each thread with pairs of neighbouring columns, so nothing here moves data
-between threads.
+values, held as int32 [64, 4]. wgmma leaves each thread with pairs of neighbouring columns, so only `separate` moves
+data between threads.
 """
 
 from __future__ import annotations
@@ -93,6 +93,25 @@ def unpack(fragments, dtype: gl.constexpr):
 def unpack_box(tile, INDEX: gl.constexpr, dtype: gl.constexpr):
     """Box INDEX of a packed tile, as `dtype` [64, 64]."""
     return unpack(tile[8 * INDEX : 8 * INDEX + 8], dtype)
+
+
+@gluon.jit
+def permute_bytes(low, high, selector):
+    """Each of the selector's lowest four nibbles picks one of the eight bytes."""
+    code: gl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+    return gl.inline_asm_elementwise(code, "=r,r,r,r", [low, high, selector], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def separate(fragments):
+    """2n fragments -> n of their even columns, and then n of their odd ones. This shuffles words within each warp."""
+    evens, odds = (), ()
+    for i in gl.static_range(0, len(fragments), 2):
+        words = gl.join(fragments[i], fragments[i + 1]).permute(0, 2, 1).reshape(BOX, FRAGMENT_COLS)
+        low, high = even_and_odd(gl.convert_layout(words, FRAGMENT_LAYOUT))
+        evens += (permute_bytes(low, high, 0x5410),)
+        odds += (permute_bytes(low, high, 0x7632),)
+    return evens + odds
 
 
 @gluon.jit
