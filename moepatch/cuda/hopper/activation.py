@@ -14,6 +14,7 @@ from moepatch.cuda.hopper.epilogues import Epilogue, State, buffer_of, start_sto
 from moepatch.cuda.hopper.registers import FRAGMENT_COLS, separate, shift_boxes, shift_halves, to_fp32, unpack_box
 
 GATED = gl.constexpr(Epilogue(rounds=2, phases=4))
+GATED_SLOWLY = gl.constexpr(Epilogue(rounds=2, phases=6))
 UNGATED = gl.constexpr(Epilogue(rounds=4, phases=2))
 
 
@@ -61,14 +62,14 @@ def mark_clamped(tile, constants):
 
 
 @gluon.jit
-def gated(round_, PHASE: gl.constexpr, state, row, col, staging, tensors):
+def _gated(round_, PHASE: gl.constexpr, state, row, col, staging, tensors, FRAGMENTS: gl.constexpr):
     """The tile is two boxes of gate and then the matching two of up, or the columns of both in turns.
 
     Each round takes one box of each, in these phases:
 
     0      separate them, if they are in turns; store both to z, if the backward will need them
     1      nothing, while those stores drain
-    2, 3   compute the activation, half a box in each; then store it to `out`
+    2 on   compute the activation, FRAGMENTS of the box's eight in each; then store it to `out`
     """
     dtype: gl.constexpr = tensors.out.dtype
     INTERLEAVED: gl.constexpr = tensors.activation.interleaved
@@ -86,14 +87,25 @@ def gated(round_, PHASE: gl.constexpr, state, row, col, staging, tensors):
     if PHASE == 2:
         wait_for_stores(0)
     if PHASE >= 2:
-        for i in gl.static_range(4 * (PHASE - 2), 4 * (PHASE - 1)):
+        for i in gl.static_range(FRAGMENTS * (PHASE - 2), FRAGMENTS * (PHASE - 1)):
             gate, up = to_fp32(tile[i], dtype), to_fp32(tile[i + 8 * UP_BOX], dtype)
             value = value_and_slopes(gate, up, tensors.activation)[0]
             first.slice(FRAGMENT_COLS * i, FRAGMENT_COLS, 1).store(value.to(dtype))
-    if PHASE == 3:
+    if FRAGMENTS * (PHASE - 1) == 8:
         start_store(tensors.out, row, col, first)
         tile = tile[16:] + tile[16:] if INTERLEAVED else shift_halves(tile)
     return State(tile, state.score_bits, state.d_score)
+
+
+@gluon.jit
+def gated(round_, PHASE: gl.constexpr, state, row, col, staging, tensors):
+    return _gated(round_, PHASE, state, row, col, staging, tensors, 4)
+
+
+@gluon.jit
+def gated_slowly(round_, PHASE: gl.constexpr, state, row, col, staging, tensors):
+    """In more and shorter phases. Clamps double the instructions, and half a box would then outlast a step."""
+    return _gated(round_, PHASE, state, row, col, staging, tensors, 2)
 
 
 @gluon.jit

@@ -182,6 +182,9 @@ def _rows_kernel(
     elif dz is not None:
         epilogue: gl.constexpr = activation_backward.backward
         SHAPE: gl.constexpr = activation_backward.BACKWARD
+    elif GATED and ACTIVATION.limit is not None and STEPS >= 12:
+        epilogue: gl.constexpr = activation.gated_slowly
+        SHAPE: gl.constexpr = activation.GATED_SLOWLY
     else:
         epilogue: gl.constexpr = activation.gated if GATED else activation.ungated
         SHAPE: gl.constexpr = activation.GATED if GATED else activation.UNGATED
