@@ -45,37 +45,52 @@ def _places(first, second, INDEX: gl.constexpr, COUNT: gl.constexpr = 1):
 
 
 @gluon.jit
-def _move_round(first, second, CYCLE):
-    """Each of these places' fragments moves to the next place, and the last to the first."""
-    held = ()
-    for i in gl.static_range(len(CYCLE)):
-        held += (_places(first, second, CYCLE[i]).load(FRAGMENT_LAYOUT),)
-    for i in gl.static_range(len(CYCLE)):
-        _places(first, second, CYCLE[(i + 1) % len(CYCLE)]).store(held[i])
+def _two_fragments(first, second, INDEX: gl.constexpr):
+    """Those in places INDEX and INDEX + 1, as [64, 8] each."""
+    both = _places(first, second, INDEX, 2).load(FRAGMENT_LAYOUT)
+    left, right = both.reshape(BOX, 2, FRAGMENT_COLS).permute(0, 2, 1).split()
+    left = gl.convert_layout(left, FRAGMENT_LAYOUT, assert_trivial=True)
+    return left, gl.convert_layout(right, FRAGMENT_LAYOUT, assert_trivial=True)
 
 
 @gluon.jit
-def _take_turns(first, second):
-    """Move the gate's fragment i to place 2i, and up's to 2i + 1. Their interleaved gradients then fit over them."""
-    _move_round(first, second, (1, 2, 4, 8))
-    _move_round(first, second, (3, 6, 12, 9))
-    _move_round(first, second, (7, 14, 13, 11))
-    _move_round(first, second, (5, 10))
+def _take_quarter(first, second, QUARTER: gl.constexpr):
+    """Two fragments of gate and two of up. This also clears the four places that their interleaved gradients take.
+
+    Gates that are in the way move to places that have been read. In pairs of places, the buffers hold:
+
+        before quarter 0    g0 g1 g2 g3    u0 u1 u2 u3
+        before quarter 1    d0 d0 g2 g3    g1 u1 u2 u3
+        before quarter 2    d0 d0 d1 d1    g2 g3 u2 u3
+        before quarter 3    d0 d0 d1 d1    d2 d2 g3 u3
+    """
+    gates = _two_fragments(first, second, 0 if QUARTER == 0 else 12 if QUARTER == 3 else 8)
+    ups = _two_fragments(first, second, 8 + 2 * QUARTER)
+    if QUARTER == 0:
+        _places(first, second, 8, 2).store(_places(first, second, 2, 2).load(FRAGMENT_LAYOUT))
+    elif QUARTER == 1:
+        _places(first, second, 8, 4).store(_places(first, second, 4, 4).load(FRAGMENT_LAYOUT))
+    elif QUARTER == 2:
+        _places(first, second, 12, 2).store(_places(first, second, 10, 2).load(FRAGMENT_LAYOUT))
+    return gates, ups
 
 
 @gluon.jit
-def _through_fragment(fragment, score, d_score, first, second, INDEX: gl.constexpr, constants):
+def _through_fragment(fragment, score, d_score, first, second, INDEX: gl.constexpr, constants, taken):
     """The backward for the tile's fragment INDEX. Returns the activation as a fragment, and the new `d_score` [64, 4].
 
     `score` is fp32 [64]. To save space, gate and up are replaced in the two buffers by their gradients.
+    If they are interleaved, `taken` is what `_take_quarter` gave.
     """
     dtype: gl.constexpr = first.dtype
     FUNCTION: gl.constexpr = constants.function
     grad = to_fp32(fragment, dtype)
-    gates = _places(first, second, 2 * INDEX if constants.interleaved else INDEX)
-    ups = _places(first, second, 2 * INDEX + 1 if constants.interleaved else INDEX + 8)
-    gate = gates.load(FRAGMENT_LAYOUT).to(gl.float32)
-    up = ups.load(FRAGMENT_LAYOUT).to(gl.float32) if constants.gated else gate
+    if constants.interleaved:
+        gate, up = taken[0][INDEX % 2].to(gl.float32), taken[1][INDEX % 2].to(gl.float32)
+    else:
+        gates, ups = _places(first, second, INDEX), _places(first, second, INDEX + 8)
+        gate = gates.load(FRAGMENT_LAYOUT).to(gl.float32)
+        up = ups.load(FRAGMENT_LAYOUT).to(gl.float32) if constants.gated else gate
     SILU: gl.constexpr = FUNCTION == "silu" and constants.alpha == 1 and constants.limit is None
     if SILU and constants.gated and constants.up_offset == 0 and not constants.interleaved:  # in fewer instructions
         share, weighted_grad = sigmoid(gate), grad * score[:, None]
@@ -141,7 +156,10 @@ def backward(round_, PHASE: gl.constexpr, state, row, col, staging, tensors):
     elif PHASE == 7:
         if tensors.out is not None:
             wait_for_stores(0)
-            first.store(unpack_box(tile, 0, first.dtype))
+            kept = unpack_box(tile, 0, first.dtype)
+            if tensors.activation.interleaved:  # In the layout of `_take_quarter`, it needs no addresses of its own.
+                kept = gl.convert_layout(kept, FRAGMENT_LAYOUT)
+            first.store(kept)
             start_store(tensors.out, row, box_col, first)
         tile = shift_boxes(tile)
         if (round_ == 3) & (row < tensors.height):
@@ -152,13 +170,12 @@ def backward(round_, PHASE: gl.constexpr, state, row, col, staging, tensors):
     elif PHASE >= 3:
         if PHASE == 3:
             mbarrier.wait(staging.loaded, round_ & 1)  # It flips once a round, and every tile has four rounds.
-            if tensors.activation.interleaved:
-                _take_turns(first, second)
+        taken = _take_quarter(first, second, PHASE - 3) if tensors.activation.interleaved else ()
         for i in gl.static_range(2 * (PHASE - 3), 2 * (PHASE - 2)):
             fragment, score = tile[i], _from_bits(score_bits, tensors.scores)
             if tensors.width % TILE_COLS != 0:  # past the edge lies another expert's product, which may be NaN
                 fragment = gl.where(box_col < tensors.width, fragment, 0)
-            fragment, d_score = _through_fragment(fragment, score, d_score, first, second, i, tensors.activation)
+            fragment, d_score = _through_fragment(fragment, score, d_score, first, second, i, tensors.activation, taken)
             # Triton 3.9 would otherwise put off both until phase 7, and spill the values that they are made from.
             d_score = opaque_i32(d_score.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
             if tensors.out is not None:
