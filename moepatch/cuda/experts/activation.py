@@ -10,7 +10,7 @@ from moepatch.cuda.activation import activate, apply_function, constants
 from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts.blocks import gather_tile, token_rows
 from moepatch.cuda.experts.sort import Order
-from moepatch.cuda.launch import launch
+from moepatch.cuda.launch import ceil_div, launch
 from moepatch.cuda.tiles import ROW_TILE, coarse, row_pieces
 from moepatch.ops import Activation
 
@@ -69,27 +69,32 @@ def _backward_kernel(
         tl.store(d_scores + slots, tl.sum(d_score, 1), mask=slots >= 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["slots"])
 def _bias_term_kernel(
-    out, d_out, down_bias, slot_of_row, expert_of_tile, first_row,
-    E: tl.constexpr, K: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, ROW_TILE: tl.constexpr,
+    out, d_out, down_bias, row_of_slot, expert_of_tile, slots,
+    K: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, ROW_TILE: tl.constexpr,
 ):  # fmt: skip
-    first = tl.program_id(0) * ROWS
-    if first < tl.load(first_row + E):
-        rows, bias_row = first + tl.arange(0, ROWS), down_bias + tl.load(expert_of_tile + first // ROW_TILE) * H
-        slots = tl.load(slot_of_row + rows)
-        term = _add_bias_term(tl.zeros((ROWS, COLS), tl.float32), d_out, bias_row, slots, H, K, COLS)
-        tl.store(out + rows, tl.sum(term, 1))
+    """In the order of the slots, so that a token's gradient comes from memory once for all of its choices."""
+    slot = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    row = tl.load(row_of_slot + slot, mask=slot < slots, other=-1)
+    expert = tl.load(expert_of_tile + row // ROW_TILE, mask=row >= 0, other=-1)
+    grads = token_rows(d_out, slot, H, K)[0]
+    biases, routed = token_rows(down_bias, expert, H, 1)
+    term = tl.zeros((ROWS, COLS), tl.float32)
+    for col in tl.range(0, H, COLS, loop_unroll_factor=2):
+        bias = gather_tile(biases, routed, col, H, COLS).to(tl.float32)
+        term += gather_tile(grads, routed, col, H, COLS).to(tl.float32) * bias
+    tl.store(out + row, tl.sum(term, 1), mask=row >= 0)
 
 
 def bias_term(out: Tensor, d_out: Tensor, down_bias: Tensor, order: Order, k: int) -> None:
-    """Fill fp32 `out` [rows] with what the down projection's bias adds to the gradient of each row's score."""
-    count, hidden = down_bias.shape
+    """Write to fp32 `out` [rows] what the down projection's bias adds to the gradient of each real row's score."""
+    slots, hidden = order.row_of_slot.numel(), down_bias.shape[1]
     tile = row_pieces(hidden, elements=2048, widest=256)
     launch(
-        _bias_term_kernel, (len(out) // tile.rows,),
-        out, d_out, down_bias, order.slot_of_row, order.expert_of_tile, order.first_row,
-        count, k, hidden, tile.rows, tile.cols, ROW_TILE, num_warps=tile.warps,
+        _bias_term_kernel, (ceil_div(slots, tile.rows),),
+        out, d_out, down_bias, order.row_of_slot, order.expert_of_tile, slots,
+        k, hidden, tile.rows, tile.cols, ROW_TILE, num_warps=tile.warps,
     )  # fmt: skip
 
 
