@@ -75,23 +75,48 @@ def _matrix_kernel(
 
 
 @triton.jit
+def _slots_of(slot_of_row, first, end, ROWS: tl.constexpr, PARTS: tl.constexpr):
+    """PARTS vectors [ROWS]: the slots of the rows from `first` on, and -1 from `end` on."""
+    slots = ()
+    for part in tl.static_range(PARTS):
+        rows = first + part * ROWS + tl.arange(0, ROWS)
+        slots += (tl.load(slot_of_row + rows, mask=rows < end, other=-1),)  # type: ignore[assignment]
+    return slots
+
+
+@triton.jit
+def _sum_tokens(tokens, scores, slot_of_row, start, end, col, K: tl.constexpr, WIDTH: tl.constexpr, COLS: tl.constexpr):
+    """Partial sums [16, COLS]. Each step has eight loads in flight, whose slots the step before has fetched."""
+    ROWS: tl.constexpr = 16
+    PARTS: tl.constexpr = 8
+    acc, slots = tl.zeros((ROWS, COLS), tl.float32), _slots_of(slot_of_row, start, end, ROWS, PARTS)
+    for first in range(start, end, PARTS * ROWS):
+        tiles, weights = (), ()
+        for part in tl.static_range(PARTS):
+            starts, real = token_rows(tokens, slots[part], WIDTH, K)
+            tiles += (gather_tile(starts, real, col, WIDTH, COLS),)  # type: ignore[assignment]
+            weights += (tl.load(scores + slots[part][:, None], mask=real, other=0.0),)  # type: ignore[assignment]
+        slots = _slots_of(slot_of_row, first + PARTS * ROWS, end, ROWS, PARTS)
+        for part in tl.static_range(PARTS):
+            acc += tiles[part].to(tl.float32) * weights[part].to(tl.float32)
+    return acc
+
+
+@triton.jit
 def _bias_kernel(
     source, scores, out, slot_of_row, first_row, counts,
     K: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    expert, col = tl.program_id(1), tl.program_id(0) * COLS
-    start = tl.load(first_row + expert)
-    acc = tl.zeros((ROWS, COLS), tl.float32)
-    for step in range(tl.cdiv(tl.load(counts + expert), ROWS)):
-        rows = start + step * ROWS + tl.arange(0, ROWS)
-        if scores is None:
-            starts, real = token_rows(source, rows, WIDTH, 1)
+    # Programs that run together read the same rows, or the same columns of tokens that other experts have chosen too.
+    expert, col = tl.program_id(1 if scores is None else 0), tl.program_id(0 if scores is None else 1) * COLS
+    start, count = tl.load(first_row + expert), tl.load(counts + expert)
+    if scores is None:
+        acc = tl.zeros((ROWS, COLS), tl.float32)
+        for step in tl.range(tl.cdiv(count, ROWS), num_stages=3):
+            starts, real = token_rows(source, start + step * ROWS + tl.arange(0, ROWS), WIDTH, 1)
             acc += gather_tile(starts, real, col, WIDTH, COLS).to(tl.float32)
-        else:
-            slots = tl.load(slot_of_row + rows)
-            score = tl.load(scores + slots, mask=slots >= 0, other=0.0).to(tl.float32)
-            starts, real = token_rows(source, slots, WIDTH, K)
-            acc += gather_tile(starts, real, col, WIDTH, COLS).to(tl.float32) * score[:, None]
+    else:
+        acc = _sum_tokens(source, scores, slot_of_row, start, start + count, col, K, WIDTH, COLS)
     cols = col + tl.arange(0, COLS)
     tl.store(out + expert * WIDTH + cols, tl.sum(acc, 0), mask=cols < WIDTH)
 
@@ -123,8 +148,9 @@ def bias_grad(source: Tensor, scores: Tensor | None, order: Order, dtype: torch.
     """Per expert, the sum of its rows of `source` [rows, W]; or with `scores`, the weighted sum of its tokens' rows."""
     count, width = order.counts.numel(), source.shape[1]
     out = source.new_empty((count, width), dtype=dtype)
+    across = ceil_div(width, 64)
     launch(
-        _bias_kernel, (ceil_div(width, 64), count),
+        _bias_kernel, (across, count) if scores is None else (count, across),
         source, scores, out, order.slot_of_row, order.first_row, order.counts,
         None if scores is None else scores.shape[1], width, 64, 64,
     )  # fmt: skip
