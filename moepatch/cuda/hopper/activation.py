@@ -11,7 +11,15 @@ from moepatch.cuda.activation import activate, apply_function
 from moepatch.cuda.hopper.aliases import tma_store
 from moepatch.cuda.hopper.boxes import BOX, TILE_COLS
 from moepatch.cuda.hopper.epilogues import Epilogue, State, buffer_of, start_store, wait_for_stores
-from moepatch.cuda.hopper.registers import FRAGMENT_COLS, separate, shift_boxes, shift_halves, to_fp32, unpack_box
+from moepatch.cuda.hopper.registers import (
+    FRAGMENT_COLS,
+    opaque_i32,
+    separate,
+    shift_boxes,
+    shift_halves,
+    to_fp32,
+    unpack_box,
+)
 
 GATED = gl.constexpr(Epilogue(rounds=2, phases=4))
 GATED_SLOWLY = gl.constexpr(Epilogue(rounds=2, phases=6))
@@ -88,7 +96,10 @@ def _gated(round_, PHASE: gl.constexpr, state, row, col, staging, tensors, FRAGM
         wait_for_stores(0)
     if PHASE >= 2:
         for i in gl.static_range(FRAGMENTS * (PHASE - 2), FRAGMENTS * (PHASE - 1)):
-            gate, up = to_fp32(tile[i], dtype), to_fp32(tile[i + 8 * UP_BOX], dtype)
+            gate, up = tile[i], tile[i + 8 * UP_BOX]
+            if INTERLEAVED and dtype == gl.float16:  # LLVM would keep them unpacked between phases, and spill.
+                gate, up = opaque_i32(gate), opaque_i32(up)
+            gate, up = to_fp32(gate, dtype), to_fp32(up, dtype)
             value = value_and_slopes(gate, up, tensors.activation)[0]
             first.slice(FRAGMENT_COLS * i, FRAGMENT_COLS, 1).store(value.to(dtype))
     if FRAGMENTS * (PHASE - 1) == 8:
