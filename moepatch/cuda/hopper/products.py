@@ -86,7 +86,11 @@ def _load_steps(
     for depth in range(0, DEPTH, BOX):
         if DEPTH_LAST:
             w_row = expert * WIDTH + col
-            pipeline.load_by_tma(stages, count, w, (w_row, depth), (w_row + APART, depth), rows, (row, depth))
+            second = w_row + APART
+            if APART == TILE_COLS // 2 and (WIDTH + APART - 1) // APART % 2 == 1:
+                # The last tile's second half would be the next expert's. Zeros cost no traffic, and less power.
+                second = gl.where(col + APART < WIDTH, second, -APART)
+            pipeline.load_by_tma(stages, count, w, (w_row, depth), (second, depth), rows, (row, depth))
         elif SIDE_BY_SIDE:
             w_col = expert * (DEPTH * WIDTH) + col
             pipeline.load_by_tma(stages, count, w, (depth, w_col), (depth, w_col + APART), rows, (row, depth))
