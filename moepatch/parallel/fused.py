@@ -5,13 +5,13 @@ another's are multiplied. An expert still meets all its rows at once, so neither
 The collectives start in the same order on all ranks, whatever the routing:
 
     forward   counts; each stage's labels and rows; after each stage's experts, their results
-    backward  the results' gradients, last stage first; as each stage's experts have them, those of rows and labels
+    backward  the results' gradients, last stage first; as each stage's experts have them, those of rows and scores
 """
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,72 +19,73 @@ from torch import Tensor
 from moepatch import ops
 from moepatch.parallel.exchange import Link, RowMap, as_others_want, gradients_wanted, number, read_later, swap_counts
 from moepatch.parallel.share import Share
-from moepatch.parallel.transfer import Transfer
-
-
-class _Stage(NamedTuple):
-    link: Link
-    row_map: RowMap
-    slots: int
-    """How many of the slots that arrive are for its experts."""
+from moepatch.parallel.transfer import Results, Route, Tokens
 
 
 def dispatch(x: Tensor, ids: Tensor, scores: Tensor, share: Share) -> Tensor:
-    choices, triton = ids.shape[1], share.has_triton(x)
-    stages, x, labels = _plan(x, ids, scores, share, triton)
+    ids = ids.long()  # a narrow type would wrap below, and the kernels trust these counts
+    own_bits = gradients_wanted(x, scores)
+    wanted, counts = _count(ids, own_bits, share)
+
+    # The device idles from the sync until the first product, so all that needs no sizes comes first.
+    triton, first, per_stage = share.has_triton(x), share.first, share.per_stage
     takes_all_slots = _takes_all_slots(share, x.dtype, triton)
-    with ExitStack() as under_way:
+    maps = [_row_map(of_stage, ids.shape[1] * share.layout.slices, triton) for of_stage in wanted.unbind(1)]
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))  # ids are exact in fp32
+    labels = torch.cat([ids.to(scores.dtype), scores.detach()], 1)
+    arriving, returning = [Tokens(x, scores, labels) for _ in maps], list[Results]()
 
-        def start(tensor: Tensor, stage: _Stage, *, outward: bool) -> Transfer:
-            return under_way.enter_context(Transfer(tensor, stage.link, stage.row_map, outward=outward))
-
-        arriving = [(start(labels, stage, outward=True), start(x, stage, outward=True)) for stage in stages]
-        returning = []
-        for index, (stage, (of_labels, of_rows)) in enumerate(zip(stages, arriving, strict=True)):
-            their_ids, their_scores = of_labels.result().split(choices, 1)
-            their_ids = (their_ids.detach() - (share.first + index * share.per_stage)).long()
-            rows, layer = of_rows.result(), share.stages[index]
+    sent, received = counts()
+    if any(rank[0][2] & ~own_bits for rank in received):
+        x, scores = as_others_want([rank[0][2] for rank in received], x, scores)
+        arriving = [Tokens(x, scores, labels) for _ in maps]
+    try:
+        routes = []
+        for stage, (tokens, (token_of_row, rows_of_token, _)) in enumerate(zip(arriving, maps, strict=True)):
+            link = Link(share.group, [rank[stage][0] for rank in sent], [rank[stage][0] for rank in received])
+            routes.append(Route(link, RowMap(token_of_row[: sum(link.sent)], rows_of_token, triton)))
+            tokens.start(routes[-1])
+        for stage, (tokens, layer) in enumerate(zip(arriving, share.stages, strict=True)):
+            rows, their_scores, their_ids = tokens.result(first + stage * per_stage)
+            slots = sum([rank[stage][1] for rank in received])
             if takes_all_slots:
-                layer = layer._replace(received=ops.Received(stage.slots, of_rows.sender_of_gradient(rows)))
+                layer = layer._replace(received=ops.Received(slots, tokens.sender_of_gradient(rows)))
                 out = share.run(rows, their_ids, their_scores, layer)
             else:
-                out = _run_own_slots(rows, their_ids, their_scores, share, layer, stage.slots)
-            returning.append(start(out, stage, outward=False))
+                out = _run_own_slots(rows, their_ids, their_scores, share, layer, slots)
+            returning.append(Results(out, routes[stage]))
             del rows, out
         if share.meanwhile is not None:
             share.meanwhile()
-        first, *others = [transfer.result() for transfer in returning]
-    return sum(others, first)
+        total, *others = [results.result() for results in returning]
+    finally:
+        for transfer in (*arriving, *returning):
+            transfer.land()
+    return sum(others, total)
 
 
-def _plan(x: Tensor, ids: Tensor, scores: Tensor, share: Share, triton: bool) -> tuple[list[_Stage], Tensor, Tensor]:
-    """The stages, the x to send, and each token's ids and scores as one row. This holds the host sync."""
-    layout, (tokens, choices), count = share.layout, ids.shape, len(share.stages)
-    ids = ids.long()  # a narrow type would wrap below, and the kernels trust these counts
+def _count(ids: Tensor, gradients: int, share: Share) -> tuple[Tensor, Callable[[], list[Any]]]:
+    """Which tokens each stage of each rank wants, bool [ranks, stages, T]; and the host sync.
+
+    That gives what is sent and what is received, each as [ranks, stages, (tokens, slots, `gradients_wanted`)].
+    """
+    layout, count = share.layout, len(share.stages)
     runs = torch.arange(layout.ranks * count, device=ids.device)
     if layout.slices > 1:
         runs = runs // layout.slices
-    slots = (ids // share.per_stage == runs.view(layout.ranks, count, 1, 1)).sum(3)  # [ranks, stages, T]
+    slots = (ids // share.per_stage == runs.view(layout.ranks, count, 1, 1)).sum(3)
     wanted = slots > 0
-    gradients = slots.new_full(slots.shape[:2], gradients_wanted(x, scores))
-    counts = read_later(swap_counts(torch.stack([wanted.sum(2), slots.sum(2), gradients], 2), share.group))
+    counts = torch.stack([wanted.sum(2), slots.sum(2), slots.new_full(slots.shape[:2], gradients)], 2)
+    return wanted, read_later(swap_counts(counts, share.group))
 
-    # All that does not need the sizes keeps the device busy while they reach the host.
-    copies, maps = min(layout.ranks, choices * layout.slices), []
-    for of_stage in wanted.unbind(1):
-        row, index = number(of_stage, tokens * copies)
-        rows_of_token = (row.T if copies == layout.ranks else row.T.topk(copies).values).contiguous()
-        maps.append((index % max(tokens, 1), rows_of_token))
-    exact = torch.promote_types(scores.dtype, torch.float32)  # ids are exact in fp32
-    labels = torch.cat([ids.to(exact), scores.to(exact)], 1)
 
-    (sent, received), stages = counts(), []
-    for stage, (token_of_row, rows_of_token) in enumerate(maps):
-        link = Link(share.group, [rank[stage][0] for rank in sent], [rank[stage][0] for rank in received])
-        row_map = RowMap(token_of_row[: sum(link.sent)], rows_of_token, triton)
-        stages.append(_Stage(link, row_map, sum(rank[stage][1] for rank in received)))
-    x, labels = as_others_want([rank[0][2] for rank in received], x, labels)
-    return stages, x, labels
+def _row_map(wanted: Tensor, most_copies: int, triton: bool) -> RowMap:
+    """From bool [ranks, T]. Its `token_of_row` is padded to the most rows that there can be."""
+    ranks, tokens = wanted.shape
+    copies = min(ranks, most_copies)
+    row, index = number(wanted, tokens * copies)
+    rows_of_token = (row.T if copies == ranks else row.T.topk(copies).values).contiguous()
+    return RowMap(index % max(tokens, 1), rows_of_token, triton)
 
 
 def _takes_all_slots(share: Share, dtype: torch.dtype, triton: bool) -> bool:

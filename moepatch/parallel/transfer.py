@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,88 +19,171 @@ from moepatch.errors import KernelError
 from moepatch.parallel.exchange import Link, RowMap, ready, start_all_to_all, wait_for
 
 
-class Transfer:
-    """`outward`, each token's copies go to their ranks. Otherwise rows come back, and each token sums its own."""
+class Route(NamedTuple):
+    """Outward, each token's copies go to their ranks. Otherwise rows come back, and each token sums its own."""
 
-    def __init__(self, tensor: Tensor, link: Link, row_map: RowMap, *, outward: bool) -> None:
-        self._state = _State(link, row_map, outward)
-        self._ticket = _Start.apply(tensor, self._state)
+    link: Link
+    row_map: RowMap
 
-    def __enter__(self) -> Transfer:
-        return self
 
-    def __exit__(self, *error: object) -> None:
-        """Every collective must be waited for, and a checkpoint ends its recomputation by raising."""
-        self._state.land()
+class _Flight:
+    """One tensor's rows under way, outside autograd."""
+
+    def __init__(self, tensor: Tensor, route: Route, *, outward: bool) -> None:
+        (group, sent, received), self._row_map = route
+        if outward:
+            rows = self._row_map.copied(tensor)
+        else:
+            rows, sent, received = tensor.contiguous(), received, sent
+        self._outward = outward
+        self._buffers: tuple[Tensor, Tensor] | None = rows, start_all_to_all(rows, sent, received, group)
+        """Sent and received. Neither is freed, read or written until the wait."""
+
+    def land(self) -> Tensor | None:
+        buffers, self._buffers = self._buffers, None
+        return None if buffers is None else wait_for(buffers[1])
 
     def result(self) -> Tensor:
-        """Call it once."""
-        return _End.apply(self._ticket, self._state)
+        rows = self.land()
+        assert rows is not None
+        return rows if self._outward else self._row_map.summed(rows)
 
-    def sender_of_gradient(self, result: Tensor) -> Callable[[Tensor], None] | None:
-        """For the only node that reads `result`: its backward may start the gradient's return before it has ended."""
-        return None if result.grad_fn is None else functools.partial(_send_early, self._state, result.grad_fn)
+
+def _send_gradient(grad: Tensor, route: Route, *, outward: bool) -> Callable[[], Tensor]:
+    """Starts the exchange, and gives the function that ends it. Only `create_graph=True` pays for autograd nodes."""
+    if not torch.is_grad_enabled():
+        return _Flight(ready(grad), route, outward=outward).result
+    link, row_map = route
+    moved = link.there(row_map.spread(grad)) if outward else row_map.collect(link.back(grad))
+    return lambda: moved
 
 
 class _State:
     """What the two nodes share. It does not hold them, which would make a cycle."""
 
-    def __init__(self, link: Link, row_map: RowMap, outward: bool) -> None:
-        self.link, self.row_map, self.outward = link, row_map, outward
-        self.buffers: tuple[Tensor, Tensor] | None = None
-        """Sent and received. Neither is freed, read or written until the wait."""
-        self.opposite: Transfer | None = None
-        self.sent_early: dict[int, Tensor] = {}
-        """The gradient with which `opposite` has started already, by backward pass."""
+    route: Route
 
-    def start(self, tensor: Tensor) -> None:
-        group, sent, received = self.link
-        if self.outward:
-            rows = self.row_map.copied(tensor)
-        else:
-            rows, sent, received = tensor.contiguous(), received, sent
-        self.buffers = rows, start_all_to_all(rows, sent, received, group)
+    def __init__(self) -> None:
+        self.flights: list[_Flight] = []
+        self.gradients: list[Callable[[], Tensor] | None] = []
+        """For each input of the start, the end of its gradient's exchange."""
+        self.sent_early: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
+        """By backward pass: the rows' gradient if it has left already, and the end of that exchange."""
 
-    def land(self) -> Tensor | None:
-        buffers, self.buffers = self.buffers, None
-        return None if buffers is None else wait_for(buffers[1])
 
-    def reverse(self, grad: Tensor) -> None:
-        self.opposite = Transfer(grad, self.link, self.row_map, outward=not self.outward)
+class _Transfer:
+    _state: _State
+
+    def land(self) -> None:
+        """Every collective must be waited for, and a checkpoint ends its recomputation by raising."""
+        for flight in self._state.flights:
+            flight.land()
+
+
+class Tokens(_Transfer):
+    """x and its labels, on their way to the experts. The first node needs no sizes, so it is made before the sync."""
+
+    def __init__(self, x: Tensor, scores: Tensor, labels: Tensor) -> None:
+        """`labels` [T, 2K] holds the ids and then the scores, in the dtype of `scores` and without a gradient."""
+        self._state = _State()
+        self._ticket = _Start.apply(self._state, x, scores)
+        self._tensors = [ready(labels), ready(x).detach()]
+        self._wanted = x.requires_grad, scores.requires_grad
+
+    def start(self, route: Route) -> None:
+        self._state.route = route
+        for tensor in self._tensors:
+            self._state.flights.append(_Flight(tensor, route, outward=True))
+
+    def result(self, first: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows, their scores, and their ids counted from the expert `first`. Call it once."""
+        return _arrive(self._ticket, self._state, self._wanted, first)
+
+    def sender_of_gradient(self, rows: Tensor) -> Callable[[Tensor], None] | None:
+        """For the only node that reads `rows`: its backward may start the gradient's return before it has ended."""
+        return None if rows.grad_fn is None else functools.partial(_send_early, self._state, rows.grad_fn)
+
+
+class Results(_Transfer):
+    """The experts' rows, on their way back. They start at once."""
+
+    def __init__(self, rows: Tensor, route: Route) -> None:
+        self._state = _State()
+        self._state.route = route
+        self._ticket = _start(self._state, rows)
+        self._state.flights.append(_Flight(ready(rows).detach(), route, outward=False))
+
+    def result(self) -> Tensor:
+        """Call it once."""
+        return _return(self._ticket, self._state)
 
 
 def _send_early(state: _State, end: Any, grad: Tensor) -> None:
     if torch._C._will_engine_execute_node(end):  # not if `autograd.grad` asks for the weights' gradients alone
-        state.reverse(grad)
-        state.sent_early = {torch._C._current_graph_task_id(): grad}
+        state.sent_early = {torch._C._current_graph_task_id(): (grad, _send_gradient(grad, state.route, outward=False))}
 
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, state: _State) -> Tensor:
-        ctx.state, tensor = state, ready(tensor)
+    def forward(ctx: Any, state: _State, *tensors: Tensor) -> Tensor:
+        ctx.state = state
         ctx.set_materialize_grads(False)
-        state.start(tensor)
-        return tensor.new_empty(0)
+        return ready(tensors[0]).new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, _: None) -> tuple[Tensor, None]:
-        opposite, ctx.state.opposite = ctx.state.opposite, None
-        return opposite.result(), None
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
+        gradients, ctx.state.gradients = ctx.state.gradients, []
+        return None, *[None if end is None else end() for end in gradients]
 
 
-class _End(torch.autograd.Function):
+class _Arrive(torch.autograd.Function):
+    """The end of `Tokens`. `wanted` says whether x and the scores have gradients, which is the same on all ranks."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, ticket: Tensor, state: _State, wanted: tuple[bool, bool], first: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        of_labels, of_rows = state.flights
+        ids, scores = of_labels.result().chunk(2, 1)
+        ids = (ids - first).long()
+        results = of_rows.result(), scores
+        ctx.state, ctx.device = state, ids.device
+        ctx.layouts = [(one.shape, one.dtype) if want else None for one, want in zip(results, wanted, strict=True)]
+        ctx.mark_non_differentiable(*[one for one, want in zip(results, wanted, strict=True) if not want])
+        ctx.set_materialize_grads(False)
+        return *results, ids
+
+    @staticmethod
+    def backward(ctx: Any, d_rows: Tensor | None, d_scores: Tensor | None, _: None) -> tuple[None, ...]:
+        state = ctx.state
+
+        def send(grad: Tensor | None, layout: tuple[torch.Size, torch.dtype] | None) -> Callable[[], Tensor] | None:
+            if layout is None:
+                return None
+            if grad is None:  # the other ranks still wait for it
+                grad = torch.zeros(layout[0], dtype=layout[1], device=ctx.device)
+            return _send_gradient(grad, state.route, outward=False)
+
+        sent, end = state.sent_early.pop(torch._C._current_graph_task_id(), (None, None))
+        if sent is not None and (d_rows is None or sent.data_ptr() != d_rows.data_ptr()):
+            raise KernelError("the gradient of the experts' input was changed after it had been sent to other ranks")
+        state.gradients = [end or send(d_rows, ctx.layouts[0]), send(d_scores, ctx.layouts[1])]
+        return None, None, None, None
+
+
+class _Return(torch.autograd.Function):
+    """The end of `Results`."""
+
     @staticmethod
     def forward(ctx: Any, ticket: Tensor, state: _State) -> Tensor:
-        ctx.state, rows = state, state.land()
-        assert rows is not None
-        return rows if state.outward else state.row_map.summed(rows)
+        ctx.state = state
+        return state.flights[0].result()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        sent = ctx.state.sent_early.pop(torch._C._current_graph_task_id(), None)
-        if sent is None:
-            ctx.state.reverse(grad)
-        elif sent.data_ptr() != grad.data_ptr():
-            raise KernelError("the gradient of the experts' input was changed after it had been sent to other ranks")
+        ctx.state.gradients = [_send_gradient(grad, ctx.state.route, outward=True)]
         return None, None
+
+
+# Without the Python that only `torch.func` needs, which the first node of `Tokens` has refused by then.
+_start, _arrive, _return = (super(torch.autograd.Function, kind).apply for kind in (_Start, _Arrive, _Return))
