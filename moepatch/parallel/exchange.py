@@ -41,12 +41,17 @@ def ready(tensor: Tensor) -> Tensor:
 
 
 def start_all_to_all(rows: Tensor, sent: list[int], received: list[int], group: ProcessGroup) -> Tensor:
-    """The functional collective, without the tensor subclass that defers its wait and that kernels cannot read."""
-    return torch.ops._c10d_functional.all_to_all_single(rows, received, sent, group.group_name)
+    """The functional collective, without the tensor subclass that defers its wait and that kernels cannot read.
+
+    It has no gradient. torch's own is written in Python, and takes half of a call's time even where none is wanted.
+    """
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops._c10d_functional.all_to_all_single.default(rows, received, sent, group.group_name)
 
 
 def wait_for(rows: Tensor) -> Tensor:
-    return torch.ops._c10d_functional.wait_tensor(rows)
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops._c10d_functional.wait_tensor.default(rows)
 
 
 def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: ProcessGroup) -> Tensor:
