@@ -107,8 +107,9 @@ def _run_own_slots(
     x: Tensor, ids: Tensor, scores: Tensor, share: Share, run: Run, layer: ops.Experts, count: int
 ) -> Tensor:
     """`run`, with each of the `count` slots of these experts as a token of its own."""
-    row, slot = number((ids >= 0) & (ids < share.per_stage), count)
+    row, slot = number(ids.clamp(0, share.per_stage - 1) == ids, count)
+    row_map = RowMap(slot.floor_divide(ids.shape[1]), row, share.has_triton(x))
+    rows = row_map.spread(x)  # first, since the device is waiting for work
+    own_scores = RowMap(slot, row.view(-1, 1), row_map.triton).spread(scores.reshape(-1, 1))
     layer = layer._replace(all_local=True, received=ops.Received(count))
-    row_map, single = RowMap(slot // ids.shape[1], row, share.has_triton(x)), RowMap(slot, row.view(-1, 1))
-    own_scores = single.spread(scores.reshape(-1, 1))
-    return row_map.collect(run(row_map.spread(x), ids.reshape(-1, 1)[slot], own_scores, layer))
+    return row_map.collect(run(rows, ids.reshape(-1, 1).index_select(0, slot), own_scores, layer))
