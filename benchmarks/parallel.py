@@ -7,7 +7,11 @@ usage: python benchmarks/parallel.py [TOKENS [PRESET]]
 Every rank has TOKENS tokens of its own. The plain layer holds all experts, and does not communicate. At one rank the
 ratio is the cost of dispatching alone. Without an accelerator it runs a small layer on the reference op.
 
+"own_slots" is the path that `fused` takes on many ranks in fp16, or with a model's own gate: a row for each slot.
+
 --trace writes each rank's profiler traces in place of timing, and reports how far exchanges and products overlap.
+Without --one-card it also reports the GPU's busy time, its idle gaps and its top kernels. The profiler slows the host,
+which widens the gaps.
 --one-card starts two ranks that share a GPU and talk through loopback. That shows what overlaps, but not what it gains.
 """
 
@@ -19,9 +23,11 @@ import json
 import os
 import re
 import tempfile
+from collections import defaultdict
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -31,10 +37,13 @@ from torch.distributed.device_mesh import init_device_mesh
 import moepatch
 from moepatch.measure import devices, speed
 from moepatch.measure.presets import PRESETS
-from moepatch.parallel import Plan, expert_parallelize
+from moepatch.parallel import Plan, expert_parallelize, fused
 
-PLANS = {"fused": Plan(), "stages2": Plan(stages=2), "eager": Plan(dispatcher="eager")}
+PLANS = {"fused": Plan(), "own_slots": Plan(), "stages2": Plan(stages=2), "eager": Plan(dispatcher="eager")}
 TIMEOUT = timedelta(seconds=180)
+TRACED_STEPS = 6
+SHORTEST_GAP_US = 15
+_ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 _EXCHANGE = re.compile(r"nccl\w*Kernel_SendRecv|gloo:all_to_all")
 _PRODUCT = re.compile(r"_(rows|sums|up|product|matrix|few_rows)_kernel|aten::mm$")
 Spans = list[tuple[float, float]]
@@ -68,31 +77,76 @@ def spans(events: list[dict[str, Any]], names: re.Pattern[str]) -> Spans:
     return [(begin / 1e3, end / 1e3) for begin, end in merged]
 
 
-def overlap(trace: Path) -> str:
-    events = json.loads(trace.read_text())["traceEvents"]
+def overlap(events: list[dict[str, Any]], steps: int) -> str:
     exchanges, products = spans(events, _EXCHANGE), spans(events, _PRODUCT)
-    both = sum(max(0, min(a[1], b[1]) - max(a[0], b[0])) for a in exchanges for b in products)
-    moving, multiplying = (sum(end - begin for begin, end in one) for one in (exchanges, products))
+    both = sum(max(0, min(a[1], b[1]) - max(a[0], b[0])) for a in exchanges for b in products) / steps
+    moving, multiplying = (sum(end - begin for begin, end in one) / steps for one in (exchanges, products))
     if not moving or not multiplying:
         return "the trace lacks the exchanges or the products"
     shares = f"{both / moving:.0%} of the exchanges, {both / multiplying:.0%} of the products"
     return f"exchanges {moving:.2f} ms, products {multiplying:.2f} ms, both at once {both:.2f} ms: {shares}"
 
 
-def traced(work: speed.Workload, device: torch.device, file: Path) -> str:
-    """One forward and backward."""
+def gpu_time(events: list[dict[str, Any]], steps: int) -> list[str]:
+    """Means over the steps. The first is left out: the host has had no chance to run ahead of it."""
+    work = sorted((event for event in events if event.get("cat") in _ON_GPU), key=lambda event: event["ts"])
+    skipped = len(work) // steps
+    if not skipped:
+        return ["  the trace has no GPU work"]
+    gaps, kernels = defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
+    last = max(work[:skipped], key=_end)
+    begin = _end(last)
+    for index, event in enumerate(work[skipped:]):
+        kernels[_short(event)].append(event["dur"])
+        if event["ts"] > _end(last):
+            gaps[f"#{index % skipped} {_short(last)} -> {_short(event)}"].append(event["ts"] - _end(last))
+        last = max(last, event, key=_end)
+    steps -= 1
+    whole, idle = (_end(last) - begin) / steps, sum(map(sum, gaps.values())) / steps
+    lines = [f"  a step takes {whole:.0f} us, in {skipped} launches: busy {whole - idle:.0f} us, idle {idle:.0f} us"]
+    for place in sorted(gaps, key=lambda place: int(place[1:].split()[0])):
+        if (gap := sum(gaps[place]) / steps) >= SHORTEST_GAP_US:
+            lines.append(f"  idle {gap:6.0f} us  {place}")
+    for name, times in sorted(kernels.items(), key=lambda item: -sum(item[1]))[:15]:
+        lines.append(f"  busy {sum(times) / steps:6.0f} us  {len(times) / steps:.0f} x {name}")
+    return lines
 
-    def step() -> None:
-        torch.autograd.grad(work.forward(), work.inputs, work.upstream)
+
+def _end(event: dict[str, Any]) -> float:
+    return event["ts"] + event["dur"]
+
+
+def _short(event: dict[str, Any]) -> str:
+    return re.sub(r"void |at::native::|\(anonymous namespace\)::", "", event["name"])[:64]
+
+
+def traced(work: speed.Workload, device: torch.device, file: Path, one_card: bool) -> str:
+    """Steps follow each other without a wait, as they do when they are timed."""
+
+    def run_steps(count: int) -> None:
+        for _ in range(count):
+            torch.autograd.grad(work.forward(), work.inputs, work.upstream)
         torch.get_device_module(device.type).synchronize()
 
-    for _ in range(3):
-        step()
-    with torch.profiler.profile() as profile:
-        dist.barrier()  # the profiler takes each rank another time to start
-        step()
+    steps = 1 if one_card else TRACED_STEPS
+    # Recording the host's operators would slow it further.
+    only_gpu = [torch.profiler.ProfilerActivity.CUDA] if device.type == "cuda" and not one_card else None
+    run_steps(3)
+    with torch.profiler.profile(activities=only_gpu) as profile:
+        if dist.get_world_size() > 1:
+            dist.barrier()  # the profiler takes each rank another time to start
+        run_steps(steps)
     profile.export_chrome_trace(str(file))
-    return f"{file}: {overlap(file)}"
+    events = json.loads(file.read_text())["traceEvents"]
+    return "\n".join([f"{file}: {overlap(events, steps)}", *([] if one_card else gpu_time(events, steps))])
+
+
+def on_own_slots(work: speed.Workload) -> speed.Workload:
+    def forward() -> torch.Tensor:
+        with mock.patch.object(fused, "_takes_all_slots", lambda *_: False):
+            return work.forward()
+
+    return work._replace(forward=forward)
 
 
 def timed(plain: speed.Workload, parallel: speed.Workload, device: torch.device, kind: str) -> str:
@@ -116,16 +170,18 @@ def run(options: argparse.Namespace, device: torch.device) -> None:
     plans = {kind: plan for kind, plan in PLANS.items() if per_rank % plan.stages == 0}
     layers = {kind: expert_parallelize(copy.deepcopy(plain), mesh, plan) for kind, plan in plans.items()}
 
-    def work(layer: nn.Module) -> speed.Workload:
-        return speed.layer_workload(layer, PRESETS[name], tokens, 0.5, True)
+    def work(kind: str) -> speed.Workload:
+        found = speed.layer_workload(plain if kind == "plain" else layers[kind], PRESETS[name], tokens, 0.5, True)
+        return on_own_slots(found) if kind == "own_slots" else found
 
     lines = [f"{devices.name_of(device)}, {dist.get_backend()}, {ranks} ranks, {name}, T={tokens} on each"]
-    fused = [kind for kind in layers if kind != "eager"]
+    kinds = [kind for kind in layers if kind != "eager"]
     if options.trace:
         options.trace.mkdir(parents=True, exist_ok=True)
-        lines += [traced(work(layers[kind]), device, options.trace / f"{kind}-rank{rank}.json") for kind in fused]
+        for kind in kinds if options.one_card else ["plain", *kinds]:
+            lines.append(traced(work(kind), device, options.trace / f"{kind}-rank{rank}.json", options.one_card))
     else:  # the repeat shows the noise
-        lines += [timed(work(plain), work(layers[kind]), device, kind) for kind in (*fused, *fused, "eager")]
+        lines += [timed(work("plain"), work(kind), device, kind) for kind in (*kinds, *kinds, "eager")]
     (layout,) = moepatch.status(layers["fused"]).to_dict()["parallel"]
     lines.append(f"fused ran on {', '.join(layout['calls'])}; fallbacks: {', '.join(layout['fallbacks']) or 'none'}")
     if rank == 0:
