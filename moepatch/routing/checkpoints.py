@@ -10,13 +10,13 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
 
-Restore = Callable[[], AbstractContextManager[None]]
+Restore = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""(function, args, kwargs): calls it in the state that was captured."""
 _Value = TypeVar("_Value")
 _Kept = dict[object, list[Any]]
 
@@ -94,10 +94,10 @@ class Binding:
 
         def recompute(*args: Any, **kwargs: Any) -> Any:
             before = _thread.first_passes, _thread.left
-            _thread.first_passes, _thread.left = (), {key: list(values) for key, values in kept.items()}
+            _thread.first_passes = ()
+            _thread.left = {key: list(values) for key, values in kept.items()} if kept else {}
             try:
-                with restore():
-                    return function(*args, **kwargs)
+                return restore(function, args, kwargs)
             finally:
                 _thread.first_passes, _thread.left = before
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from moepatch.routing.tools import OBSERVE, Forward, Place, Tool
 from moepatch.routing.tower_calls import Call, TowerCalls
 
 
-@dataclass
+@dataclass(slots=True)
 class _State:
     tools: tuple[Tool, ...] = ()
     forward: Forward | None = None
@@ -38,6 +39,12 @@ class _State:
     lookout: Loan | None = None
     """As in `Forward`, for a checkpoint that began under such hooks."""
 
+    def copy(self) -> _State:
+        return _State(*_fields_of(self))
+
+
+_fields_of = operator.attrgetter(*[one.name for one in fields(_State)])
+
 
 class _Thread(threading.local):
     restored: Mapping[Tower, _State] | None = None
@@ -47,7 +54,8 @@ class _Thread(threading.local):
 _thread = _Thread()
 _lock = threading.RLock()
 _known: weakref.WeakValueDictionary[tuple[int, int], Tower] = weakref.WeakValueDictionary()
-_hooked: weakref.WeakSet[Tower] = weakref.WeakSet()
+_hooked: set[weakref.ref[Tower]] = set()
+"""Every checkpoint goes through them, and a `WeakSet` is slow at that."""
 
 
 class Tower:
@@ -94,7 +102,7 @@ class Tower:
 
     def has(self, stage: int) -> bool:
         """Whether a tool of that stage is on any of these layers, even one that was attached to a part of the tower."""
-        sharing = [tower for tower in list(_hooked) if not self._blocks.isdisjoint(tower._blocks)]
+        sharing = [tower for tower in _hooked_towers() if not self._blocks.isdisjoint(tower._blocks)]
         return any(tool.stage == stage for tower in sharing for tool in tower.tools)
 
     def add(self, tool: Tool) -> None:
@@ -125,6 +133,10 @@ class Tower:
             self._holds[key] = tools
             self._fit()
 
+    def _is_hooked_for(self, tools: tuple[Tool, ...]) -> bool:
+        holds = [self._present.tools, *self._holds.values()]
+        return tools in holds or any(set(tools) <= set(held) for held in holds)
+
     def _lend(self, tools: tuple[Tool, ...]) -> Loan:
         key = object()
         self._hold(key, tools)
@@ -145,13 +157,13 @@ class Tower:
                 self._undo.pop()()
             for tap in self._taps:
                 tap.remove()
-            _hooked.discard(self)
+            _hooked.discard(weakref.ref(self))
             if not _hooked:
                 _binding.remove()
             return
         if not self._undo:
             self._undo = self._calls.hook() + ([] if self._outer is None else self._calls.hook_outer(self._outer))
-            _hooked.add(self)
+            _hooked.add(weakref.ref(self, _hooked.discard))
             _binding.install()
         self._tool_hooks.update({tool: tool.hook() for tool in set(tools) - self._tool_hooks.keys()})
         self._needs = Needs(
@@ -272,28 +284,36 @@ def _facts(stacked: tuple[layers.Layer, ...]) -> list[Any]:
 @torch.compiler.assume_constant_result
 def _refit_all() -> None:
     """The compiler calls this as it traces a tower, and so before it meets the layers' hooks."""
-    for tower in list(_hooked):
+    for tower in _hooked_towers():
         tower._refit()
 
 
+def _hooked_towers() -> list[Tower]:
+    return [tower for reference in list(_hooked) if (tower := reference()) is not None]
+
+
 def _capture() -> checkpoints.Restore | None:
-    states = {tower: _State(**vars(state)) for tower in list(_thread.restored or _hooked) if (state := tower._state())}
+    states = {}
+    for tower in _thread.restored or _hooked_towers():
+        if (state := tower._state()) is not None:
+            states[tower] = state.copy()
     if checkpointers.other_unpack_hook():  # the checkpoint's own hooks are about to hide it from the layers
         for tower, state in states.items():
             state.lookout = tower._lookout(state.tools)
     return functools.partial(_restore, states) if states else None
 
 
-@contextmanager
-def _restore(states: Mapping[Tower, _State]) -> Iterator[None]:
-    loans = [
-        tower._lend(state.tools)
-        for tower, state in states.items()
-        if not any(set(state.tools) <= set(held) for held in (tower.tools, *list(tower._holds.values())))
-    ]
-    before, _thread.restored = _thread.restored, {tower: _State(**vars(state)) for tower, state in states.items()}
+def _restore(
+    states: Mapping[Tower, _State], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    loans, copies = [], {}
+    for tower, state in states.items():
+        copies[tower] = state.copy()
+        if not tower._is_hooked_for(state.tools):
+            loans.append(tower._lend(state.tools))
+    before, _thread.restored = _thread.restored, copies
     try:
-        yield
+        return function(*args, **kwargs)
     finally:
         _thread.restored = before
         for loan in loans:
