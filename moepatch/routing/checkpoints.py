@@ -37,7 +37,7 @@ def in_backward() -> bool:
 
 def recomputing() -> bool:
     """Grad mode cannot tell. Reading a saved tensor sets off a recomputation even outside a backward."""
-    return in_backward() or _thread.left is not None
+    return torch._C._current_graph_task_id() != -1 or _thread.left is not None
 
 
 def in_followed_recomputation() -> bool:

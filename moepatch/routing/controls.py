@@ -132,6 +132,7 @@ class _Control(Tool):
         self.needs_logits = config.balance_loss > 0 or config.z_loss > 0
         self.needs_grad_mode = self.needs_logits
         self.needs_one_visit = config.balance_loss > 0 and config.balance_scope == "ranks"
+        self.asks_alike = not self.needs_one_visit
         self.gradient_scale = config.expert_grad_scale
         self.open_scales: weakref.WeakSet[losses.Scale] = weakref.WeakSet()
         """Of the forwards that `add_to` has not claimed. Each lives as long as its graph."""

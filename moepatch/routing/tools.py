@@ -39,6 +39,8 @@ class Tool:
     """It keeps one value for each pass through a layer, which a loop that moepatch does not know would mix up."""
     needs_grad_mode = False
     """It treats a forward without gradients differently."""
+    asks_alike = False
+    """Within a forward, what it asks depends only on the number of tokens and their device."""
     jitter = 0.0
     gradient_scale = 1.0
 
@@ -117,6 +119,8 @@ class Forward:
         self.gradient_scale = next((tool.gradient_scale for tool in tools if tool.stage == CONTROL), 1.0)
         self.jitter = max(tool.jitter for tool in tools) if self.training else 0.0
         self._steering = [tool for tool in tools if tool.stage != OBSERVE]
+        self._asks_alike = all(tool.asks_alike for tool in self._steering)
+        self._last_steering: tuple[int, torch.device, Steering] | None = None
         self._needs_one_visit = any(tool.needs_one_visit for tool in tools)
         self._real = real if real is None or rows is None else real[rows.to(real.device)]
         for tool in tools:
@@ -137,6 +141,8 @@ class Forward:
     def check_checkpointer(self) -> None:
         """For a steered layer. An autograd function may rerun it, whether or not its first pass has gradients on."""
         has_grad = torch.is_grad_enabled()
+        if has_grad and torch._C._is_fwd_grad_enabled():  # as it is not inside an autograd function
+            return
         if not self.differentiated or (not has_grad and checkpoints.in_first_pass()):
             return
         calls = checkpointers.functions_under_way()
@@ -170,20 +176,29 @@ class Forward:
         return outcome.ids, self.report(place, outcome, weights)
 
     def steering(self, place: Place, tokens: int, device: torch.device) -> Steering:
+        if not self._steering:
+            return NOTHING
+        last = self._last_steering
+        if last is not None and last[0] == tokens and last[1] == device:
+            return last[2]
         fields: dict[str, Any] = {}
         for tool in self._steering:
             fields |= tool.ask(self, place, tokens, device)
-        return Steering(**fields) if fields else NOTHING
+        steering = Steering(**fields) if fields else NOTHING
+        if self._asks_alike:
+            self._last_steering = tokens, device, steering
+        return steering
 
     def report(self, place: Place, outcome: Outcome, carrier: Any) -> Any:
         """`carrier` is the routing weights, or what is computed from them; or `None` if that has no gradient."""
         self.dropped = outcome.dropped
+        visit = place[1:]
         if not checkpoints.recomputing():
-            if self._needs_one_visit and place[1:] in self.visited:
+            if self._needs_one_visit and visit in self.visited:
                 self._refuse_loop(place.layer, outcome.ids)
             for tool in self.tools:
                 tool.note(self, place, outcome)
-        self.visited.add(place[1:])
+        self.visited.add(visit)
         if outcome.loss is not None and outcome.loss.requires_grad:
             for tool in self._steering:
                 carrier = tool.carry(self, outcome.loss, carrier)

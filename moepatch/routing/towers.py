@@ -190,7 +190,9 @@ class Tower:
         return state if state is not None and state.tools else None
 
     def _current(self) -> Forward | None:
-        state = self._state()
+        return self._forward_in(self._state())
+
+    def _forward_in(self, state: _State | None) -> Forward | None:
         if state is None:
             if self._lookouts:
                 self._refuse_other_recomputation()
@@ -210,7 +212,7 @@ class Tower:
         state = self._state()
         if state is not None and state.forward is None:
             raise NotReplayableError("the routing tools cannot tell how many tokens it routes")
-        return self._current()
+        return self._forward_in(state)
 
     def _start(self, make: Callable[[], Forward]) -> Forward:
         forward = checkpoints.once(self, make)
