@@ -50,7 +50,7 @@ class Scale:
 
 def ride(carrier: Tensor, loss: Tensor, scale: Scale) -> Tensor:
     """`carrier`, whose backward also differentiates `loss`."""
-    return _Ride.apply(carrier, loss, scale)
+    return _apply(carrier, loss, scale)
 
 
 class _Ride(torch.autograd.Function):
@@ -69,3 +69,6 @@ class _Ride(torch.autograd.Function):
             )
         ctx.scale.spent = True
         return grad, ctx.scale.value.to(grad.device), None
+
+
+_apply = super(torch.autograd.Function, _Ride).apply  # without the Python that only `torch.func` needs
