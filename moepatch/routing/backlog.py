@@ -21,19 +21,18 @@ class Backlog:
     def __init__(self, tally: Callable[[Forward, int, Tensor], None]) -> None:
         self._tally = weakref.WeakMethod(tally)  # or the owner's memory would wait for the garbage collector
         self._forward: Forward | None = None
-        self._first = 0
+        self._first = self._next = self._size = 0
+        self._layout: tuple[torch.Size, torch.device] | None = None
         self._waiting: list[Tensor] = []
 
     def add(self, forward: Forward, place: int, value: Tensor) -> None:
-        waiting = self._waiting
-        if waiting:
-            in_turn = forward is self._forward and place == self._first + len(waiting)
-            if not (in_turn and value.shape == waiting[0].shape and value.device == waiting[0].device):
-                self.flush()
-        if not self._waiting:
-            self._forward, self._first = forward, place
+        layout = value.shape, value.device
+        if forward is not self._forward or place != self._next or layout != self._layout:
+            self.flush()
+            self._forward, self._first, self._layout, self._size = forward, place, layout, value.numel()
         self._waiting.append(value)
-        if len(self._waiting) * value.numel() >= _MOST_VALUES:
+        self._next = place + 1
+        if (self._next - self._first) * self._size >= _MOST_VALUES:
             self.flush()
 
     @selective.unseen

@@ -131,8 +131,10 @@ class _Recorder(Tool):
         self._pieces: list[list[Tensor]] = [[] for _ in columns.layers]
         """For each layer, [batch, seq, K] from each forward."""
         self._length = 0
+        self._waiting = Backlog(self._keep_together)
 
     def begin(self, forward: Forward) -> None:
+        self._waiting.flush()
         first = self._pieces[0]
         if not first or checkpoints.recomputing():
             return
@@ -144,25 +146,40 @@ class _Recorder(Tool):
             )
 
     def note(self, forward: Forward, place: Place, outcome: Outcome) -> None:
-        layer, ids, shape = place.layer, outcome.ids.to(torch.int16), forward.shape
-        column = self._columns.of[layer, place.visit]
+        layer, column = place.layer, self._columns.of[place.layer, place.visit]
+        if forward.shape is not None and forward.rows is None:  # with a shape, it is sure to reach `end`
+            self._waiting.add(forward, column, outcome.ids)
+            return
+        self._waiting.flush()
+        ids = outcome.ids.to(torch.int16)
         if layer.modality and forward.rows is not None:  # the block for text has run, and left these rows open
             self._pieces[column][-1].view(-1, layer.top_k)[forward.rows.to(ids.device)] = ids
             return
         if forward.rows is not None:
             rows = forward.rows.to(ids.device)
             ids = ids.new_full((len(rows), layer.top_k), NO_RECORD).masked_scatter_(rows[:, None], ids)
-        batch = shape[0] if shape is not None and shape[0] * shape[1] == len(ids) else 1
-        self._pieces[column].append(ids.view(batch, -1, layer.top_k))
-        self._length += len(ids) // batch if column == 0 else 0
+        self._keep_together(forward, column, ids[None])
+
+    def end(self, forward: Forward) -> None:
+        self._waiting.flush()
+
+    def _keep_together(self, forward: Forward, first: int, ids: Tensor) -> None:
+        """ids [layers, T, K], of the columns from `first` on."""
+        shape, (count, tokens, top_k) = forward.shape, ids.shape
+        batch = shape[0] if shape is not None and shape[0] * shape[1] == tokens else 1
+        for column, piece in enumerate(ids.to(torch.int16).view(count, batch, -1, top_k).unbind(), first):
+            self._pieces[column].append(piece)
+        self._length += tokens // batch if first == 0 else 0
 
     def collect(self) -> Tensor:
+        self._waiting.flush()
         if not all(self._pieces) or len({len(pieces) for pieces in self._pieces}) > 1:
             raise MoepatchError(
                 "no whole forward has been recorded: the model did not run in the block, or was compiled before it"
             )
         device = self._pieces[0][0].device
-        return torch.stack([(torch.cat(p, 1) if len(p) > 1 else p[0]).to(device) for p in self._pieces], 2)
+        columns = [torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0] for pieces in self._pieces]
+        return torch.stack([ids if ids.device == device else ids.to(device) for ids in columns], 2)
 
 
 class _Player(Tool):
