@@ -101,15 +101,16 @@ def _add(hook: Hook, hooks: dict[int, Any], *flags: dict[int, bool]) -> Undo:
 
     def undo() -> None:
         if hooks.get(key, hook) is hook:
-            for holder in (hooks, *flags):
-                holder.pop(key, None)
+            hooks.pop(key, None)
+            for flagged in flags:
+                flagged.pop(key, None)
 
     return undo
 
 
 def _put_first(hooks: dict[int, Any]) -> None:
     """The newest. After `prepend=True`, the compiler of torch 2.11 takes one hook for another."""
-    for key in list(hooks)[:-1]:
+    for key in list(hooks)[:-1] if len(hooks) > 1 else ():
         hooks[key] = hooks.pop(key)
 
 

@@ -27,9 +27,10 @@ class Planner:
         forward = self._current()
         if forward is None:
             return None
-        if forward.shape is None or like.shape[:2] != forward.shape:
+        shape, found = forward.shape, like.shape
+        if shape is None or len(found) < 2 or (found[0], found[1]) != shape:  # slicing a `Size` is slow
             raise NotReplayableError("the routing tools cannot tell how many tokens it routes")
-        steering = forward.steering(self._place, forward.shape[0] * forward.shape[1], like.device)
+        steering = forward.steering(self._place, shape[0] * shape[1], like.device)
         return Request(_stand_in, steering, functools.partial(self._report, forward))
 
     def _report(self, forward: Forward, outcome: tuple[Any, ...], carrier: Tensor | None) -> Any:

@@ -57,7 +57,7 @@ class Tap:
         self._in_router: dict[str, nn.Module | None] = {}
         """The router's own children, one of which may give the logits."""
         self._needs = Needs()
-        self._hooks: list[tuple[Any, ...]] = []
+        self._hooks: list[Callable[[], hooks.Undo]] = []
         """For those children and needs. They are kept, since `replay` comes and goes with each micro-batch."""
         self._logits: Tensor | None = None
         self._region: object = None
@@ -74,12 +74,12 @@ class Tap:
 
     def fit(self, needs: Needs) -> None:
         """Hooks sit outside wrappers, to see an adapter's effect, so they move when PEFT or FSDP wraps a module."""
-        children = list(self._layer.block._modules.values())
+        children = self._layer.block._modules.values()
         if needs != self._needs or [*children, *self._in_router.values()] != self._children:
             self.remove()
             self._in_router = unwrapped(self._layer.router)._modules
             self._needs, self._children = needs, [*children, *self._in_router.values()]
-            self._hooks = self._hooks_for(needs)
+            self._hooks = [functools.partial(add, *arguments) for add, *arguments in self._hooks_for(needs)]
             self._pre_hooks = [child._forward_pre_hooks for child in children if child is not None]
             self._traced.needs_logits, self._traced.gradient_scale = needs.logits, needs.gradient_scale
         elif self._undo:
@@ -87,7 +87,7 @@ class Tap:
             if count == self._pre_hook_count or not any(map(hooks.precede_checkpoint, self._pre_hooks)):
                 return
             self.remove()
-        self._undo = [add(*arguments) for add, *arguments in self._hooks]
+        self._undo = [add() for add in self._hooks]
 
     def _hooks_for(self, needs: Needs) -> list[tuple[Any, ...]]:
         """Each a function of `hooks` and its arguments."""
