@@ -119,7 +119,7 @@ def test_a_loss_from_outside_is_still_refused():
 @pytest.mark.elsewhere(GPU, reason="the launches are counted in the interpreter")
 def test_what_each_tool_adds_to_a_layer_of_the_job():
     """Forward, recomputation and backward together. The bounds on Python calls leave a tenth for other releases."""
-    most = {"monitor": (70, 0, 0), "replay": (140, 3, 3), "losses": (125, 1, 5), "capacity": (97, 3, 2)}
+    most = {"monitor": (52, 0, 0), "replay": (118, 3, 3), "losses": (94, 1, 5), "capacity": (74, 3, 2)}
     found = counts.per_layer(["none", *most], few=1, many=2)
     added = {name: [ours - none for ours, none in zip(found[name], found["none"], strict=True)] for name in most}
     assert all(0 <= n <= bound for name in most for n, bound in zip(added[name], most[name], strict=True)), added
