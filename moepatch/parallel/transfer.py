@@ -186,4 +186,6 @@ class _Return(torch.autograd.Function):
 
 
 # Without the Python that only `torch.func` needs, which the first node of `Tokens` has refused by then.
-_start, _arrive, _return = (super(torch.autograd.Function, kind).apply for kind in (_Start, _Arrive, _Return))
+_start = super(torch.autograd.Function, _Start).apply
+_arrive = super(torch.autograd.Function, _Arrive).apply
+_return = super(torch.autograd.Function, _Return).apply

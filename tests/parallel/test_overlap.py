@@ -16,6 +16,7 @@ from moepatch.parallel import Plan, expert_parallelize
 from tests.models import architectures, zoo
 from tests.parallel.costs import Trace, costs_of
 from tests.parallel.harness import (
+    assert_layer_matches,
     assert_ran,
     assert_same,
     backward,
@@ -64,6 +65,30 @@ def test_costs_at_one_rank():
     assert single.launches() <= plain.launches() + 37 and staged.launches() <= plain.launches() + 81
     for one in (single, staged):
         assert [event.name for event in one.forward + one.backward].count("sync") == 1
+
+
+@on_ranks(2)
+def test_little_stands_between_the_sync_and_the_first_product():
+    """The device idles for as long as the host spends there."""
+    names = [event.name for event in costs(world(), 1).forward if "empty" not in event.name]
+    sending = ["index_select", "all_to_all_single"] * 2
+    arriving = ["wait_tensor", "sub", "_to_copy", "wait_tensor"]
+    sync = max(at for at, name in enumerate(names) if name == "sync")  # a first call also reads the mesh
+    between = [name for name in names[sync + 1 : names.index("_up_kernel")] if name != "zeros"]
+    assert between == [*sending, *arriving, "clone", "_count_kernel", "_place_kernel"], between
+
+
+@on_ranks(2)
+def test_the_path_with_a_row_for_each_own_slot_on_the_kernels():
+    stock, parallel = layer_pair(experts=4, stages=2)
+    moepatch.apply(backend="triton", strict=True)
+    stock.forward = type(stock).forward.__wrapped__.__get__(stock)
+    ids = [random_ids(5, 4, seed=rank) for rank in range(2)]
+    ids[0][::2, 0] = -1
+    with mock.patch("moepatch.parallel.fused._takes_all_slots", return_value=False):
+        for of_rank in (ids, [ids[0][:0], ids[1][:1]]):
+            assert_layer_matches(stock, parallel, of_rank)
+    assert_ran(parallel, "triton")
 
 
 @on_ranks(4)
