@@ -18,7 +18,7 @@ from torch import Tensor
 
 from moepatch import ops
 from moepatch.parallel.exchange import Link, RowMap, as_others_want, gradients_wanted, number, read_later, swap_counts
-from moepatch.parallel.share import Run, Share
+from moepatch.parallel.share import Share
 from moepatch.parallel.transfer import Results, Route, Tokens
 
 
@@ -33,7 +33,6 @@ def dispatch(x: Tensor, ids: Tensor, scores: Tensor, share: Share) -> Tensor:
     maps = [_row_map(of_stage, ids.shape[1] * share.layout.slices, triton) for of_stage in wanted.unbind(1)]
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))  # ids are exact in fp32
     labels = torch.cat([ids.to(scores.dtype), scores.detach()], 1)
-    runs = [share.checked(x, ids, scores, layer) for layer in share.stages]
     arriving, returning = [Tokens(x, scores, labels) for _ in maps], list[Results]()
 
     sent, received = counts()
@@ -46,14 +45,14 @@ def dispatch(x: Tensor, ids: Tensor, scores: Tensor, share: Share) -> Tensor:
             link = Link(share.group, [rank[stage][0] for rank in sent], [rank[stage][0] for rank in received])
             routes.append(Route(link, RowMap(token_of_row[: sum(link.sent)], rows_of_token, triton)))
             tokens.start(routes[-1])
-        for stage, (tokens, run, layer) in enumerate(zip(arriving, runs, share.stages, strict=True)):
+        for stage, (tokens, layer) in enumerate(zip(arriving, share.stages, strict=True)):
             rows, their_scores, their_ids = tokens.result(first + stage * per_stage)
             slots = sum([rank[stage][1] for rank in received])
             if takes_all_slots:
                 layer = layer._replace(received=ops.Received(slots, tokens.sender_of_gradient(rows)))
-                out = run(rows, their_ids, their_scores, layer)
+                out = share.run(rows, their_ids, their_scores, layer)
             else:
-                out = _run_own_slots(rows, their_ids, their_scores, share, run, layer, slots)
+                out = _run_own_slots(rows, their_ids, their_scores, share, layer, slots)
             returning.append(Results(out, routes[stage]))
             del rows, out
         if share.meanwhile is not None:
@@ -103,13 +102,11 @@ def _takes_all_slots(share: Share, dtype: torch.dtype, triton: bool) -> bool:
     return runs <= 2 or keeps_no_room_for_remote_slots(share.stages[0], dtype)
 
 
-def _run_own_slots(
-    x: Tensor, ids: Tensor, scores: Tensor, share: Share, run: Run, layer: ops.Experts, count: int
-) -> Tensor:
-    """`run`, with each of the `count` slots of these experts as a token of its own."""
+def _run_own_slots(x: Tensor, ids: Tensor, scores: Tensor, share: Share, layer: ops.Experts, count: int) -> Tensor:
+    """`share.run`, with each of the `count` slots of these experts as a token of its own."""
     row, slot = number(ids.clamp(0, share.per_stage - 1) == ids, count)
     row_map = RowMap(slot.floor_divide(ids.shape[1]), row, share.has_triton(x))
     rows = row_map.spread(x)  # first, since the device is waiting for work
     own_scores = RowMap(slot, row.view(-1, 1), row_map.triton).spread(scores.reshape(-1, 1))
     layer = layer._replace(all_local=True, received=ops.Received(count))
-    return row_map.collect(run(rows, ids.reshape(-1, 1).index_select(0, slot), own_scores, layer))
+    return row_map.collect(share.run(rows, ids.reshape(-1, 1).index_select(0, slot), own_scores, layer))

@@ -9,13 +9,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from moepatch import ops
-from moepatch.ops.dispatch import _unreadable, _why_unavailable, product_dtype
-from moepatch.ops.experts import _floats_of, _why_invalid, reference, spec_of
+from moepatch.ops.dispatch import _why_unavailable
+from moepatch.ops.experts import reference
 from moepatch.parallel.sharding import Layout
 from moepatch.patching.site import Site
-
-Run = Callable[[Tensor, Tensor, Tensor, ops.Experts], Tensor]
-"""(x, local ids, scores, experts) -> their output"""
 
 
 class Share(NamedTuple):
@@ -61,20 +58,6 @@ class Share(NamedTuple):
             self.site.count_call("reference")
             out = reference(x, local_ids, scores, layer)
         return out
-
-    def checked(self, x: Tensor, ids: Tensor, scores: Tensor, layer: ops.Experts) -> Run:
-        """`run` for any number of rows like these, and for `layer`'s tensors. Where it can, it checks them now."""
-        if not self.has_triton(x):
-            return self.run
-        from moepatch.cuda import backend
-
-        spec = spec_of(layer, product_dtype(x))
-        floats = [one for one in (x, scores, *_floats_of(layer.up), *_floats_of(layer.down)) if one is not None]
-        args = x, ids, scores, layer, spec
-        if spec is None or _unreadable(floats) or _why_invalid(*args) or backend.declines("experts", floats, args):
-            return self.run  # which reports the reason
-        target = self.site.target
-        return lambda x, ids, scores, layer: backend.experts(target, x, ids, scores, layer, spec)
 
     def has_triton(self, x: Tensor) -> bool:
         """Whether rows like x may go through Triton kernels."""
