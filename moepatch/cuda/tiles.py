@@ -124,11 +124,11 @@ def _largest_tiles(gpu: Gpu, hidden: int, width: int, itemsize: int) -> ExpertTi
     if itemsize == 4:
         return _alike(Tile(ROW_TILE, 64, 32, 8, 2, tma), Tile(64, 64, 32, 4, 2, tma))
     if gpu.shared_kib < 163 or not aligned:
-        tiles = _alike(Tile(ROW_TILE, 128, 64, 8, 3, tma), Tile(128, 128, 32, 8, 5, tma))
         if not aligned or hidden * width < 2**24:
-            return tiles
-        wide = Tile(ROW_TILE, 256, 32 if tma else 64, 8, 3, tma)
-        return tiles._replace(down=wide, activation_grad=wide, input_grad=wide)
+            return _alike(Tile(ROW_TILE, 128, 64, 8, 3, tma), Tile(128, 128, 32, 8, 5, tma))
+        # Large experts need a wide tile, which with TMA's buffers would not fit.
+        tiles = _alike(Tile(ROW_TILE, 256, 64, 8, 3), Tile(128, 128, 32, 8, 5))
+        return tiles._replace(up=Tile(ROW_TILE, 128, 64, 8, 3))
     if not tma:
         tiles = _alike(Tile(ROW_TILE, 256, 64, 8, 3), Tile(128, 256, 32, 8, 7))
     elif hidden * width > 2**21:

@@ -29,7 +29,7 @@ BUILDS = {
     89: ["plain", "eight_bits"],
     90: ["plain", "gpt_oss", "transposed_autocast", "fp32", "lora", "odd_lora_fp16", "own_code", "few_rows"],
     100: ["plain", "gpt_oss", "fp32", "odd_lora_fp16", "few_rows"],
-    120: ["plain", "large"],
+    120: ["plain"],
 }
 PRODUCTS = {"_up_kernel", "_product_kernel", "_matrix_kernel"}
 GLUON = {"_rows_kernel", "_sums_kernel"}
@@ -49,6 +49,11 @@ def test_kernels_build_and_fit(capability):
         *(("_rope_kernel", "_gated_activation_kernel", "_norm_rope_kernel") if "small_ops" in cases else ()),
     }
     assert not names & GLUON
+
+
+@pytest.mark.slow
+def test_the_wide_tiles_of_large_experts_fit_a_consumer_blackwell():
+    assert "_product_kernel" in build_and_check(120, "large", tma=False)
 
 
 @pytest.mark.slow
@@ -73,7 +78,7 @@ def test_the_plain_kernels_get_the_proxy_fence(capability):
     assert build_and_check(capability, "odd_lora_fp16") >= {*PRODUCTS, "_narrow_kernel", "_factor_grad_kernel"}
 
 
-def build_and_check(capability, *cases, **variables):
+def build_and_check(capability, *cases, tma=True, **variables):
     output = BUILDERS.succeed("-m", "tests.kernels.cross_build", capability, *cases, **variables)
     kernels = [json.loads(line) for line in output.splitlines()]
     for kernel in kernels:
@@ -85,7 +90,7 @@ def build_and_check(capability, *cases, **variables):
             assert kernel["mma"] and kernel["depth_runs"] in ([], [2]), kernel
         if kernel["kernel"] in PRODUCTS | GLUON:
             assert kernel["mma"], kernel
-            assert kernel["tma"] == (capability >= 90), kernel
+            assert kernel["tma"] == (tma and capability >= 90), kernel
         if kernel["kernel"] in PRODUCTS:
             assert kernel["stack"] == 0, kernel
         if kernel["kernel"] == "_up_kernel":
