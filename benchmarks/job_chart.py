@@ -19,6 +19,12 @@ NAMES = {"stock": "stock", "liger": "Liger", "moepatch": "moepatch"}
 Row = dict[str, Any]
 
 
+def label_of(row: Row) -> str:
+    if "tokens_per_s" in row:
+        return f"{row['tokens_per_s']:,.0f}"
+    return "does\nnot fit" if row.get("out_of_memory") else "no\nresult"
+
+
 def draw_speeds(axes: Axes, rows: list[Row]) -> None:
     cases = list(dict.fromkeys(row.get("tokens", "Always new") for row in rows))
     sides = [side for side in NAMES if any(row["side"] == side for row in rows)]
@@ -28,7 +34,7 @@ def draw_speeds(axes: Axes, rows: list[Row]) -> None:
         middles = [cases.index(row.get("tokens", "Always new")) + (place - (len(sides) - 1) / 2) * width for row in own]
         speeds = [row.get("tokens_per_s", 0) for row in own]
         bars = axes.bar(middles, speeds, width, label=name, color=COLOURS[name], edgecolor="#444444", linewidth=0.6)
-        axes.bar_label(bars, [f"{speed:,.0f}" if speed else "no result" for speed in speeds], fontsize=8)
+        axes.bar_label(bars, [label_of(row) for row in own], fontsize=8)
     axes.set_xticks(range(len(cases)), map(str, cases))
     axes.set(xlabel="Tokens in a step", ylabel="Tokens per second")
 
