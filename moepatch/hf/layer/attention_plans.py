@@ -19,11 +19,14 @@ from torch import Tensor
 
 from moepatch.hf import recompute
 from moepatch.hf.layer.parts import can_replay
+from moepatch.ops.dispatch import product_dtype
 
 _MOST_VALUES = 2**25
 """In q. With more, the extra attention would take much memory, and the plans are a small share of a step."""
 _MOST_SHAPES = 2**14
 _OPTIONS = ("scaling", "is_causal")
+_CUDNN_NODE = "CudnnAttention"
+_LAYOUT_NODES = ("Clone", "Transpose", "Reshape", "View", "UnsafeView")
 
 _on_cudnn: dict[tuple[Any, ...], bool] = {}
 """By all of a call but its sizes: whether the last new shape ran on cuDNN. Fixed lengths therefore start no thread."""
@@ -43,10 +46,11 @@ def planning_ahead(attend: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _attend(attend: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    if len(args) != 5 or any(type(tensor) is not Tensor for tensor in args[1:4]):
+    if len(args) != 5 or any(type(tensor) is not Tensor or tensor.ndim != 4 for tensor in args[1:4]):
         return attend(*args, **options)
     module, q, k, v, mask = args
-    kind = q.device, q.dtype, q.shape[1], q.shape[3], mask is None
+    dtype = product_dtype(q)
+    kind = q.device, dtype, q.shape[1], q.shape[3], mask is None
     shape = kind, q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride()
     if shape in _shapes:
         return attend(*args, **options)
@@ -55,7 +59,9 @@ def _attend(attend: Callable[..., Any], *args: Any, **options: Any) -> Any:
     _shapes.add(shape)
     if _on_cudnn.get(kind) and _is_harmless(q, mask, options) and _planning.acquire(blocking=False):
         kept = {name: options[name] for name in _OPTIONS if name in options}
-        _start(lambda *tensors: attend(module, *tensors, mask, **kept)[0], (q, k, v))
+        # Another thread has no autocast, and in fp32 it would take another kernel and far more memory.
+        cast = mask.to(dtype) if mask is not None and mask.is_floating_point() else mask
+        _start(lambda *tensors: attend(module, *tensors, cast, **kept)[0], (q, k, v), dtype)
     results = attend(*args, **options)
     _on_cudnn[kind] = _ran_on_cudnn(results[0])
     return results
@@ -71,22 +77,23 @@ def _is_harmless(q: Tensor, mask: Any, options: dict[str, Any]) -> bool:
 
 
 def _ran_on_cudnn(out: Tensor) -> bool:
-    """Only a transposition and a copy follow the attention."""
+    """Only changes of layout follow the attention."""
     node = out.grad_fn
-    while node is not None and node.name().startswith(("Clone", "Transpose")):
+    while node is not None and node.name().startswith(_LAYOUT_NODES):
         node = node.next_functions[0][0]
-    return node is not None and "CudnnAttention" in node.name()
+    return node is not None and _CUDNN_NODE in node.name()
 
 
-def _start(attend: Callable[..., Tensor], tensors: tuple[Tensor, ...]) -> None:
+def _start(attend: Callable[..., Tensor], tensors: tuple[Tensor, ...], dtype: torch.dtype) -> None:
     """On a thread of its own, since a call of `backward` waits. It gives up `_planning` when it ends."""
-    layouts, device, dtype = [(t.shape, t.stride()) for t in tensors], tensors[0].device, tensors[0].dtype
+    layouts, device = [(t.shape, t.stride()) for t in tensors], tensors[0].device
     accelerator = torch.get_device_module(device.type)
     stream = accelerator.current_stream(device)
 
     def forward_and_backward(_: Tensor) -> None:
         zeros = [
-            torch.empty_strided(*layout, dtype=dtype, device=device).zero_().requires_grad_() for layout in layouts
+            torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_().requires_grad_()
+            for shape, strides in layouts
         ]
         with torch.enable_grad():
             out = attend(*zeros)
@@ -94,10 +101,12 @@ def _start(attend: Callable[..., Tensor], tensors: tuple[Tensor, ...]) -> None:
 
     def through_autograd() -> None:
         # After a failure, as for lack of memory, the real backward makes its plans itself.
-        with contextlib.suppress(Exception), accelerator.stream(stream):
-            leaf = torch.zeros((), device=device, requires_grad=True)
-            leaf.register_hook(forward_and_backward)
-            leaf.backward()
+        with contextlib.suppress(Exception):
+            accelerator.set_device(device)  # a new thread starts on GPU 0, and every rank would make a context there
+            with accelerator.stream(stream):
+                leaf = torch.zeros((), device=device, requires_grad=True)
+                leaf.register_hook(forward_and_backward)
+                leaf.backward()
         _planning.release()
 
     with contextlib.suppress(RuntimeError):  # no thread can be started, so the lock stays taken
