@@ -75,7 +75,8 @@ def test_the_gluon_kernels_alone_serve_gpt_oss_under_autocast():
 @pytest.mark.elsewhere(not satisfies(triton.__version__, "<3.7.1"), reason="needs a Triton that leaves the fence out")
 @pytest.mark.parametrize("capability", [90, 100])
 def test_the_plain_kernels_get_the_proxy_fence(capability):
-    assert build_and_check(capability, "odd_lora_fp16") >= {*PRODUCTS, "_narrow_kernel", "_factor_grad_kernel"}
+    names = build_and_check(capability, "odd_lora_fp16", MOEPATCH_GLUON=0)
+    assert names >= {*PRODUCTS, "_narrow_kernel", "_factor_grad_kernel"}
 
 
 def build_and_check(capability, *cases, tma=True, **variables):
