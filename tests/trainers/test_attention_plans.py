@@ -106,10 +106,10 @@ def test_a_failure_leaves_the_step_and_later_lengths_alone(attentions):
 def test_nothing_more_runs_where_it_could_do_harm_or_no_good(case, attentions, monkeypatch):
     settings = {"dropout": {"attention_dropout": 0.25}, "no_checkpointing": {"reentrant": None}}
     model, sdpa = new_model(**settings.get(case, {})), F.scaled_dot_product_attention
+    # With dropout a CPU takes another kernel, which alone would stop the planning.
+    monkeypatch.setattr(attention_plans, "_ran_on_cudnn", lambda out: case != "other_kernel")
     if case == "long":
         monkeypatch.setattr(attention_plans, "_MOST_VALUES", 64)
-    elif case == "other_kernel":
-        monkeypatch.setattr(attention_plans, "_ran_on_cudnn", lambda out: False)
     elif case == "wrapped":
         functions = transformers.AttentionInterface._global_mapping
         monkeypatch.setitem(functions, "sdpa", lambda *a, stock=functions["sdpa"], **k: stock(*a, **k))
