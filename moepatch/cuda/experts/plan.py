@@ -193,10 +193,10 @@ def _activate_up(spec: ExpertsSpec, gpu: Gpu, gluon: bool, tile: Tile) -> Activa
     return activate_up
 
 
-def _through_activation(spec: ExpertsSpec, gluon_epilogue: bool, multiply: Multiply) -> ThroughActivation:
+def _through_activation(spec: ExpertsSpec, gluon: bool, multiply: Multiply) -> ThroughActivation:
     activation = spec.activation
     assert activation is not None
-    if gluon_epilogue:
+    if gluon:
         from moepatch.cuda.hopper.products import back_through_activation
 
         return lambda d_out, w, order, z, scores, keep: back_through_activation(
