@@ -22,6 +22,7 @@ from triton import knobs
 from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from moepatch.cuda.clusters import clustered
 from moepatch.cuda.device import INTERPRETED
 from moepatch.cuda.notice import announcing_compilation
 from moepatch.cuda.proxy_fence import fenced
@@ -114,7 +115,7 @@ def options_for(warps: int, stages: int) -> dict[str, Any]:
 @contextmanager
 def compiling() -> Iterator[None]:
     """Every compilation must start inside this block, or Triton's cache may get a kernel without its fence."""
-    with fenced(), announcing_compilation():
+    with fenced(), clustered(), announcing_compilation():
         yield
 
 

@@ -11,7 +11,7 @@ from types import FunctionType, ModuleType
 import torch
 import triton.language as tl
 
-from tests.kernels.gluon_language import GLOBALS, Descriptor, Pointer, thread
+from tests.kernels.gluon_language import GLOBALS, Descriptor, Pointer, run_cluster
 
 
 class _Globals(dict):
@@ -45,11 +45,10 @@ def _translate(thing):
 
 
 def launch(kernel, grid, *args):
-    """The programs run one after the other."""
+    """The two programs of a cluster run together, and the clusters one after the other."""
     args = [
         Pointer(arg) if isinstance(arg, torch.Tensor) else Descriptor(arg) if hasattr(arg, "block_shape") else arg
         for arg in args
     ]
-    for program in range(*grid):
-        thread.program = program, *grid
-        _translate(kernel)(*args)
+    for first in range(0, *grid, 2):
+        run_cluster(functools.partial(_translate(kernel), *args), first, *grid)

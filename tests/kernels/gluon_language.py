@@ -111,12 +111,54 @@ class Barrier:
             assert _changed.wait_for(lambda: self.parity != parity or errors, _PATIENCE) and not errors, "a deadlock"
 
 
+class Barriers:
+    """One of them may hold a number instead."""
+
+    def __init__(self, count):
+        self.shape, self.all = [count, 1], [Barrier() for _ in range(count)]
+
+    def index(self, i):
+        return self.all[int(i)]
+
+
 def _allocate(dtype, shape, layout):
+    allocations = thread.allocations[thread.program[0] & 1]
     if layout is Barrier:
-        barriers = [Barrier() for _ in range(shape[0])]
-        return SimpleNamespace(shape=shape, index=lambda i: barriers[int(i)])
-    memory = torch.full([math.prod(shape) * dtype.itemsize], 255, dtype=torch.uint8)  # NaN, or -1
-    return _view(memory, dtype, shape, layout)
+        barriers = Barriers(shape[0])
+        allocations += barriers.all
+        return barriers
+    allocations.append(torch.full([math.prod(shape) * dtype.itemsize], 255, dtype=torch.uint8))  # NaN, or -1
+    return _view(allocations[-1], dtype, shape, layout)
+
+
+def _partners(own, further=0):
+    """The other program's copy of a barrier or of a block of memory; or the barrier so many places after that."""
+    assert thread.meetings == 1, "the partner may not be running"
+    rank, place_of = thread.program[0] & 1, lambda one: one.data_ptr() if torch.is_tensor(one) else id(one)
+    return thread.allocations[rank ^ 1][list(map(place_of, thread.allocations[rank])).index(place_of(own)) + further]
+
+
+def _meet():
+    thread.meeting.arrive()
+    thread.meeting.wait(thread.meetings & 1)
+    thread.meetings += 1
+
+
+def _arrive(barrier, count=1, pred=True):
+    thread.last_arrive = barrier, pred
+    barrier.arrive(count, pred)
+
+
+def _arrive_again(paired):
+    barrier, pred = thread.last_arrive
+    (_partners(barrier) if paired else barrier).arrive(pred=pred)
+
+
+def _post(number):
+    barrier, pred = thread.last_arrive
+    if pred:
+        _partners(barrier, 8).load = lambda layout: value(number)[None]
+        _partners(barrier).arrive(0, size=-8)
 
 
 class Descriptor:
@@ -135,12 +177,17 @@ class Descriptor:
         return inside, block[: inside.shape[0], : inside.shape[1]]
 
 
-def _tma_load(source, at, barrier, target):
+def _tma_load(source, at, barrier, target, pred=True):
+    if not pred:
+        return
     block = torch.zeros(source.block_shape, dtype=source.dtype)
     inside, part = source.overlap(at, block)
     part.copy_(inside)
     target.store(block)
     barrier.arrive(0, size=-block.nbytes)
+    if thread.multicast:
+        Shared(_partners(target.memory).view(target.dtype), target.places).store(block)
+        _partners(barrier).arrive(0, size=-block.nbytes)
 
 
 def _store_wait(pending):
@@ -172,6 +219,11 @@ def _pair(low, high, dtype):
 
 
 _ASSEMBLY = {
+    "MULTICAST_BEGIN": lambda: setattr(thread, "multicast", True),
+    "MULTICAST_END": lambda: setattr(thread, "multicast", False),
+    "barrier.cluster": _meet,
+    "cluster_ctarank": _arrive_again,
+    "st.async": _post,
     "atom.relaxed": _claim,
     "cvt.rn.bf16x2.f32": functools.partial(_pair, dtype=torch.bfloat16),
     "cvt.rn.f16x2.f32": functools.partial(_pair, dtype=torch.float16),
@@ -188,27 +240,43 @@ def _assemble(code, constraints, operands, *args, **kwargs):
     return next(function for word, function in _ASSEMBLY.items() if word in code)(*operands)
 
 
-def _run_roles(roles, worker_num_warps, worker_num_regs):
-    program, errors = thread.program, []
+def _run_together(jobs, errors):
+    """Each job is a function, and what its thread knows of itself."""
 
-    def run(role, args, warps):
-        thread.program, thread.errors, thread.warps, thread.stores = program, errors, warps, []
+    def run(function, facts):
+        vars(thread).update(facts, errors=errors, stores=[], multicast=False)
         try:
-            role(*args)
+            function()
             assert not thread.stores
         except BaseException as error:
             with _changed:
                 errors.append(error)
                 _changed.notify_all()
 
-    pairs = zip(roles, [4, *worker_num_warps], strict=True)
-    workers = [threading.Thread(target=run, args=(*role, warps)) for role, warps in pairs]
+    workers = [threading.Thread(target=run, args=job) for job in jobs]
     for worker in workers:
         worker.start()
     for worker in workers:
         worker.join()
     if errors:
         raise errors[0]
+
+
+def run_cluster(kernel, first, programs):
+    """`allocations` has a list for each of the two programs."""
+    shared = {"allocations": ([], []), "meeting": Barrier()}
+    _run_together([(kernel, {"program": (first + rank, programs), **shared}) for rank in range(2)], [])
+
+
+def _run_roles(roles, worker_num_warps, worker_num_regs):
+    with _changed:
+        if not hasattr(thread.meeting, "count"):
+            thread.meeting.init(2 * len(roles))
+    jobs = [
+        (functools.partial(role, *args), {**vars(thread), "warps": warps, "meetings": 0})
+        for (role, args), warps in zip(roles, [4, *worker_num_warps], strict=True)
+    ]
+    _run_together(jobs, thread.errors)
 
 
 def _nothing(*args, **kwargs):
@@ -228,7 +296,7 @@ _LANGUAGE = SimpleNamespace(
     inline_asm_elementwise=_assemble,
     join=lambda first, second: torch.stack([first, second], -1),
     load=_load,
-    max=lambda values, axis: int(values.max()),
+    max=lambda values, axis: value(values.max(), torch.int32),
     maximum=max,
     minimum=min,
     num_programs=lambda axis: thread.program[1],
@@ -252,7 +320,7 @@ GLOBALS = {
     "mbarrier": SimpleNamespace(
         MBarrierLayout=lambda: Barrier,
         init=Barrier.init,
-        arrive=Barrier.arrive,
+        arrive=_arrive,
         expect=lambda barrier, size: barrier.arrive(size=size),
         wait=Barrier.wait,
         invalidate=_nothing,

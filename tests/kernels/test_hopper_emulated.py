@@ -1,8 +1,9 @@
-"""The Gluon kernels in `gluon_emulator`, with those variants that no GPU gets yet."""
+"""The Gluon kernels in `gluon_emulator`. Programs work in pairs where there are 100 tokens, and else alone."""
 
 import pytest
 import torch
 
+from moepatch.ops.formats import Fp8Block
 from tests.kernels import gluon_emulator
 from tests.kernels.harness import Layer, PackedLayer, assert_same_bits
 from tests.machine import GPU
@@ -16,8 +17,9 @@ EVERY_PRODUCT = ["_rows_kernel"] * 3 + ["_sums_kernel", "_rows_kernel", "_sums_k
 def launched(monkeypatch, pretend, poisoned_memory):
     from moepatch.cuda.hopper import products, weight_grads
 
-    pretend(processors=2, l2_bytes=2**18, gluon=True)
-    monkeypatch.setattr("moepatch.cuda.tiles._ROW_GROUP", 2)
+    pretend(processors=4, l2_bytes=2**18, gluon=True)
+    monkeypatch.setattr("moepatch.cuda.tiles._ROW_GROUP", 4)
+    monkeypatch.setattr("moepatch.cuda.hopper.pairs._LEAST_ROWS", 32)
     names = []
 
     def launch(kernel, *args):
@@ -77,5 +79,18 @@ def test_the_decoder_gives_the_bits_of_expanded_weights(name, layout, launched, 
         patches.setattr("moepatch.cuda.hopper.products.shares_of", lambda *args: pytest.fail("it expanded them"))
         results, upstream = layer.run()
     assert launched == ["_rows_kernel"] * 4 and all(result.any() for result in results)
+    layer.expanded = True
+    assert_same_bits(results, layer.run(upstream)[0])
+
+
+def test_a_long_batch_decodes_its_light_experts_and_expands_the_others_in_turns(launched, monkeypatch):
+    monkeypatch.setattr("moepatch.cuda.hopper.packed._MOST_ROWS", {Fp8Block: 70})
+    monkeypatch.setattr("moepatch.cuda.expand._MOST_BYTES", 3 * 128 * 64 * 2)
+    layer = PackedLayer("fp8", 200, 64, 64, 5, 2, FP16, ranks=(16, 16))
+    layer.ids[:] = (
+        torch.arange(5).repeat_interleave(torch.tensor([71, 70, 130, 0, 129]))[torch.randperm(400)].view(-1, 2)
+    )
+    results, upstream = layer.run()
+    assert launched == ["_rows_kernel"] * (3 + 2 + 2 + 3)  # the up projection takes two turns
     layer.expanded = True
     assert_same_bits(results, layer.run(upstream)[0])

@@ -22,13 +22,13 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
-def invalidate(barriers):
-    """End the life of an array of barriers. Without this, Triton reuses its memory as soon as it was last waited on.
+def invalidate(barriers, FIRST: gl.constexpr = None):
+    """End the life of all barriers, or the FIRST. Otherwise Triton reuses their memory once it was last waited on.
 
     That corrupts results when processes share a card. The SM caches barriers, and at a context switch it writes the
     valid ones back to shared memory, over whatever has taken their place.
     """
-    COUNT: gl.constexpr = barriers.shape[0]
+    COUNT: gl.constexpr = barriers.shape[0] if FIRST is None else FIRST
     for i in gl.static_range(COUNT):
         mbarrier.invalidate(barriers.index(i))
 

@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from moepatch.cuda.hopper import pipeline, queues
+from moepatch.cuda.hopper import pairs, pipeline, queues
 from moepatch.cuda.hopper.activation import mark_clamped
 from moepatch.cuda.hopper.boxes import BOX, TILE_COLS
 from moepatch.cuda.hopper.epilogues import OUT_OF_BOUNDS, Staging, new_state
@@ -20,6 +20,9 @@ from moepatch.cuda.hopper.registers import opaque_i32, pack_tile
 _ACCUMULATOR_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 _IN_TWO_HALVES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 """Beside a decoder. ptxas wants each instruction to fit the 128 registers that a thread then starts with."""
+_ONE_BOX = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+NARROW = gl.constexpr(4)
+EXPERT_SHIFT = gl.constexpr(3)
 
 
 @gluon.jit
@@ -29,7 +32,7 @@ def _mma_step(stages, count, acc, accumulate, CONSUMER: gl.constexpr, operands):
     `accumulate` is false on a tile's first step, which overwrites `acc`. On the others, the step before is waited for,
     and its stage is released.
     """
-    a, b = pipeline.mma_operands(stages, pipeline.wait_full(stages, count), CONSUMER, operands)
+    a, b = pipeline.mma_operands(stages, pipeline.wait_full(stages, count), CONSUMER, operands, acc.shape[1])
     if operands.a_gathered:
         fence_async_shared()  # cp.async writes through the generic proxy, and wgmma reads through the async proxy.
     acc = warpgroup_mma_wait(1, (warpgroup_mma(a, b, acc, use_acc=accumulate, is_async=True),))
@@ -47,10 +50,10 @@ def _finish_epilogue(first_round, state, row, col, staging, epilogue: gl.constex
 
 
 @gluon.jit
-def _load_biases(tile, expert, col, tensors):
-    """[256], laid out to suit `tile`. `col` counts columns of the output, which a gate makes half as wide."""
+def _load_biases(expert, col, tensors, operands):
+    """[256], laid out to suit the accumulator. `col` counts columns of the output, which a gate makes half as wide."""
     GATED: gl.constexpr = tensors.activation is not None and tensors.activation.gated
-    lanes = gl.arange(0, TILE_COLS, gl.SliceLayout(0, tile.type.layout))
+    lanes = gl.arange(0, TILE_COLS, gl.SliceLayout(0, _ACCUMULATOR_LAYOUT if operands.b_bits == 16 else _IN_TWO_HALVES))
     if GATED and not tensors.activation.interleaved:
         lanes += (lanes >> 7) * (tensors.width // 2 - TILE_COLS // 2)  # The right half is up's.
     elif GATED:
@@ -61,6 +64,51 @@ def _load_biases(tile, expert, col, tensors):
 
 
 @gluon.jit
+def _widened(tile):
+    """With zeros on its right, up to 256 columns."""
+    if tile.shape[1] == TILE_COLS:
+        wide = tile
+    else:
+        wide = _widened(gl.join(tile, gl.zeros_like(tile)).permute(0, 2, 1).reshape(BOX, 2 * tile.shape[1]))
+    return wide
+
+
+@gluon.jit
+def _sum_tile(
+    stages, count, acc, steps, halves, col, previous, tensors,
+    CONSUMER: gl.constexpr, epilogue: gl.constexpr, SHAPE: gl.constexpr, STEPS: gl.constexpr, operands,
+):  # fmt: skip
+    """All steps of a tile, and between them as many whole rounds of the `previous` one's epilogue as fit.
+
+    Returns the new count, the sums, the epilogue's state, and the tile's biases if there was time to load them.
+    """
+    ROUNDS: gl.constexpr = SHAPE.rounds
+    PHASES: gl.constexpr = SHAPE.phases
+    state, packed_row, packed_col, staging = previous
+    biases = ()
+    if STEPS is None:
+        gl.assume(steps > 0)  # If the loop might not run, ptxas waits for each wgmma before it starts the next.
+        for step in range(steps):
+            count, acc = _mma_step(stages, count, acc, step > 0, CONSUMER, operands)
+            if step < ROUNDS:
+                state = epilogue(step, 0, state, packed_row, packed_col, staging, tensors)
+    else:
+        OVERLAPPED: gl.constexpr = min(ROUNDS, STEPS // PHASES)
+        for round_ in range(OVERLAPPED):
+            for phase in gl.static_range(PHASES):
+                count, acc = _mma_step(stages, count, acc, True if phase else round_ > 0, CONSUMER, operands)
+                state = epilogue(opaque_i32(round_), phase, state, packed_row, packed_col, staging, tensors)
+        # Once the epilogue is over, its registers can take the biases, which land during the last steps.
+        if tensors.bias is not None and OVERLAPPED == ROUNDS:
+            biases = (_load_biases(halves >> EXPERT_SHIFT, col, tensors, operands),)
+        for step in range(OVERLAPPED * PHASES, STEPS):
+            count, acc = _mma_step(stages, count, acc, True if OVERLAPPED else step > 0, CONSUMER, operands)
+    acc = warpgroup_mma_wait(0, (acc,))
+    pipeline.release(stages, count - 1)
+    return count, acc, state, biases
+
+
+@gluon.jit
 def consumer(
     CONSUMER: gl.constexpr, stages, queue, staging_buffers, staging_barriers,
     epilogue: gl.constexpr, SHAPE: gl.constexpr, tensors, STEPS: gl.constexpr, operands,
@@ -68,12 +116,9 @@ def consumer(
     """CONSUMER is 0 for the upper half of each tile, and 1 for the lower. `program.run` describes the others.
 
     A message is (steps, halves, row, col): how many of the tile's halves have real rows, and where in the output the
-    tile starts. If there is a bias, `halves` also holds the tile's expert, above its two lowest bits.
+    tile starts. Above its two lowest bits, `halves` also holds NARROW for such a tile, and the expert of any bias.
     """
-    ROUNDS: gl.constexpr = SHAPE.rounds
-    PHASES: gl.constexpr = SHAPE.phases
-    # Once the previous tile's epilogue is over, its registers can take the biases, which land during the last steps.
-    EARLY_BIASES: gl.constexpr = tensors.bias is not None and STEPS >= ROUNDS * PHASES
+    pairs.meet()
     staging = Staging(staging_buffers, 2 * CONSUMER, staging_barriers.index(CONSUMER))
     acc = gl.zeros([BOX, TILE_COLS], gl.float32, _ACCUMULATOR_LAYOUT if operands.b_bits == 16 else _IN_TWO_HALVES)
     # The previous tile, whose epilogue has yet to run. The first has a dummy before it, whose stores TMA drops.
@@ -81,33 +126,49 @@ def consumer(
     count, received = 0, 1
     steps, halves, row, col = queues.receive(queue, 0, 4)
     while steps > 0:
-        if (halves if tensors.bias is None else halves & 3) > CONSUMER:
-            state = new_state(packed)
-            if STEPS is None:
-                gl.assume(steps > 0)  # If the loop might not run, ptxas waits for each wgmma before it starts the next.
-                for step in range(steps):
-                    count, acc = _mma_step(stages, count, acc, step > 0, CONSUMER, operands)
-                    if step < ROUNDS:
-                        state = epilogue(step, 0, state, packed_row, packed_col, staging, tensors)
-                overlapped = steps
+        if halves & 3 > CONSUMER:
+            previous = new_state(packed), packed_row, packed_col, staging
+            if operands.narrow > 0 and halves & NARROW != 0:
+                few = gl.zeros(
+                    [BOX, operands.narrow], gl.float32, _ONE_BOX if operands.narrow == BOX else _IN_TWO_HALVES
+                )
+                count, few, state, biases = _sum_tile(
+                    stages,
+                    count,
+                    few,
+                    steps,
+                    halves,
+                    col,
+                    previous,
+                    tensors,
+                    CONSUMER,
+                    epilogue,
+                    SHAPE,
+                    STEPS,
+                    operands,
+                )
+                acc = gl.convert_layout(_widened(few), _ACCUMULATOR_LAYOUT, assert_trivial=True)
             else:
-                # As many whole rounds as fit between this tile's steps; then the steps that remain.
-                overlapped: gl.constexpr = min(ROUNDS, STEPS // PHASES)
-                for round_ in range(overlapped):
-                    for phase in gl.static_range(PHASES):
-                        count, acc = _mma_step(stages, count, acc, True if phase else round_ > 0, CONSUMER, operands)
-                        state = epilogue(opaque_i32(round_), phase, state, packed_row, packed_col, staging, tensors)
-                if EARLY_BIASES:
-                    biases = _load_biases(acc, halves >> 2, col, tensors)
-                for step in range(overlapped * PHASES, STEPS):
-                    count, acc = _mma_step(stages, count, acc, True if overlapped else step > 0, CONSUMER, operands)
-            acc = warpgroup_mma_wait(0, (acc,))
-            pipeline.release(stages, count - 1)
+                count, acc, state, biases = _sum_tile(
+                    stages,
+                    count,
+                    acc,
+                    steps,
+                    halves,
+                    col,
+                    previous,
+                    tensors,
+                    CONSUMER,
+                    epilogue,
+                    SHAPE,
+                    STEPS,
+                    operands,
+                )
+            overlapped = steps if STEPS is None else min(SHAPE.rounds, STEPS // SHAPE.phases)
             _finish_epilogue(overlapped, state, packed_row, packed_col, staging, epilogue, SHAPE, tensors)
             if tensors.bias is not None:
-                if not EARLY_BIASES:
-                    biases = _load_biases(acc, halves >> 2, col, tensors)
-                acc += biases.to(gl.float32)[None, :]  # in fp32 and after the sum, as in the other kernels
+                bias = biases[0] if len(biases) else _load_biases(halves >> EXPERT_SHIFT, col, tensors, operands)
+                acc += bias.to(gl.float32)[None, :]  # in fp32 and after the sum, as in the other kernels
             if tensors.activation is not None and tensors.dz is None and tensors.activation.limit is not None:
                 acc = mark_clamped(acc, tensors.activation)
             packed, packed_row, packed_col = pack_tile(acc, staging_buffers.dtype), row + CONSUMER * BOX, col
@@ -122,3 +183,4 @@ def consumer(
         received += 1
     _finish_epilogue(0, new_state(packed), packed_row, packed_col, staging, epilogue, SHAPE, tensors)
     tma.store_wait(0)
+    pairs.meet()

@@ -12,6 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from moepatch.cuda.hopper import pairs
 from moepatch.cuda.hopper.aliases import async_load, barrier, reinterpret, tma_load
 from moepatch.cuda.hopper.barriers import new_barriers, ring_position
 from moepatch.cuda.hopper.boxes import BOX, BOX_BYTES, BOX_LAYOUT, TILE_COLS, TILE_ROWS
@@ -30,7 +31,9 @@ class Stages(NamedTuple):
     full: Any
     """A barrier per stage, which flips when all of its loads have landed."""
     empty: Any
-    """A barrier per stage, which flips when both consumers have finished reading it."""
+    """A barrier per stage, which flips when both consumers have finished reading it, and those of any partner."""
+    paired: Any
+    """See `pairs`."""
     landed: Any
     """With a decoder: a barrier per stage, which flips when B's codes have landed."""
 
@@ -46,17 +49,19 @@ class Operands(NamedTuple):
     """Whether A comes from the gather producer. B always comes by TMA."""
     b_bits: int = 16
     """Fewer than 16 if B is packed, and passes through the decoder."""
+    narrow: int = 0
+    """If the last tile across has only 64 or 128 columns, that number. The rest is neither loaded nor multiplied."""
 
 
 @gluon.jit
 def new_stages(dtype: gl.constexpr, GATHERED: gl.constexpr, DECODED: gl.constexpr):
-    """The fields of `Stages` up to `empty`. A function cannot return `None`, which the last may be."""
+    """The fields of `Stages` up to `empty`. A function cannot return `None`, which `landed` may be."""
     # The TMA producer and the decoder arrive once at `full`, and each thread of the gather producer for its own copies.
     return (
         gl.allocate_shared_memory(dtype, [_STAGES * 2, BOX, BOX], BOX_LAYOUT),
         gl.allocate_shared_memory(dtype, [_STAGES * 4, BOX, BOX], BOX_LAYOUT),
         new_barriers(_STAGES, (2 if DECODED else 1) + (32 * GATHER_WARPS if GATHERED else 0)),
-        new_barriers(_STAGES, 2),
+        new_barriers(_STAGES, 4),
     )
 
 
@@ -102,17 +107,25 @@ def load_a(stages, stage, B_BOXES: gl.constexpr, a, a_at):
 
 
 @gluon.jit
-def load_by_tma(stages, count, b, b_first, b_second, a=None, a_at=None):
+def load_by_tma(stages, count, b, b_first, b_second, duty, wide, a=None, a_at=None):
     """One step of the TMA producer.
 
     `b` is a descriptor of two boxes, and `b_first` and `b_second` are the (row, column) in it of the two halves of B.
+    `duty` is as in `pairs`, and the second half is left out unless `wide`.
     `a` is a descriptor of [128, 64], read at `a_at`; or `None` if the gather producer loads A.
     """
     stage = wait_empty(stages, count)
     full = stages.full.index(stage)
-    load_a(stages, stage, 4, a, a_at)
-    tma_load(b, b_first, full, _as_matrix(stages.b, 2 * stage, *b.block_shape))
-    tma_load(b, b_second, full, _as_matrix(stages.b, 2 * stage + 1, *b.block_shape))
+    if wide:
+        load_a(stages, stage, 4, a, a_at)
+    else:
+        load_a(stages, stage, 2, a, a_at)
+    if duty == pairs.ALONE:
+        tma_load(b, b_first, full, _as_matrix(stages.b, 2 * stage, *b.block_shape))
+        tma_load(b, b_second, full, _as_matrix(stages.b, 2 * stage + 1, *b.block_shape), wide)
+    else:
+        at = gl.where(duty == 0, b_first[0], b_second[0]), gl.where(duty == 0, b_first[1], b_second[1])
+        pairs.load_for_both(b, at, full, _as_matrix(stages.b, 2 * stage + duty, *b.block_shape), (duty == 0) | wide)
     if stages.landed is not None:
         mbarrier.arrive(stages.landed.index(stage))
 
@@ -158,15 +171,15 @@ def wait_full(stages, count):
 
 
 @gluon.jit
-def mma_operands(stages, stage, consumer, operands):
-    """One consumer's A [64, depth] and B [depth, 256]. Transposing a view of shared memory moves no data."""
+def mma_operands(stages, stage, consumer, operands, COLS: gl.constexpr):
+    """One consumer's A [64, depth] and B [depth, COLS]. Transposing a view of shared memory moves no data."""
     a = stages.a.index(2 * stage + consumer)
     if not operands.a_depth_last:
         a = a.permute((1, 0))
     if operands.b_depth_last:
-        b = _as_matrix(stages.b, stage, TILE_COLS, BOX).permute((1, 0))
+        b = _as_matrix(stages.b, stage * (TILE_COLS // COLS), COLS, BOX).permute((1, 0))
     else:
-        b = _as_matrix(stages.b, stage, BOX, TILE_COLS)
+        b = _as_matrix(stages.b, stage * (TILE_COLS // COLS), BOX, COLS)
     return a, b
 
 
@@ -174,4 +187,4 @@ def mma_operands(stages, stage, consumer, operands):
 def release(stages, count, pred=True):
     """If `pred`, tell the producers that this consumer has finished reading the stage of step `count`."""
     barrier()  # One thread arrives for the whole warpgroup, so all four warps must have finished.
-    mbarrier.arrive(stages.empty.index(count & (_STAGES - 1)), pred=pred)
+    pairs.arrive_twice(stages.empty.index(count & (_STAGES - 1)), stages.paired, pred)

@@ -26,11 +26,13 @@ from moepatch.cuda.experts.blocks import place_of
 from moepatch.cuda.experts.combine import sum_terms
 from moepatch.cuda.experts.low_rank import Update
 from moepatch.cuda.experts.sort import Order
-from moepatch.cuda.hopper import activation, activation_backward, decoder, epilogues, packed, pipeline, queues
-from moepatch.cuda.hopper.boxes import BOX, TILE_COLS, TILE_ROWS, TmaMatrix
+from moepatch.cuda.hopper import activation, activation_backward, decoder, epilogues, packed, pairs, pipeline, queues
+from moepatch.cuda.hopper.boxes import BOX, TILE_COLS, TILE_ROWS, TmaMatrix, is_wide, narrow_columns
+from moepatch.cuda.hopper.consumer import EXPERT_SHIFT, NARROW
 from moepatch.cuda.hopper.epilogues import STORE, EpilogueTensors
 from moepatch.cuda.hopper.pipeline import Operands
 from moepatch.cuda.hopper.program import run
+from moepatch.cuda.hopper.split import Part
 from moepatch.cuda.launch import ceil_div, launch
 from moepatch.cuda.tiles import row_group
 from moepatch.ops.experts import ExpertsSpec
@@ -39,35 +41,44 @@ from moepatch.ops.packed import Packed
 
 @gluon.jit
 def _scheduler(
-    to_consumers, to_tma, to_gather, slot_of_row, expert_of_tile, first_row, E, first, count,
+    team, to_consumers, to_tma, to_gather, slot_of_row, expert_of_tile, first_row, places, E, first, count,
     K: gl.constexpr, WIDTH: gl.constexpr, STEPS: gl.constexpr, GATED: gl.constexpr, HALVES: gl.constexpr,
-    GROUP: gl.constexpr, BIASED: gl.constexpr,
+    GROUP: gl.constexpr, BIASED: gl.constexpr, NARROW_COLS: gl.constexpr,
 ):  # fmt: skip
-    """`first_row[E]` is the number of rows in use, and the tile counter follows it."""
+    """`first_row[E]` is the number of rows in use, and the counter follows it. A pair's tiles lie below each other."""
     ACROSS: gl.constexpr = (WIDTH + TILE_COLS - 1) // TILE_COLS
-    OUT_COLS: gl.constexpr = TILE_COLS // 2 if GATED else TILE_COLS  # Gate and up make one column of the activation.
     if first is None:
         before, end = 0, gl.load(first_row + E)
     else:
         before, end = gl.load(first_row + first) // TILE_ROWS, gl.load(first_row + first + count)
-    tile, tiles, sent = gl.program_id(0), (end // TILE_ROWS - before) * ACROSS, 0
-    while tile < tiles:
-        down, across = place_of(tile, 0, tiles, ACROSS, GROUP)
-        row, col = (before + down) * TILE_ROWS, across * OUT_COLS
+    row_tiles = end // TILE_ROWS - before
+    claimed, claims, sent = pairs.first_claim(team), (row_tiles + team.paired >> team.paired) * ACROSS, 0
+    while claimed < claims:
+        down, across = place_of(claimed, 0, claims, ACROSS, GROUP)
+        own, partners, present = pairs.own_and_partners(team, down, row_tiles)
+        own, partners = before + own, before + partners
+        if places is not None:
+            own, partners = gl.load(places + own), gl.load(places + partners)
+        row, col = own * TILE_ROWS, across * TILE_COLS
         # An expert's padding comes last, so the lower half has real rows exactly if its first row has a slot.
-        expert, lower_slot = gl.load(expert_of_tile + before + down), gl.load(slot_of_row + row + BOX)
-        for_bias = expert << 2 if BIASED else 0  # The biases are those of all experts, even if `w` holds a share.
+        expert, lower_slot = gl.load(expert_of_tile + own), gl.load(slot_of_row + row + BOX)
+        duty = pairs.duty_of(team, expert == gl.load(expert_of_tile + partners))
+        halves = gl.where(present, 1 + (lower_slot >= 0), 0) + gl.where(is_wide(col, WIDTH, NARROW_COLS), 0, NARROW)
+        if BIASED:
+            halves += expert << EXPERT_SHIFT  # The biases are those of all experts, even if `w` holds a share.
         if first is not None:
             expert -= first
         if K is not None:
             queues.send(to_gather, sent, (STEPS,), slot_of_row + row)
-        queues.send(to_tma, sent, (STEPS, expert, row, 2 * col if GATED and not HALVES else col))
-        queues.send(to_consumers, sent, (STEPS, for_bias + 1 + (lower_slot >= 0), row, col))
-        sent += 1
+        queues.send(to_tma, sent, (1 + duty, expert, row, col >> 1 if HALVES else col))
+        queues.send(
+            to_consumers, sent, (STEPS, halves, row, col >> 1 if GATED else col)
+        )  # Gate and up make one column.
         # Claim no tile until the producer has started on this one. Tiles with neighbouring numbers share operands,
         # and they find them in the L2 cache only if they run at about the same time.
-        queues.wait_for_room(to_tma, sent)
-        tile = queues.claim_tile(first_row + E + 1, tiles)
+        queues.wait_for_room(to_tma, sent + 1)
+        claimed = pairs.next_claim(team, first_row + E + 1, claims, sent)
+        sent += 1
     if K is not None:
         queues.send_stop(to_gather, sent, SLOT_QUEUE=True)
     queues.send_stop(to_tma, sent)
@@ -76,7 +87,7 @@ def _scheduler(
 
 @gluon.jit
 def _load_steps(
-    stages, count, rows, w, expert, row, col,
+    stages, count, rows, w, expert, row, col, duty, wide,
     DEPTH: gl.constexpr, WIDTH: gl.constexpr, DEPTH_LAST: gl.constexpr, APART: gl.constexpr, SIDE_BY_SIDE: gl.constexpr,
 ):  # fmt: skip
     """Load every step of one tile of `rows` @ `w`, and return the new count. `rows` is `None` if they are gathered.
@@ -86,17 +97,14 @@ def _load_steps(
     for depth in range(0, DEPTH, BOX):
         if DEPTH_LAST:
             w_row = expert * WIDTH + col
-            second = w_row + APART
-            if APART == TILE_COLS // 2 and (WIDTH + APART - 1) // APART % 2 == 1:
-                # The last tile's second half would be the next expert's. Zeros cost no traffic, and less power.
-                second = gl.where(col + APART < WIDTH, second, -APART)
-            pipeline.load_by_tma(stages, count, w, (w_row, depth), (second, depth), rows, (row, depth))
+            halves = (w_row, depth), (w_row + APART, depth)
         elif SIDE_BY_SIDE:
             w_col = expert * (DEPTH * WIDTH) + col
-            pipeline.load_by_tma(stages, count, w, (depth, w_col), (depth, w_col + APART), rows, (row, depth))
+            halves = (depth, w_col), (depth, w_col + APART)
         else:
             w_row = expert * DEPTH + depth
-            pipeline.load_by_tma(stages, count, w, (w_row, col), (w_row, col + APART), rows, (row, depth))
+            halves = (w_row, col), (w_row, col + APART)
+        pipeline.load_by_tma(stages, count, w, *halves, duty, wide, rows, (row, depth))
         count += 1
     return count
 
@@ -117,26 +125,29 @@ def _load_packed_steps(
 def _tma_producer(
     stages, queue, source, w, narrow, factor, K: gl.constexpr, DEPTH: gl.constexpr, WIDTH: gl.constexpr,
     RANK: gl.constexpr, DEPTH_LAST: gl.constexpr, HALVES: gl.constexpr, SHARING: gl.constexpr,
+    NARROW_COLS: gl.constexpr,
 ):  # fmt: skip
-    """Columns past WIDTH read as zeros or as other weights. The epilogue drops what comes of them."""
+    """A message starts with one more than the `pairs` duty.
+
+    Columns past WIDTH read as zeros or as other weights. The epilogue drops what comes of them.
+    """
     # B is loaded as two halves of 128 columns. With HALVES they are gate's columns and the matching ones of up.
     APART: gl.constexpr = WIDTH // 2 if HALVES else TILE_COLS // 2
     count, received = 0, 1
-    steps, expert, row, col = queues.receive(queue, 0, 4)
-    while steps > 0:
+    word, expert, row, col = queues.receive(queue, 0, 4)
+    while word > 0:
         rows = source if K is None else None
+        tile = expert, row, col, word - 1, is_wide(col, WIDTH, NARROW_COLS)
         if SHARING is None:
-            count = _load_steps(stages, count, rows, w[0], expert, row, col, DEPTH, WIDTH, DEPTH_LAST, APART, False)
+            count = _load_steps(stages, count, rows, w[0], *tile, DEPTH, WIDTH, DEPTH_LAST, APART, False)
         else:
             count = _load_packed_steps(
                 stages, count, rows, w, expert, row, col, DEPTH, WIDTH, DEPTH_LAST, APART, SHARING
             )
         if RANK > 0:
             # The rank need not fill its last box: past it, both operands are out of bounds and read as zeros.
-            count = _load_steps(
-                stages, count, narrow, factor, expert, row, col, RANK, WIDTH, DEPTH_LAST, APART, RANK % BOX != 0
-            )
-        steps, expert, row, col = queues.receive(queue, received, 4)
+            count = _load_steps(stages, count, narrow, factor, *tile, RANK, WIDTH, DEPTH_LAST, APART, RANK % BOX != 0)
+        word, expert, row, col = queues.receive(queue, received, 4)
         received += 1
 
 
@@ -160,10 +171,10 @@ def _gather_producer(stages, queue, source, K: gl.constexpr, DEPTH: gl.constexpr
         received += 1
 
 
-@gluon.jit(do_not_specialize=["height", "E", "first", "count"])
+@gluon.jit(do_not_specialize=["height", "E", "first", "count", "paired"])
 def _rows_kernel(
-    source, w, scales, table, narrow, factor, slot_of_row, expert_of_tile, first_row,
-    out, z, dz, scores, d_score_terms, bias, height, E, first, count,
+    source, w, scales, table, narrow, factor, slot_of_row, expert_of_tile, first_row, places,
+    out, z, dz, scores, d_score_terms, bias, height, E, first, count, paired,
     K: gl.constexpr, DEPTH: gl.constexpr, WIDTH: gl.constexpr, RANK: gl.constexpr,
     DEPTH_LAST: gl.constexpr, ACTIVATION: gl.constexpr, SHARING: gl.constexpr, GROUP: gl.constexpr,
 ):  # fmt: skip
@@ -173,9 +184,10 @@ def _rows_kernel(
     w                           descriptor of [E * WIDTH, DEPTH] if DEPTH_LAST, else of [E * DEPTH, WIDTH]
     scales, table               with `w`, the `Descriptors` of packed weights, of which SHARING experts have one table
     narrow, factor              descriptors of the LoRA update; `None` if RANK is 0
-    slot_of_row to first_row    pointers, as in `Order`
+    slot_of_row to places       pointers, as in `Order` and the `Part` of it that this launch computes
     out to height               as in `EpilogueTensors`
     first, count                the `Share` of the experts that `w` holds; `None` for all
+    paired                      see `pairs`
     """
     STEPS: gl.constexpr = (DEPTH + RANK + BOX - 1) // BOX
     GATED: gl.constexpr = ACTIVATION is not None and dz is None and ACTIVATION.gated
@@ -194,12 +206,16 @@ def _rows_kernel(
         SHAPE: gl.constexpr = activation.GATED if GATED else activation.UNGATED
     BIASED: gl.constexpr = bias is not None
     BITS: gl.constexpr = 16 if scales is None else 8 if table is None else 4
+    NARROW_COLS: gl.constexpr = 0 if HALVES or scales is not None else narrow_columns(WIDTH)
     run(
         out.dtype if dz is None else dz.dtype,
-        Operands(a_depth_last=True, b_depth_last=DEPTH_LAST, a_gathered=K is not None, b_bits=BITS), STEPS,
+        Operands(a_depth_last=True, b_depth_last=DEPTH_LAST, a_gathered=K is not None, b_bits=BITS, narrow=NARROW_COLS),
+        paired, STEPS,
         _scheduler,
-        (slot_of_row, expert_of_tile, first_row, E, first, count, K, WIDTH, STEPS, GATED, HALVES, GROUP, BIASED),
-        _tma_producer, (source, (w, scales, table), narrow, factor, K, DEPTH, WIDTH, RANK, DEPTH_LAST, HALVES, SHARING),
+        (slot_of_row, expert_of_tile, first_row, places, E, first, count,
+         K, WIDTH, STEPS, GATED, HALVES, GROUP, BIASED, NARROW_COLS),
+        _tma_producer,
+        (source, (w, scales, table), narrow, factor, K, DEPTH, WIDTH, RANK, DEPTH_LAST, HALVES, SHARING, NARROW_COLS),
         _gather_producer, (source, K, DEPTH, RANK),
         epilogue, SHAPE,
         EpilogueTensors(out, z, height, dz, scores, d_score_terms, slot_of_row, WIDTH, ACTIVATION, bias),
@@ -238,14 +254,16 @@ def _factor_descriptor(factor: Tensor, rank: int, depth_last: bool) -> TmaMatrix
 
 def _turns(
     w: Tensor | Packed, like: Tensor, order: Order, depth_last: bool
-) -> Iterator[tuple[Share, packed.Descriptors, int | None]]:
-    """For each launch: its experts, their descriptors, and the kernel's SHARING."""
-    if isinstance(w, Packed) and packed.is_decoded(w, like.dtype, order):
-        matrices = packed.descriptors_of(w, like, order.counts)
-        yield Share(matrices.codes.base), matrices, max(1, w.encoding.size[0] // w.encoding.pieces)
-    else:
-        for share in shares_of(w, like, order.counts, order.rows_per_expert):
-            yield share, packed.Descriptors(_weight_descriptor(share.matrices, depth_last)), None
+) -> Iterator[tuple[Part, Share, packed.Descriptors, int | None]]:
+    """For each launch: its experts, which are both in a part and in a share; their descriptors; and SHARING."""
+    decoded, expanded = packed.decoded_and_expanded(w, like.dtype, order)
+    if decoded is not None:
+        assert isinstance(w, Packed)
+        matrices = packed.descriptors_of(w, like, decoded.counts)
+        yield decoded, Share(matrices.codes.base), matrices, max(1, w.encoding.size[0] // w.encoding.pieces)
+    if expanded is not None:
+        for share in shares_of(w, like, expanded.counts, order.rows_per_expert):
+            yield expanded, share, packed.Descriptors(_weight_descriptor(share.matrices, depth_last)), None
 
 
 def _launch(
@@ -255,15 +273,16 @@ def _launch(
     height, width = order.slot_of_row.numel(), size_of(w)[1 if depth_last else 2]
     most_tiles = height // TILE_ROWS.value * ceil_div(width, TILE_COLS.value)
     gpu = gpu_of(source)
-    for share, matrices, sharing in _turns(w, source, order, depth_last):
+    for part, share, matrices, sharing in _turns(w, source, order, depth_last):
         launch(
-            _rows_kernel, (min(gpu.processors, most_tiles),),
+            _rows_kernel, pairs.grid_for(gpu, most_tiles),
             source if k else TmaMatrix(source, down=2), *matrices, update and TmaMatrix(update.narrow, down=2),
             update and _factor_descriptor(share.of(update.factor), update.rank, depth_last),
-            order.slot_of_row, order.expert_of_tile, order.first_row, *results, height, order.counts.numel(),
+            order.slot_of_row, order.expert_of_tile, part.first_row, part.places, *results, height, order.counts.numel(),
             share.first, None if share.first is None else len(share.matrices),
+            0 if sharing else pairs.are_paired(order.rows_per_expert),
             k, source.shape[1], width, update.rank if update else 0, depth_last, applied, sharing,
-            row_group(gpu, source.shape[1] * width * source.itemsize),
+            ceil_div(row_group(gpu, source.shape[1] * width * source.itemsize), 2),
         )  # fmt: skip
 
 

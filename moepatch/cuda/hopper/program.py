@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from moepatch.cuda.hopper import pairs
 from moepatch.cuda.hopper.barriers import invalidate, new_barriers
 from moepatch.cuda.hopper.boxes import BOX, BOX_LAYOUT
 from moepatch.cuda.hopper.consumer import consumer
@@ -25,13 +26,15 @@ _DECODER_REGISTERS = gl.constexpr(56)
 @gluon.jit
 def _start(role: gl.constexpr, shared, args):
     """A role of `None` leaves its warps idle. They still exist, so that the small roles fill a warpgroup."""
+    pairs.meet()
     if role is not None:
         role(*shared, *args)
+    pairs.meet()
 
 
 @gluon.jit
 def run(
-    dtype: gl.constexpr, operands, STEPS: gl.constexpr,
+    dtype: gl.constexpr, operands, paired, STEPS: gl.constexpr,
     scheduler: gl.constexpr, scheduler_args,
     tma_producer: gl.constexpr, tma_args,
     gather_producer: gl.constexpr, gather_args,
@@ -41,8 +44,9 @@ def run(
 
     dtype             of both operands and of the output
     operands          a `pipeline.Operands`
+    paired            see `pairs`
     STEPS             of every tile; or `None` if tiles differ, which needs an epilogue with one phase to a round
-    scheduler         called with the queues to the consumers, the TMA and the gather producer, and `scheduler_args`
+    scheduler         called with a `pairs.Team`, the queues to consumers, TMA and gathers, and `scheduler_args`
     tma_producer      called with the stages, its queue and `tma_args`
     gather_producer   called with the stages, its queue and `gather_args`; not at all unless `operands.a_gathered`
     epilogue          a function of `epilogues`, with its `Epilogue` as SHAPE and its `EpilogueTensors` as `tensors`
@@ -50,11 +54,12 @@ def run(
     """
     DECODED: gl.constexpr = PACKED_STEPS > 0
     a, b, full, empty = new_stages(dtype, operands.a_gathered, DECODED)
-    stages = Stages(a, b, full, empty, new_barriers(full.shape[0], 1) if DECODED else None)
+    stages = Stages(a, b, full, empty, paired, new_barriers(full.shape[0], 1) if DECODED else None)
     buffers, loaded = gl.allocate_shared_memory(dtype, [4, BOX, BOX], BOX_LAYOUT), new_barriers(2, 1)  # for `Staging`
     # The TMA producer's queue has a single entry, which keeps the scheduler from claiming tiles far ahead.
     to_consumers = new_queue(SIZE=4, READERS=3 if DECODED else 2)
     to_tma, to_gather = new_queue(SIZE=1, READERS=1), new_slot_queue(SIZE=4)
+    team = pairs.Team(paired, pairs.new_mailbox())
     fence_async_shared()  # TMA must see the barriers initialised.
     # Only the weight gradients' tiles differ in steps. Their gathers need more registers, and their epilogue fewer.
     PRODUCER_REGISTERS: gl.constexpr = 40 if STEPS is None else 24
@@ -67,14 +72,15 @@ def run(
             (consumer, (1, stages, to_consumers, buffers, loaded, epilogue, SHAPE, tensors, STEPS, operands)),
             (_start, (gather_producer if operands.a_gathered else None, (stages, to_gather), gather_args)),
             (_start, (tma_producer, (stages, to_tma), tma_args)),
-            (_start, (scheduler, (to_consumers, to_tma, to_gather), scheduler_args)),
-            (decoder, (stages, to_consumers, STEPS, PACKED_STEPS, operands.b_bits)),
+            (_start, (scheduler, (team, to_consumers, to_tma, to_gather), scheduler_args)),
+            (_start, (decoder, (stages, to_consumers), (STEPS, PACKED_STEPS, operands.b_bits))),
         ][: 6 if DECODED else 5],
         worker_num_warps=[4, GATHER_WARPS, 1, 1, 4][: 5 if DECODED else 4],
         worker_num_regs=[
             CONSUMER_REGISTERS, PRODUCER_REGISTERS, PRODUCER_REGISTERS, PRODUCER_REGISTERS, _DECODER_REGISTERS
         ][: 5 if DECODED else 4],
     )  # fmt: skip
+    invalidate(team.mailbox, pairs.LETTERS)
     invalidate(loaded)
     invalidate(full)
     invalidate(empty)

@@ -18,7 +18,7 @@ from moepatch.cuda.hopper.boxes import BOX
 
 _WORDS = gl.constexpr(4)
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-_ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 _ARRIVALS_WITH_SLOTS = gl.constexpr(32 + 1)
 """Each of the scheduler's 32 threads arrives when its slots have landed, and one again when the words are written."""
 
@@ -59,14 +59,13 @@ def new_slot_queue(SIZE: gl.constexpr):
 
 
 @gluon.jit
-def claim_tile(counter, tiles):
-    """The number of this program's next tile. `tiles` or more means that none is left.
+def claim(counter, claims):
+    """The next number from `counter`, an int32 in global memory that starts at zero.
 
-    Tiles differ in cost, so only a program's first tile is fixed, by its id. The others are claimed from `counter`, an
-    int32 in global memory that starts at zero. A tile's result does not depend on which program computes it.
+    Tiles differ in cost, so programs claim them as they go. A tile's result does not depend on which one computes it.
 
-    Every tile is followed by one claim, so there are `tiles` claims in all. `atom.inc` wraps around at the last of
-    them, which leaves the counter at zero for the next kernel.
+    Every claim that has tiles is followed by one call, so there are `claims` calls in all. `atom.inc` wraps around at
+    the last of them, which leaves the counter at zero for the next kernel.
     """
     code: gl.constexpr = """{
         .reg .pred first;
@@ -74,9 +73,9 @@ def claim_tile(counter, tiles):
         mov.u32 $0, 0;
         @first atom.relaxed.gpu.global.inc.u32 $0, [$1], $2;
     }"""
-    operands = counter, tiles - 1, gl.arange(0, 32, _ONE_WARP)
+    operands = counter, claims - 1, gl.arange(0, 32, ONE_WARP)
     claimed = gl.inline_asm_elementwise(code, "=r,l,r,r", operands, gl.int32, is_pure=False, pack=1)
-    return gl.num_programs(0) + gl.max(claimed, 0)  # Only lane 0 claims, and the maximum gives its result to all.
+    return gl.max(claimed, 0)  # Only lane 0 claims, and the maximum gives its result to all.
 
 
 @gluon.jit
@@ -90,7 +89,7 @@ def wait_for_room(queue, count):
 @gluon.jit
 def _write(queue, entry, words):
     for i in gl.static_range(len(words)):
-        queue.words.index(_WORDS * entry + i).store(gl.full([1], words[i], gl.int32, _ONE_WARP))
+        queue.words.index(_WORDS * entry + i).store(gl.full([1], words[i], gl.int32, ONE_WARP))
     barrier()
 
 
@@ -100,7 +99,7 @@ def send(queue, count, words, slots=None):
     entry = wait_for_room(queue, count)
     if slots is not None:
         for half in gl.static_range(2):
-            pointers = slots + half * BOX + gl.arange(0, BOX, _ONE_WARP)
+            pointers = slots + half * BOX + gl.arange(0, BOX, ONE_WARP)
             async_load(queue.slots.index(2 * entry + half), pointers)
         async_copy.mbarrier_arrive(queue.full.index(entry), increment_count=False)
     _write(queue, entry, words)

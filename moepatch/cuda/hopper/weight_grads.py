@@ -14,8 +14,18 @@ from triton.experimental.gluon import language as gl
 
 from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts.sort import Order
-from moepatch.cuda.hopper import epilogues, pipeline, queues
-from moepatch.cuda.hopper.boxes import BOX, FP32_LAYOUT, TILE_COLS, TILE_ROWS, TmaArray, TmaMatrix
+from moepatch.cuda.hopper import epilogues, pairs, pipeline, queues
+from moepatch.cuda.hopper.boxes import (
+    BOX,
+    FP32_LAYOUT,
+    TILE_COLS,
+    TILE_ROWS,
+    TmaArray,
+    TmaMatrix,
+    is_wide,
+    narrow_columns,
+)
+from moepatch.cuda.hopper.consumer import NARROW
 from moepatch.cuda.hopper.epilogues import STORE, STORE_FP32, EpilogueTensors
 from moepatch.cuda.hopper.pipeline import Operands
 from moepatch.cuda.hopper.program import run
@@ -24,21 +34,26 @@ from moepatch.cuda.launch import ceil_div, launch
 
 @gluon.jit
 def _scheduler(
-    to_consumers, to_tma, to_gather, slot_of_row, first_row, counts, E,
+    team, to_consumers, to_tma, to_gather, slot_of_row, first_row, counts, E,
     WIDTH: gl.constexpr, H: gl.constexpr, HIDDEN_FIRST: gl.constexpr,
 ):  # fmt: skip
     """Tiles are numbered expert by expert, and column by column within an expert's [H, WIDTH]."""
     DOWN: gl.constexpr = (H + TILE_ROWS - 1) // TILE_ROWS
     ACROSS: gl.constexpr = (WIDTH + TILE_COLS - 1) // TILE_COLS
-    tile, tiles, sent, sent_to_gather = gl.program_id(0), E * DOWN * ACROSS, 0, 0
-    while tile < tiles:
-        expert, hidden, col = tile // (DOWN * ACROSS), tile % DOWN * TILE_ROWS, tile // DOWN % ACROSS * TILE_COLS
+    per_expert = DOWN * ACROSS + team.paired >> team.paired
+    claimed, claims, sent, sent_to_gather = pairs.first_claim(team), E * per_expert, 0, 0
+    while claimed < claims:
+        expert = claimed // per_expert
+        tile, partners, present = pairs.own_and_partners(team, claimed - expert * per_expert, DOWN * ACROSS)
+        hidden, col = tile % DOWN * TILE_ROWS, tile // DOWN * TILE_COLS
         rows, row = gl.load(counts + expert), gl.load(first_row + expert)
         # An idle expert's gradient must be written too. It takes one step on zeros: B is read out of bounds, and the
         # gather producer masks all of A.
         steps = gl.maximum((rows + BOX - 1) // BOX, 1)
-        queues.send(to_tma, sent, (steps, gl.where(rows > 0, row, -BOX), col))
-        halves = 2 if H % TILE_ROWS == 0 else 1 + (hidden + BOX < H)
+        duty = pairs.duty_of(team, tile // DOWN == partners // DOWN)
+        queues.send(to_tma, sent, (steps, gl.where(rows > 0, row, -BOX), col, duty))
+        halves = gl.where(present, 2 if H % TILE_ROWS == 0 else 1 + (hidden + BOX < H), 0)
+        halves += gl.where(is_wide(col, WIDTH, narrow_columns(WIDTH)), 0, NARROW)
         if HIDDEN_FIRST:
             queues.send(to_consumers, sent, (steps, halves, expert * H + hidden, col))
         else:
@@ -47,23 +62,24 @@ def _scheduler(
             message = gl.minimum(steps - step, 2), hidden // BOX, rows
             queues.send(to_gather, sent_to_gather, message, slot_of_row + row + step * BOX)
             sent_to_gather += 1
+        queues.wait_for_room(to_tma, sent + 1)  # As in `products`, this keeps tiles that share operands close in time.
+        claimed = pairs.next_claim(team, first_row + E + 1, claims, sent)
         sent += 1
-        queues.wait_for_room(to_tma, sent)  # As in `products`, this keeps tiles that share operands close in time.
-        tile = queues.claim_tile(first_row + E + 1, tiles)
     queues.send_stop(to_gather, sent_to_gather, SLOT_QUEUE=True)
     queues.send_stop(to_tma, sent)
     queues.send_stop(to_consumers, sent)
 
 
 @gluon.jit
-def _tma_producer(stages, queue, sorted_rows):
+def _tma_producer(stages, queue, sorted_rows, WIDTH: gl.constexpr):
     count, received = 0, 1
-    steps, row, col = queues.receive(queue, 0, 3)
+    steps, row, col, duty = queues.receive(queue, 0, 4)
     while steps > 0:
+        wide = is_wide(col, WIDTH, narrow_columns(WIDTH))
         for _ in range(steps):
-            pipeline.load_by_tma(stages, count, sorted_rows, (row, col), (row, col + TILE_COLS // 2))
+            pipeline.load_by_tma(stages, count, sorted_rows, (row, col), (row, col + TILE_COLS // 2), duty, wide)
             count, row = count + 1, row + BOX
-        steps, row, col = queues.receive(queue, received, 3)
+        steps, row, col, duty = queues.receive(queue, received, 4)
         received += 1
 
 
@@ -91,9 +107,9 @@ def _gather_producer(stages, queue, tokens, K: gl.constexpr, H: gl.constexpr):
         steps, box, rows = queues.peek(queue, received, 3)
 
 
-@gluon.jit(do_not_specialize=["E"])
+@gluon.jit(do_not_specialize=["E", "paired"])
 def _sums_kernel(
-    sorted_rows, tokens, out, slot_of_row, first_row, counts, E,
+    sorted_rows, tokens, out, slot_of_row, first_row, counts, E, paired,
     K: gl.constexpr, WIDTH: gl.constexpr, H: gl.constexpr, HIDDEN_FIRST: gl.constexpr,
 ):  # fmt: skip
     """For each expert, the sum over its rows of the outer product of the row's token and the row.
@@ -109,9 +125,10 @@ def _sums_kernel(
     else:
         epilogue: gl.constexpr = epilogues.store if HIDDEN_FIRST else epilogues.store_transposed
     run(
-        sorted_rows.dtype, Operands(a_depth_last=False, b_depth_last=False, a_gathered=True), STEPS,
+        sorted_rows.dtype,
+        Operands(a_depth_last=False, b_depth_last=False, a_gathered=True, narrow=narrow_columns(WIDTH)), paired, STEPS,
         _scheduler, (slot_of_row, first_row, counts, E, WIDTH, H, HIDDEN_FIRST),
-        _tma_producer, (sorted_rows,),
+        _tma_producer, (sorted_rows, WIDTH),
         _gather_producer, (tokens, K, H),
         epilogue, STORE_FP32 if out.dtype == gl.float32 else STORE, EpilogueTensors(out, width=WIDTH),
     )  # fmt: skip
@@ -127,8 +144,8 @@ def matrix_grad(
     half_box = [BOX.value, BOX.value // 2] if hidden_first else [BOX.value // 2, BOX.value]
     target = TmaArray(out, out.shape[2], half_box, FP32_LAYOUT.value) if dtype == torch.float32 else TmaMatrix(out)
     launch(
-        _sums_kernel, (min(gpu_of(out).processors, tiles),),
+        _sums_kernel, pairs.grid_for(gpu_of(out), tiles),
         TmaMatrix(sorted_rows, across=2), tokens, target, order.slot_of_row, order.first_row, order.counts,
-        experts, k, width, hidden, hidden_first,
+        experts, pairs.are_paired(order.rows_per_expert), k, width, hidden, hidden_first,
     )  # fmt: skip
     return out
