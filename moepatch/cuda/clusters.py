@@ -28,8 +28,8 @@ def clustered() -> AbstractContextManager[None]:
 
 
 def _complete(stages: Stages) -> None:
-    to_ptx = stages["ptx"]
-    stages["ptx"] = lambda source, metadata: in_pairs(to_ptx(source, metadata))
+    if to_ptx := stages.get("ptx"):  # the hook also meets what others compile meanwhile, for any backend
+        stages["ptx"] = lambda source, metadata: in_pairs(to_ptx(source, metadata))
 
 
 def in_pairs(ptx: str) -> str:

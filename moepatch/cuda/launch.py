@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import errno
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,6 +40,9 @@ _PERMANENT_ERRORS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno
 
 _variants: dict[Any, tuple[int, dict[tuple[Any, ...], Any]]] = {}
 """By kernel function: how many arguments come before the constexpr ones, and the compiled kernels by key."""
+under_way: dict[tuple[Any, Any], Future[None]] = {}
+"""By kernel function and key, the variants that other threads are compiling into Triton's cache."""
+os.register_at_fork(after_in_child=under_way.clear)
 
 
 class Boxes(TensorDescriptor):
@@ -45,6 +50,19 @@ class Boxes(TensorDescriptor):
 
     def __post_init__(self) -> None:
         pass
+
+
+class Pointer:
+    """All that Triton reads of a tensor to compile for it. It keeps no memory alive."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.dtype, self._address = tensor.dtype, tensor.data_ptr()
+
+    def data_ptr(self) -> int:
+        return self._address
+
+
+_POINTERS = (Tensor, Pointer)
 
 
 class TakesLaunches(TorchDispatchMode, LetsKernelsRun):
@@ -135,7 +153,7 @@ def _look_up(
     for value in args[:count]:
         if value is None:
             kinds.append(None)
-        elif isinstance(value, Tensor):
+        elif isinstance(value, _POINTERS):
             kinds.append(value.dtype)
             value = value.data_ptr()
             kinds.append(value % 16 == 0)
@@ -180,6 +198,8 @@ def _kind(value: Any) -> Any:
 def _through_triton(
     kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], warps: int, stages: int, *, only_compile: bool = False
 ) -> Any:
+    if under_way and (compilation := under_way.get((kernel.fn, new_variant(kernel, args, warps, stages)[1]))):
+        wait([compilation])
     options = options_for(warps, stages)
     with compiling():
         return _retry_on_cache_race(lambda: kernel.run(*args, grid=grid, warmup=only_compile, **options))

@@ -18,6 +18,13 @@ def give_cores(count):
     collect.spare_cores = threads.spare_cores = lambda: count
 
 
+def join_compilers():
+    for thread in threading.enumerate():
+        if thread.name.startswith("moepatch-compile"):
+            thread.join(60)
+            assert not thread.is_alive()
+
+
 class IdleGpu:
     """Its sets hold each kernel's name and hash. Unless it `builds`, a compilation does nothing either."""
 

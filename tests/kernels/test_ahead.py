@@ -12,8 +12,10 @@ import pytest
 from triton import knobs
 from triton.runtime._async_compile import active_mode
 
+from moepatch.cuda import launch
 from moepatch.cuda.ahead import threads
 from tests.forks import COMPILING
+from tests.kernels.idle_gpu import join_compilers
 from tests.machine import succeed
 
 WAIT = 30
@@ -36,9 +38,7 @@ def devices(monkeypatch):
     monkeypatch.setattr(threads, "driver", SimpleNamespace(active=gpu))
     monkeypatch.setattr(threads, "spare_cores", lambda: 4)
     yield chosen
-    for thread in threading.enumerate():
-        if thread.name.startswith("moepatch-compile"):
-            thread.join(WAIT)
+    join_compilers()
     assert knobs.runtime.add_stages_inspection_hook is None
 
 
@@ -55,7 +55,7 @@ def variant(front_end=lambda: None, rest=lambda: None, gluon=False):
     def warmup(*args, **options):
         active_mode.get().executor.submit(compile_it)
 
-    return threads.Variant(SimpleNamespace(warmup=warmup, is_gluon=lambda: gluon), (), 4, 3, device=5)
+    return threads.Variant(SimpleNamespace(warmup=warmup, is_gluon=lambda: gluon), (), 4, 3, device=5, key=object())
 
 
 def test_front_ends_take_turns_slowest_first_and_the_rest_runs_side_by_side(devices):
@@ -63,6 +63,7 @@ def test_front_ends_take_turns_slowest_first_and_the_rest_runs_side_by_side(devi
     threads.compile_together([
         variant(lambda n=n: order.append(n), lambda: ended.append(all_four.wait()), gluon=n in (0, 2)) for n in range(4)
     ])  # fmt: skip
+    join_compilers()
     assert (order, len(ended), devices) == ([2, 0, 3, 1], 4, [5] * 4)
 
 
@@ -71,7 +72,8 @@ def test_a_failure_is_left_to_the_launch_and_stops_no_other_kernel(devices):
     threads.compile_together(
         [variant(rest=lambda: ended.append(1)), variant(lambda: 1 / 0), variant(rest=lambda: 1 / 0)]
     )
-    assert ended == [1]
+    join_compilers()
+    assert ended == [1] and not launch.under_way
 
 
 def test_another_threads_compilation_keeps_its_stages(devices):
@@ -105,9 +107,7 @@ def test_ctrl_c_neither_waits_nor_starts_more_nor_reaches_a_compiler(devices):
     finally:
         signal.signal(signal.SIGINT, before)
         raised.set()
-    for thread in threading.enumerate():
-        if thread.name.startswith("moepatch-compile"):
-            thread.join(WAIT)
+    join_compilers()
     assert (started, codes) == ([True], [0])
 
 
@@ -116,7 +116,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from moepatch.cuda.ahead import experts
 from tests.kernels.harness import Layer, PackedLayer, new_site
-from tests.kernels.idle_gpu import IdleGpu
+from tests.kernels.idle_gpu import IdleGpu, join_compilers
 
 gpu, bf16 = IdleGpu(builds=False), torch.bfloat16
 layers = [
@@ -136,6 +136,7 @@ for number, layer in enumerate(layers):
     out = checkpoint(layer.op, site, *leaves, use_reentrant=False) if number % 2 else layer.op(site, *leaves)
     assert all(leaf.grad is None for leaf in leaves)
     out.backward(torch.ones_like(out))
+    join_compilers()
     assert gpu.ahead == gpu.launched == gpu.launchers, (number, gpu.ahead ^ gpu.launched)
     assert site.calls == {"triton": 2 + number % 2} and torch.equal(state, torch.get_rng_state())
 
@@ -154,7 +155,7 @@ def test_the_experts_compile_ahead_exactly_what_they_launch_and_never_run_the_mo
 
 
 JOB = """
-import hashlib, json, sys, threading, torch
+import hashlib, json, sys, torch
 import moepatch
 from moepatch.measure.job import Job, build, config_of
 from tests.kernels import idle_gpu
@@ -167,7 +168,7 @@ moepatch.apply(backend="triton", strict=True, disable="loss")
 loss = job._forward(job.random_ids(128, 128))
 loss.backward()
 same = [moepatch.status().to_dict()["patches"], job.random_ids(8, 8).tolist(), job.peak_mib()]
-assert not [thread for thread in threading.enumerate() if thread.name.startswith("moepatch")]
+idle_gpu.join_compilers()
 if gpu:
     print(json.dumps([same, gpu.built_at_launch, len(gpu.ahead), len(gpu.ahead - gpu.launched)]))
 else:
@@ -183,6 +184,30 @@ def test_the_job_compiles_its_layers_ahead_and_counts_and_draws_as_on_one_core()
     assert same == alone[0] and alone[2] == needless == 0
     assert ahead + len(at_launch) == len(alone[1]) > 30
     assert set(at_launch) <= {"forward_kernel", "backward_kernel"} and len(at_launch) <= 2  # the model's last norm
+
+
+SLOW_BACKWARD = """
+import threading, torch
+import moepatch
+from moepatch.cuda import launch
+from moepatch.measure.job import Job, build, config_of
+from tests.kernels.idle_gpu import IdleGpu
+
+gpu, may_end, slow = IdleGpu(builds=False), threading.Event(), "_input_grad_kernel"
+gpu.launcher_cls = lambda source, metadata: metadata.name != slow or may_end.wait(60)
+job = Job(build(config_of("tiny", 5), torch.bfloat16, torch.device("cpu")))
+moepatch.apply(backend="triton", strict=True, disable="loss")
+loss = job._forward(job.random_ids(128, 128))
+assert slow in [function.__name__ for function, _ in launch.under_way]
+threading.Timer(0.2, may_end.set).start()
+loss.backward()
+assert may_end.is_set() and slow in dict(gpu.launched) and slow not in gpu.built_at_launch
+"""
+
+
+@pytest.mark.slow
+def test_the_first_forward_does_not_wait_for_the_backwards_kernels_and_the_backward_does():
+    COMPILING.succeed("-c", SLOW_BACKWARD, **NO_REAL_GPU)
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from moepatch.cuda import device
 from moepatch.cuda.ahead.threads import Variant, compile_together, spare_cores
-from moepatch.cuda.launch import new_variant
+from moepatch.cuda.launch import Pointer, compiled_for, new_variant, under_way
 
 
 class _Thread(threading.local):
@@ -22,16 +23,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-
-
-class _Pointer:
-    """All that Triton reads of a tensor to compile for it. It keeps no memory alive."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.dtype, self._address = tensor.dtype, tensor.data_ptr()
-
-    def data_ptr(self) -> int:
-        return self._address
 
 
 def compile_ahead(rehearse: Callable[[], object]) -> None:
@@ -55,15 +46,22 @@ def collected(kernel: Any, args: tuple[Any, ...], warps: int, stages: int) -> bo
     if _thread.variants is None:
         return False
     index, key = new_variant(kernel, args, warps, stages)
-    if key is not None:
-        _thread.variants[kernel.fn, key] = Variant(kernel, tuple(map(_without_memory, args)), warps, stages, index)
+    if key is not None and (name := (kernel.fn, key)) not in under_way:
+        _thread.variants[name] = Variant(kernel, tuple(map(_without_memory, args)), warps, stages, index, name)
     return True
+
+
+def compiled_now_or_later(kernel: Any, args: tuple[Any, ...], warps: int, stages: int) -> Any:
+    """`compiled_for`; or, while a thread is still compiling the kernel, a `partial` that waits and then gives that."""
+    if under_way and (kernel.fn, new_variant(kernel, args, warps, stages)[1]) in under_way:
+        return functools.partial(compiled_for, kernel, tuple(map(_without_memory, args)), warps, stages)
+    return compiled_for(kernel, args, warps, stages)
 
 
 def _without_memory(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return _Pointer(value)
+        return Pointer(value)
     if hasattr(value, "block_shape"):  # a descriptor, Triton's or Gluon's
         value = copy.copy(value)
-        value.base = _Pointer(value.base)
+        value.base = Pointer(value.base)
     return value

@@ -8,6 +8,7 @@ so they take turns, and the kernels that are likely to take longest go first.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import threading
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 import triton
 from triton.runtime import driver
 
-from moepatch.cuda.launch import compiling, options_for
+from moepatch.cuda.launch import compiling, options_for, under_way
 from moepatch.cuda.stages import Stages, editing_stages
 
 
@@ -28,6 +29,8 @@ class Variant(NamedTuple):
     warps: int
     stages: int
     device: int
+    key: Any
+    """As in `launch.under_way`."""
 
 
 def spare_cores() -> int:
@@ -38,16 +41,16 @@ def spare_cores() -> int:
 
 
 def compile_together(variants: list[Variant]) -> None:
-    """Returns when all have been compiled or have failed. Ctrl-C does not wait for those that are under way."""
+    """Returns when all have passed the front end. Each launch then waits for its own kernel alone."""
     quickest_first = sorted(variants, key=_likely_cost)
     pool = ThreadPoolExecutor(max(spare_cores(), 1), "moepatch-compile", _block_interrupts)
     try:
         with contextlib.suppress(RuntimeError):  # no thread can be started
             for variant in reversed(quickest_first):
                 front_end_done = threading.Event()
-                pool.submit(_compile, variant, front_end_done)  # an error stays in its future, which nobody reads
+                under_way[variant.key] = future = pool.submit(_compile, variant, front_end_done)
+                future.add_done_callback(functools.partial(under_way.pop, variant.key))  # nobody reads its error
                 front_end_done.wait()
-        pool.shutdown()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

@@ -53,6 +53,7 @@ def run(
     PACKED_STEPS      how many of a tile's steps, from the first, have a packed B
     """
     DECODED: gl.constexpr = PACKED_STEPS > 0
+    DECODER: gl.constexpr = decoder
     a, b, full, empty = new_stages(dtype, operands.a_gathered, DECODED)
     stages = Stages(a, b, full, empty, paired, new_barriers(full.shape[0], 1) if DECODED else None)
     buffers, loaded = gl.allocate_shared_memory(dtype, [4, BOX, BOX], BOX_LAYOUT), new_barriers(2, 1)  # for `Staging`
@@ -73,7 +74,7 @@ def run(
             (_start, (gather_producer if operands.a_gathered else None, (stages, to_gather), gather_args)),
             (_start, (tma_producer, (stages, to_tma), tma_args)),
             (_start, (scheduler, (team, to_consumers, to_tma, to_gather), scheduler_args)),
-            (_start, (decoder, (stages, to_consumers), (STEPS, PACKED_STEPS, operands.b_bits))),
+            (_start, (DECODER, (stages, to_consumers), (STEPS, PACKED_STEPS, operands.b_bits))),
         ][: 6 if DECODED else 5],
         worker_num_warps=[4, GATHER_WARPS, 1, 1, 4][: 5 if DECODED else 4],
         worker_num_regs=[

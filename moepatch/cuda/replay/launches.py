@@ -30,6 +30,9 @@ class _Address(int):
 
 
 def kernel_step(event: Kernel, memory: Memory) -> Step:
+    if isinstance(event.compiled, functools.partial):  # so the first forward does not wait for the backward's kernels
+        prepared = functools.cache(lambda: kernel_step(event._replace(compiled=event.compiled()), memory))
+        return lambda tensors, addresses, stream: prepared()(tensors, addresses, stream)
     run, args, describers = _prepared(event)
     pointers = [(i, *memory.address(value)) for i, value in enumerate(args) if type(value) is View]
     descriptors = [(i, describe, *memory.address(args[i].base)) for i, describe in describers.items()]

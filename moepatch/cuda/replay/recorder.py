@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from moepatch.cuda.ahead.collect import collected
+from moepatch.cuda.ahead.collect import collected, compiled_now_or_later
 from moepatch.cuda.device import INTERPRETED
-from moepatch.cuda.launch import TakesLaunches, compiled_for
+from moepatch.cuda.launch import TakesLaunches
 from moepatch.patching.rehearsal import NotReplayableError
 
 aten = torch.ops.aten
@@ -78,6 +78,7 @@ class Kernel(NamedTuple):
     warps: int
     stages: int
     compiled: Any
+    """As `compiled_now_or_later` gives it; or `None`, if nothing is compiled."""
 
 
 Event = Allocation | Operator | Kernel
@@ -125,7 +126,7 @@ class Recorder(TakesLaunches):
                 self._unwritten.discard(value.base.buffer)
             described.append(value)
         is_only_listed = INTERPRETED or collected(kernel, args, warps, stages)
-        compiled = None if is_only_listed else compiled_for(kernel, args, warps, stages)
+        compiled = None if is_only_listed else compiled_now_or_later(kernel, args, warps, stages)
         self.events.append(Kernel(kernel, grid, tuple(described), warps, stages, compiled))
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
