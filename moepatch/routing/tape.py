@@ -303,9 +303,9 @@ def _with_values(ids: Tensor, columns: _Columns) -> Tensor:
     low, high = ids.amin(-1), ids.amax(-1)
     empty = (low == high) & ((low == NO_RECORD) | ((low == 0) & (columns.top_k > 1)))
     outside = (low < 0) | (high >= torch.tensor(columns.experts, device=ids.device))
-    repeats = torch.zeros_like(empty)
-    for shift in range(1, columns.top_k):
-        repeats |= (ids[..., shift:] == ids[..., :-shift]).any(-1)
+    # With a row's k slots in a ring, any two are at most k // 2 apart. `turned` is the row turned by 1 to k // 2.
+    turned = torch.cat([ids, ids[..., : columns.top_k // 2]], -1).unfold(-1, columns.top_k, 1)[..., 1:, :]
+    repeats = (turned == ids[..., None, :]).flatten(-2).any(-1)
     wrong = (outside | repeats) & ~empty
     if wrong.any():
         *position, slot = where = tuple(wrong.nonzero()[0].tolist())
