@@ -58,7 +58,9 @@ def write_models(folder):
         "{{ 'assistant ' if add_generation_prompt }}"
     )
     tied = {"tie_word_embeddings": True}
-    for name, settings in {"moe": {}, "tied": tied, "sparse": {**tied, "mlp_only_layers": []}}.items():
+    sparse = {**tied, "mlp_only_layers": []}
+    top_1 = {**sparse, "num_experts_per_tok": 1}
+    for name, settings in {"moe": {}, "tied": tied, "sparse": sparse, "top_1": top_1}.items():
         model = tiny_model(vocab_size=32, num_experts=4, initializer_range=0.1, **settings)
         model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)

@@ -34,8 +34,8 @@ def note_gradients(optimizer, args, kwargs):
     seen_gradients.append([p.grad.full_tensor().clone() for group in optimizer.param_groups for p in group["params"]])
 
 
-def worker(mode, engine=None, **model_settings):
-    config = jobs.worker_config(HOOK, "sparse", **model_settings)
+def worker(mode, engine=None, model="sparse", **model_settings):
+    config = jobs.worker_config(HOOK, model, **model_settings)
     settings = {
         "strategy": "fsdp2",
         "use_torch_compile": False,
@@ -52,8 +52,8 @@ def worker(mode, engine=None, **model_settings):
     return made
 
 
-def plain():
-    return transformers.AutoModelForCausalLM.from_pretrained(MODELS / "sparse", attn_implementation="sdpa")
+def plain(model="sparse"):
+    return transformers.AutoModelForCausalLM.from_pretrained(MODELS / model, attn_implementation="sdpa")
 
 
 def from_a_rollout(rows):
@@ -69,7 +69,7 @@ def truth(model, rows, ids=None):
     """Each sequence's log-probs of its next tokens, and what the routers did on it."""
     log_probs, stocks = [], []
     for row, forced in zip(rows, ids or [None] * len(rows), strict=True):
-        free = None if forced is None else forced.masked_fill(forced.sum(-1, keepdim=True) == 0, -1)
+        free = None if forced is None else forced.masked_fill(forced.sum((1, 2), keepdim=True) == 0, -1)
         with moepatch.patched(disable="experts,router"), Stock(free, EXPERTS) as stock:
             logits = model(row[None]).logits[0, :-1] / TEMPERATURE
         log_probs.append(logits.log_softmax(-1).gather(1, row[1:, None])[:, 0])
@@ -118,6 +118,18 @@ def r3_packed_and_padded_to_a_bucket():
 
 def r3_in_padded_rows():
     r3(use_remove_padding=False)
+
+
+def r3_with_dense_ids_and_one_expert_for_each_token():
+    """A zero is then expert 0, unless the position has one in every layer."""
+    rows = [row[:5] for row in sequences()]
+    ids = torch.tensor([[0, 1], [0, 0], [2, 0], [0, 0], [3, 1]], dtype=torch.uint8)[..., None].repeat(
+        len(rows), 1, 1, 1
+    )
+    columns = {"input_ids": jagged(rows), "position_ids": jagged([torch.arange(5)] * len(rows)), "routed_experts": ids}
+    columns["loss_mask"] = jagged([torch.ones_like(row) for row in rows])
+    data = jobs.tensordict_utils.get_tensordict(columns, {"temperature": TEMPERATURE, "compute_loss": False})
+    assert_log_probs(worker("R3", model="top_1").infer_batch(data), truth(plain("top_1"), rows, [*ids.short()])[0])
 
 
 def r2_records_in_the_order_of_the_batch():

@@ -11,6 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.elsewhere(not importlib.util.find_sp
 CHECKS = [
     "r3_packed_and_padded_to_a_bucket",
     "r3_in_padded_rows",
+    "r3_with_dense_ids_and_one_expert_for_each_token",
     "r2_records_in_the_order_of_the_batch",
     "r2_in_a_ppo_actor",
     "r2_leaves_a_lora_reference_alone",

@@ -88,7 +88,8 @@ def _take_scores(original: Callable[..., Any], site: Site) -> Callable[..., Any]
         self: Any, output: Any, output_args: Any, micro_batch: Any, *rest: Any, **more: Any
     ) -> Any:
         if isinstance(getattr(output, "logits", None), TokenScores):
-            output, micro_batch = output.logits, micro_batch.copy()
+            # Both give a shallow copy, but `copy()` also clones each of the batch's settings.
+            output, micro_batch = output.logits, micro_batch.exclude("use_fused_kernels")
             tensordict_utils.assign_non_tensor_data(micro_batch, "use_fused_kernels", True)
         return original(self, output, output_args, micro_batch, *rest, **more)
 

@@ -37,7 +37,7 @@ def _forward_step(original: Callable[..., Any], engine: Any, micro_batch: Any, *
         state = EngineRouting(engine, mode, count)
         setattr(engine, _STATE, state)
     forward_only = kwargs["forward_only"] if "forward_only" in kwargs else args[1]
-    return state.step(engine, micro_batch, forward_only, lambda: original(engine, micro_batch, *args, **kwargs))
+    return state.step(engine, micro_batch, forward_only, lambda batch: original(engine, batch, *args, **kwargs))
 
 
 def _train_batch(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ class EngineRouting:
         self.metrics: dict[str, float] = {}
         """Of the last training batch, over all ranks."""
 
-    def step(self, engine: Any, batch: Any, forward_only: bool, run: Callable[[], Any]) -> Any:
+    def step(self, engine: Any, batch: Any, forward_only: bool, run: Callable[[Any], Any]) -> Any:
         layout = _Layout(engine, batch)
         # With LoRA, the reference policy is the actor without its adapter. It must not overwrite the actor's record.
         reference = self._adapter is not None and self._adapter._disable_adapters
@@ -45,8 +45,10 @@ class EngineRouting:
             if mode == "R2" and forward_only:
                 recording = stack.enter_context(Recording(self._towers))
             elif mode:
-                replaying = stack.enter_context(Replay(self._towers, layout.for_model(self._given(batch, layout))))
-            loss, output = run()
+                self._check_lengths(batch.get(_KEY, None), layout)
+                batch = batch.to(layout.device)  # verl's own move then does nothing, so the ids cross once
+                replaying = stack.enter_context(Replay(self._towers, layout.for_model(_packed(batch[_KEY]))))
+            loss, output = run(batch)
         if recording is not None:
             output["model_output"][_KEY] = layout.for_verl(recording.ids)
         if replaying is not None and not forward_only:
@@ -60,20 +62,25 @@ class EngineRouting:
             totals = ranks.total(torch.stack(tallies).sum(0, keepdim=True).cpu(), None)
             self.metrics["routing/replay_mismatch"] = mismatch(totals)
 
-    def _given(self, batch: Any, layout: _Layout) -> Tensor:
-        """The batch's ids, packed as [tokens, layers, k]."""
-        given = batch.get(_KEY, None)
+    def _check_lengths(self, given: Any, layout: _Layout) -> None:
         if not isinstance(given, Tensor):
             raise OptionError(f"router_replay is on, but the batch has no {_KEY}: {_SOURCES[self._mode]}")
-        rows = given.unbind()
-        lengths = [len(row) for row in rows] if given.ndim == 4 else None
+        lengths = None
+        if given.ndim == 4:
+            lengths = cast(Any, given).offsets().diff().tolist() if given.is_nested else [given.shape[1]] * len(given)
         if lengths != layout.lengths:
             found = f"{given.ndim} dimensions" if lengths is None else f"the lengths {lengths}"
             raise OptionError(f"{_KEY} must be [batch, seq, layers, k] with the lengths {layout.lengths}, not {found}")
-        ids = torch.cat(rows).to(layout.device)
-        ids = ids if ids.dtype.is_signed else ids.int()
-        # verl fills with zeros where it has no record. For k = 1, only a position that is all zeros can mean that.
-        return ids.masked_fill((ids == 0).flatten(1).all(1)[:, None, None], NO_RECORD)
+
+
+def _packed(given: Tensor) -> Tensor:
+    """[tokens, layers, k], from [batch, seq, layers, k]."""
+    ids = given.values() if given.is_nested else given.flatten(0, 1)
+    ids = ids if ids.dtype.is_signed else ids.int()
+    if ids.shape[-1] > 1:
+        return ids
+    # verl fills with zeros where it has no record, which `Replay` knows for k > 1. Here the whole position must be 0.
+    return ids.masked_fill((ids == 0).flatten(1).all(1)[:, None, None], NO_RECORD)
 
 
 class _Layout:
@@ -100,8 +107,9 @@ class _Layout:
     def for_model(self, ids: Tensor) -> Tensor:
         if not self._packed:
             return torch.nn.utils.rnn.pad_sequence([*ids.split(self.lengths)], True, NO_RECORD)
-        padded = torch.cat([ids, ids.new_full((self._padding, *ids.shape[1:]), NO_RECORD)])
-        return padded[self._start : self._start + self._size]
+        if self._padding:
+            ids = torch.cat([ids, ids.new_full((self._padding, *ids.shape[1:]), NO_RECORD)])
+        return ids[self._start : self._start + self._size]
 
     def for_verl(self, ids: Tensor) -> Tensor:
         """Jagged, and on the CPU: a batch's records are as large as a layer's activations."""
