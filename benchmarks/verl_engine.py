@@ -1,13 +1,15 @@
 """Step times of verl's FSDP engine on one GPU: stock, and moepatch without its loss, by default, and with R2 replay.
 
-usage: python benchmarks/verl_engine.py [--layers N] [--vocabulary V] [--strategy fsdp fsdp2] [--profile]
+usage: python benchmarks/verl_engine.py [--layers N] [--vocabulary V] [--strategy fsdp|fsdp2] [--profile]
 
-The model is Qwen3-30B-A3B with random weights, cut to a few layers and to the same share of its vocabulary. The engine
-runs with its defaults: fp32 master weights, bf16 compute, AdamW, remove-padding and gradient checkpointing. The
-learning rate is zero, so that all sides see the same weights. As in PPO, only the eval pass computes the entropy.
+The model is Qwen3-30B-A3B with random weights, cut to five layers, on which stock needs most of 80 GB, and to the same
+share of its vocabulary. The engine runs with the defaults of its config class: fp32 master weights, bf16 compute,
+AdamW, remove-padding, gradient checkpointing, and one reduction of the gradients for each batch. A micro-batch has
+16,384 tokens, the default of PPO's `ppo_max_token_len_per_gpu`. The learning rate is zero, so that all sides see the
+same weights. As in PPO, only the eval pass computes the entropy.
 
-verl's default attention needs the flash-attn package. On a GPU every side gets torch's own copy of that kernel instead
-(torch 2.11 on). `--attention sdpa` runs the whole micro-batch under a mask, which is several times the work.
+verl's default attention needs the flash-attn package. On a GPU every side gets torch's own copy of that kernel instead.
+`--attention sdpa` runs the whole micro-batch under a mask, which is several times the work.
 
 Exits with 1 unless the expected groups ran fused, nothing fell back, and our eval and training log-probs are equal bit
 for bit. It does not start Ray.
@@ -16,15 +18,18 @@ for bit. It does not start Ray.
 from __future__ import annotations
 
 import argparse
-import gc
+import cProfile
 import math
 import os
+import pstats
 import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 os.environ.update(HF_HUB_OFFLINE="1", RAY_ENABLE_AUTO_CONNECT="0")  # or a call into Ray's API would start it
 
@@ -32,6 +37,7 @@ import tokenizers
 import torch
 import transformers
 from torch import Tensor
+from transformers import masking_utils, modeling_flash_attention_utils
 from verl.trainer.config import CheckpointConfig
 from verl.utils import tensordict_utils, torch_functional
 from verl.utils.device import get_device_name, get_torch_device
@@ -44,8 +50,8 @@ import moepatch
 from moepatch.measure import job, models
 from moepatch.measure.presets import PRESETS
 
-MICRO_BATCH = 8192
-LENGTHS = (1500, 2596, 700, 3396) * 4
+MICRO_BATCH = 16384
+LENGTHS = (1500, 2596, 700, 3396) * 8
 """For micro-batches of that size."""
 WITHOUT_LOSS = {"experts", "layer", "rms_norm", "rope", "router"}
 SIDES = {
@@ -55,6 +61,9 @@ SIDES = {
     "replay": (None, WITHOUT_LOSS | {"loss"}),
 }
 """What each side disables, and the groups that must run on it."""
+PACKAGES = ("moepatch", "verl", "tensordict", "transformers", "triton", "fsdp", "nested", "torch")
+"""The host's profile is summed by the innermost of these folders."""
+Passes = dict[str, Callable[[], object]]
 
 
 class Numbers(NamedTuple):
@@ -68,26 +77,34 @@ class Numbers(NamedTuple):
 def packed_attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, position_ids: Tensor, scaling: float, **_: Any
 ) -> tuple[Tensor, None]:
-    """q, k and v are [1, heads, T, width]. The host waits for the lengths, as in transformers' flash attention."""
-    from torch.nn.attention.varlen import varlen_attn
+    """q, k and v are [1, heads, T, width]. These are the steps of transformers' flash attention on packed sequences.
 
-    starts = (position_ids[0] == 0).nonzero()[:, 0]
-    bounds = torch.nn.functional.pad(starts, (0, 1), value=q.shape[2]).int()
-    longest = int(bounds.diff().max())
-    k, v = (part[0].transpose(0, 1).repeat_interleave(module.num_key_value_groups, 1) for part in (k, v))
-    out = varlen_attn(q[0].transpose(0, 1), k, v, bounds, bounds, longest, longest, scale=scaling, window_size=(-1, 0))
+    There, too, the host waits for the GPU in every layer: to see that the row is packed, and for its lengths.
+    """
+    assert modeling_flash_attention_utils._is_packed_sequence(position_ids, len(q))
+    by_token = (part.transpose(1, 2) for part in (q, k, v))
+    q, k, v, bounds, (longest, _) = modeling_flash_attention_utils._prepare_from_posids(*by_token, position_ids)
+    longest = int(longest)
+    out, *_ = torch.ops.aten._flash_attention_forward(
+        q, k, v, *bounds, longest, longest, dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scaling
+    )
     return out[None], None
 
 
-def write_model(folder: str, args: argparse.Namespace) -> None:
-    config = models.preset_config(PRESETS[args.model]._replace(vocabulary=args.vocabulary), args.layers)
-    job.build(config, torch.bfloat16, torch.device(get_device_name())).save_pretrained(folder)
+def write_config(folder: str, args: argparse.Namespace) -> None:
+    preset = PRESETS[args.model]._replace(vocabulary=args.vocabulary)
+    models.preset_config(preset, args.layers, architectures=["Qwen3MoeForCausalLM"]).save_pretrained(folder)
     # verl wants a tokenizer beside the model, though nothing here uses it.
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="a", eos_token="a").save_pretrained(folder)
 
 
-def new_worker(folder: str, strategy: str, args: argparse.Namespace) -> Any:
+def random_model(*, config: Any, torch_dtype: torch.dtype, **_: Any) -> Any:
+    """Stands in for `from_pretrained`, so that no weights pass through the disk."""
+    return job.build(config, torch_dtype, torch.device(get_device_name()))
+
+
+def new_worker(folder: str, args: argparse.Namespace) -> Any:
     attention = {"attn_implementation": args.attention}
     model = HFModelConfig(path=folder, external_lib="moepatch.verl", override_config=attention)
     assert model.use_remove_padding and model.enable_gradient_checkpointing
@@ -97,12 +114,14 @@ def new_worker(folder: str, strategy: str, args: argparse.Namespace) -> Any:
             model_type="language_model",
             model_config=model,
             # verl would compile only its entropy, which no timed pass computes.
-            engine_config=FSDPEngineConfig(strategy=strategy, use_torch_compile=False, **limits),
+            engine_config=FSDPEngineConfig(strategy=args.strategy, use_torch_compile=False, **limits),
             optimizer_config=FSDPOptimizerConfig(lr=0.0, total_training_steps=100),
             checkpoint_config=CheckpointConfig(),
         )
     )
-    worker.reset()
+    with mock.patch.object(transformers.AutoModelForCausalLM, "from_pretrained", random_model):
+        worker.reset()
+    get_torch_device().empty_cache()
     return worker
 
 
@@ -115,9 +134,21 @@ def batch(rows: list[Tensor], routed_experts: Tensor | None = None, **settings: 
     return tensordict_utils.get_tensordict(nested, {"temperature": 1.0, **settings})
 
 
+def turn_to(side: str, worker: Any) -> None:
+    moepatch.revert()  # forgets the calls
+    moepatch.apply(disable=SIDES[side][0])
+    replay = EngineRouterReplayConfig(mode="R2" if side == "replay" else "disabled")
+    object.__setattr__(worker.engine.engine_config, "router_replay", replay)
+
+
+def passes_of(worker: Any, rows: list[Tensor], routed_experts: Tensor | None) -> Passes:
+    evaluated, trained = batch(rows, compute_loss=False), batch(rows, routed_experts)
+    return {"log-probs": lambda: worker.infer_batch(evaluated), "update": lambda: worker.train_batch(trained)}
+
+
 def median_ms(run: Callable[[], object]) -> float:
     times = []
-    for _ in range(5):
+    for _ in range(3):
         get_torch_device().synchronize()
         began = time.perf_counter()
         run()
@@ -159,39 +190,53 @@ def ran_as_expected(expected: set[str]) -> bool:
     return fused == expected and not fallbacks
 
 
-def print_profile(name: str, run: Callable[[], object]) -> None:
-    with torch.profiler.profile() as trace:
+def trace_gpu(run: Callable[[], object]) -> tuple[float, Counter[str]]:
+    """For how many ms any stream has a kernel or a copy running; and the ms of each kernel."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
         run()
-    on_device = get_device_name() != "cpu"
-    events = [event for event in trace.key_averages() if (event.device_type.name != "CPU") == on_device]
-    ms = {e.key: (e.self_device_time_total if on_device else e.self_cpu_time_total) / 1e3 for e in events}
-    print(f"  {name}, in ms:")
-    for key in sorted(ms, key=lambda key: -ms[key])[:40]:
-        print(f"    {ms[key]:7.2f}  {key[:150]}")
+        torch.cuda.synchronize()
+    events = [event for event in trace.events() if event.device_type.name == "CUDA" and not event.is_user_annotation]
+    busy, covered, kernels = 0.0, -math.inf, Counter[str]()
+    for start, end, name in sorted((event.time_range.start, event.time_range.end, event.name) for event in events):
+        busy += max(0, end - max(start, covered))
+        covered = max(covered, end)
+        kernels[name] += (end - start) / 1e3
+    return busy / 1e3, kernels
 
 
-def compare(folder: str, strategy: str, args: argparse.Namespace, rows: list[Tensor]) -> bool:
+def print_host_profile(name: str, run: Callable[[], object]) -> None:
+    """Without callees: cProfile's totals are wrong where threads take turns, as autograd's do."""
+    with cProfile.Profile() as profile:
+        run()
+    functions = sorted(pstats.Stats(profile).stats.items(), key=lambda item: -item[1][2])
+    by_package = Counter[str]()
+    for (path, _, _), (_, _, own, _, _) in functions:
+        folders = reversed(path.split(os.sep))
+        by_package[next((part for part in folders if part in PACKAGES), "C and the rest")] += own
+    shares = ", ".join(f"{package} {1e3 * own:.0f}" for package, own in by_package.most_common())
+    print(f"  {name} on the host under cProfile, in ms, with waits for the GPU: {shares}")
+    for (path, _, function), (_, calls, own, _, _) in functions[:20]:
+        print(f"    {1e3 * own:7.2f}  {calls:5} calls  {os.path.basename(path)}: {function}")
+
+
+def compare(worker: Any, rows: list[Tensor], profile: bool) -> bool:
     passed, device = True, get_torch_device()
-    gc.collect()
-    device.empty_cache()
-    left_over = device.memory_allocated()  # an earlier engine's flat parameters outlive it
-    worker = new_worker(folder, strategy, args)
-    for side, (disable, expected) in SIDES.items():
-        moepatch.revert()  # forgets the calls
-        moepatch.apply(disable=disable)
-        if side == "replay":
-            object.__setattr__(worker.engine.engine_config, "router_replay", EngineRouterReplayConfig(mode="R2"))
+    passes: dict[str, Passes] = {}
+    wall: dict[str, dict[str, float]] = {}
+    for side, (_, expected) in SIDES.items():
+        turn_to(side, worker)
         first = numbers_of(worker, rows)
         device.reset_peak_memory_stats()
-        log_prob_ms = median_ms(lambda: worker.infer_batch(batch(rows, compute_loss=False)))
-        update_ms = median_ms(lambda routed=first.routed_experts: worker.train_batch(batch(rows, routed)))
-        peak = (device.max_memory_allocated() - left_over) / 2**30
+        passes[side] = passes_of(worker, rows, first.routed_experts)
+        wall[side] = {name: median_ms(run) for name, run in passes[side].items()}
+        peak = device.max_memory_allocated() / 2**30
         last = numbers_of(worker, rows)  # by now the layers replay what they have recorded
         others = (first.training_log_probs, last.log_probs, last.training_log_probs)
         same = all(torch.equal(first.log_probs, other) for other in others)
+        times = ", ".join(f"{name} {ms:.0f} ms ({wall['stock'][name] / ms:.2f}x)" for name, ms in wall[side].items())
         print(
-            f"  {side:8} log-probs {log_prob_ms:.0f} ms, update {update_ms:.0f} ms, peak {peak:.1f} GiB, gradient norm "
-            f"{last.gradient_norm:.5f}, eval and training log-probs {'bitwise equal' if same else 'DIFFER'}"
+            f"  {side:8} {times}, peak {peak:.1f} GiB, gradient norm {last.gradient_norm:.5f}, "
+            f"eval and training log-probs {'bitwise equal' if same else 'DIFFER'}"
         )
         if side == "stock":
             stock = last
@@ -199,24 +244,39 @@ def compare(folder: str, strategy: str, args: argparse.Namespace, rows: list[Ten
         print(f"    from stock's: {distance(last, stock)}")
         finite = math.isfinite(last.gradient_norm) and bool(last.entropy.isfinite().all())
         passed &= ran_as_expected(expected) and same and finite
-    if args.profile:
-        print_profile("log-probs", lambda: worker.infer_batch(batch(rows, compute_loss=False)))
-        print_profile("update", lambda: worker.train_batch(batch(rows, last.routed_experts)))
-    moepatch.revert()  # lets go of this model
-    moepatch.apply()
+    if profile:
+        turn_to("moepatch", worker)
+        for name, run in passes["moepatch"].items():
+            run()
+            print_host_profile(name, run)
+    if get_device_name() == "cuda":  # last, since every launch is slower once the GPU has been traced
+        print_gpu_times(worker, passes, wall, profile)
     return passed
+
+
+def print_gpu_times(worker: Any, passes: dict[str, Passes], wall: dict[str, dict[str, float]], kernels: bool) -> None:
+    busy: dict[tuple[str, str], float] = {}
+    for side in ("stock", "moepatch", "replay"):
+        turn_to(side, worker)
+        for name, run in passes[side].items():
+            ms, by_kernel = trace_gpu(run)
+            busy[side, name] = ms
+            ratio = busy["stock", name] / ms
+            print(f"  {side:8} {name}: the GPU is busy for {ms:.0f} ms ({ratio:.2f}x) of {wall[side][name]:.0f}")
+            for kernel, own in by_kernel.most_common(25 if kernels and side == "moepatch" else 0):
+                print(f"    {own:7.2f}  {kernel[:150]}")
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=("qwen3-30b-a3b", "tiny"), default="qwen3-30b-a3b")
-    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--layers", type=int, default=5)
     parser.add_argument("--vocabulary", type=int, help="default: the layers' share of the model's")
     parser.add_argument("--micro-batch", type=int, default=MICRO_BATCH, help="in tokens; a batch holds four times that")
-    parser.add_argument("--strategy", nargs="+", choices=("fsdp", "fsdp2"), default=["fsdp", "fsdp2"])
+    parser.add_argument("--strategy", choices=("fsdp", "fsdp2"), default="fsdp2")
     attention = "packed" if get_device_name() == "cuda" else "sdpa"
     parser.add_argument("--attention", choices=("packed", "sdpa"), default=attention)
-    parser.add_argument("--profile", action="store_true", help="list the last side's kernels; slows later strategies")
+    parser.add_argument("--profile", action="store_true", help="list the host's calls and the kernels of our defaults")
     args = parser.parse_args()
     preset = PRESETS[args.model]
     args.vocabulary = args.vocabulary or preset.vocabulary * args.layers // preset.depth // 128 * 128
@@ -230,22 +290,24 @@ def main() -> int:
     # Without flash-attn verl takes log-probs one token at a time, which would hide all else. This one is verl's too.
     torch_functional.logprobs_from_logits_v2 = torch_functional.logprobs_from_logits_naive
     transformers.AttentionInterface.register("packed", packed_attention)
+    masking_utils.AttentionMaskInterface.register("packed", masking_utils.flash_attention_mask)
+    torch.set_num_threads(1)  # as Ray and torchrun set for their workers
     torch.manual_seed(0)
     rows = [torch.randint(args.vocabulary, (length * args.micro_batch // MICRO_BATCH,)) for length in LENGTHS]
     print(
-        f"{get_torch_device().get_device_name()}, transformers {transformers.__version__}, {args.layers} layers, "
-        f"vocabulary {args.vocabulary}, {sum(map(len, rows))} tokens in micro-batches of {args.micro_batch}"
+        f"{get_torch_device().get_device_name()}, transformers {transformers.__version__}, {args.strategy}, "
+        f"{args.layers} layers, vocabulary {args.vocabulary}, "
+        f"{sum(map(len, rows))} tokens in micro-batches of {args.micro_batch}"
     )
-    passed = True
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
         os.environ.update(
             DIST_INIT_METHOD=f"file://{folder}/rendezvous", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"
         )
-        write_model(folder, args)
-        for strategy in args.strategy:
-            print(f"strategy={strategy}, at {time.perf_counter() - began:.0f} s")
-            passed &= compare(folder, strategy, args, rows)
+        write_config(folder, args)
+        worker = new_worker(folder, args)
+        print(f"built, at {time.perf_counter() - began:.0f} s")
+        passed = compare(worker, rows, args.profile)
         torch.distributed.destroy_process_group()
     print(f"{'passed' if passed else 'FAILED'}, at {time.perf_counter() - began:.0f} s")
     return 0 if passed else 1
