@@ -11,7 +11,8 @@ from moepatch.cuda.residual_norm import residual_norm
 from moepatch.cuda.rms_norm import rms_norm
 from moepatch.cuda.rope import rope
 from moepatch.cuda.router import route
-from moepatch.cuda.router_choices import force, overflow
+from moepatch.cuda.router_capacity import overflow
+from moepatch.cuda.router_choices import force
 from moepatch.cuda.router_losses import router_losses
 
 __all__ = [

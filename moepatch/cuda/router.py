@@ -143,19 +143,19 @@ def _forward_kernel(
     tl.store(ids + tokens * K + slots, chosen, mask=(tokens < T) & (slots < K))
 
 
-@triton.jit(do_not_specialize=["T"])
-def _backward_kernel(
-    logits, ids, d_weights, d_logits, T, E: tl.constexpr, K: tl.constexpr,
+@triton.jit
+def store_gradient(
+    logits, ids, d_weights, d_logits, tokens, has_grad, T, E: tl.constexpr, K: tl.constexpr,
     SCORE: tl.constexpr, RENORMALIZE: tl.constexpr, EPS: tl.constexpr, MIN_SUM: tl.constexpr, SCALE: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    """The rows `tokens` [ROWS, 1] of `d_logits`. Outside `has_grad`, the weights' gradient counts as 0."""
     experts = tl.arange(0, COLS)[None, :]
     x = load_rows(logits, tokens, experts, experts < E, T, E)
     grad, chosen = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.int1)
     for slot in range(K):
         here = experts == tl.load(ids + tokens * K + slot, mask=tokens < T, other=0)
-        grad = tl.where(here, tl.load(d_weights + tokens * K + slot, mask=tokens < T, other=0.0).to(tl.float32), grad)
+        grad = tl.where(here, tl.load(d_weights + tokens * K + slot, mask=has_grad, other=0.0).to(tl.float32), grad)
         chosen |= here
     if SCALE != 1:
         grad *= SCALE
@@ -180,6 +180,19 @@ def _backward_kernel(
             grad *= score * (1 - score)
         d_x = tl.where(chosen, grad, 0.0)
     tl.store(d_logits + tokens * E + experts, d_x, mask=(tokens < T) & (experts < E))
+
+
+@triton.jit(do_not_specialize=["T"])
+def _backward_kernel(
+    logits, ids, d_weights, d_logits, T, E: tl.constexpr, K: tl.constexpr,
+    SCORE: tl.constexpr, RENORMALIZE: tl.constexpr, EPS: tl.constexpr, MIN_SUM: tl.constexpr, SCALE: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    store_gradient(
+        logits, ids, d_weights, d_logits, tokens, tokens < T, T, E, K,
+        SCORE, RENORMALIZE, EPS, MIN_SUM, SCALE, ROWS, COLS,
+    )  # fmt: skip
 
 
 def _empty_result(logits: Tensor, dtype: torch.dtype, k: int, *_: Any) -> tuple[Tensor, Tensor]:

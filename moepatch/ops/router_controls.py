@@ -19,6 +19,8 @@ from moepatch.patching.site import Site
 
 Forced = tuple[Tensor, Tensor, Tensor]
 """The weights and the ids; and bool [T], the tokens whose experts were replaced."""
+Capped = tuple[Tensor, Tensor]
+"""The weights, with 0 in the slots that were dropped; and bool [T, K], those slots."""
 Losses = tuple[Tensor, Tensor]
 """The weighted sum; and [2] without a gradient, the balancing loss and the z-loss. All are fp32."""
 
@@ -38,13 +40,18 @@ def forced(weigh: Callable[[Tensor], Tensor], weights: Tensor, ids: Tensor, give
 
 def overflow(
     site: Site, ids: Tensor, weights: Tensor, real: Tensor | None, experts: int, factor: float
-) -> Tensor | None:
-    """bool [T, K]: the slots beyond their expert's capacity, which is ceil(factor * K * real tokens / experts).
+) -> Capped | None:
+    """Drop the slots beyond their expert's capacity, which is ceil(factor * K * real tokens / experts).
 
     An expert keeps its highest weights, and of equal ones the earliest token's. Padding takes no room and is never
     dropped.
     """
     return run(_OVERFLOW, site, (weights,), ids, weights, real, experts, factor)
+
+
+def capped(ids: Tensor, weights: Tensor, real: Tensor | None, experts: int, factor: float) -> Capped:
+    dropped = overflowing(ids, weights, real, experts, factor)
+    return weights.masked_fill(dropped, 0), dropped
 
 
 def overflowing(ids: Tensor, weights: Tensor, real: Tensor | None, experts: int, factor: float) -> Tensor:
@@ -128,5 +135,5 @@ def _why_not_losses(
 
 
 _FORCE = Op("force", _force, _why_not_force)
-_OVERFLOW = Op("overflow", overflowing, _why_not_overflow)
+_OVERFLOW = Op("overflow", capped, _why_not_overflow)
 _LOSSES = Op("router_losses", losses_of, _why_not_losses)

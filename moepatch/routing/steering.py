@@ -67,9 +67,8 @@ def steer(layer: Layer, steering: Steering, routing: Routing) -> tuple[Tensor, O
         weights = weighing.renormalized(weights.float(), ids, normalize).to(weights.dtype)
     if steering.capacity_factor is not None:
         arguments = ids, weights, steering.real, layer.experts, steering.capacity_factor
-        dropped = None if site is None else controls.overflow(site, *arguments)
-        dropped = controls.overflowing(*arguments) if dropped is None else dropped
-        weights = weights.masked_fill(dropped, 0)  # the id stays, as stock's experts know no id for "none"
+        found = None if site is None else controls.overflow(site, *arguments)
+        weights, dropped = found or controls.capped(*arguments)  # the id stays: stock's experts know no id for "none"
     if steering.balance_loss or steering.z_loss:
         assert logits is not None
         logits = logits if logits.shape[1] == layer.experts else logits[:, : layer.experts]

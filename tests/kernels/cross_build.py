@@ -76,7 +76,7 @@ def routing_tools():
     logits, spec, real = empty(9, 128), ops.RouterSpec(8, renormalize=True), torch.ones(9, dtype=torch.bool)
     ids = torch.zeros(9, 8, dtype=torch.int64)
     weights = cuda.force("build", logits, spec, empty(9, 8), ids, ids.short())[0]
-    cuda.overflow("build", ids, weights, real, 128, 1.25)
+    weights = cuda.overflow("build", ids, weights, real, 128, 1.25)[0]
     return weights.sum() + cuda.router_losses("build", logits, None, ids, real, 0.1, 0.1)[0]
 
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from moepatch import ops
+from moepatch.cuda.router_capacity import overflow
 from moepatch.errors import FallbackError
 from moepatch.ops import Groups, RouterSpec
 from moepatch.ops import router_controls as controls
@@ -186,12 +187,29 @@ def test_given_ids_replace_another_set_of_experts(experts, spec, dtype):
         (16385, 128, 8, 1.0, True) if GPU else (1100, 5, 3, 0.7, True),
     ],
 )
-def test_the_slots_over_capacity(tokens, experts, k, factor, padded):
+def test_the_slots_over_capacity(tokens, experts, k, factor, padded, monkeypatch):
+    if not GPU:  # so that a program takes several tiles
+        monkeypatch.setattr("moepatch.cuda.router_capacity._TOKENS", 1024)
+        monkeypatch.setattr("moepatch.cuda.router_capacity._IDS", 2048)
     _, weights, ids, real = _chosen(tokens, experts, RouterSpec(k))
     odd = torch.tensor([0.0, -0.0, -1.0, 0.25, 0.25, 0.25, float("inf"), -float("inf"), float("nan")], device=DEVICE)
-    for values in (weights, odd[torch.randint(len(odd), ids.shape, device=DEVICE)].to(HALF)):
-        arguments = ids, values, real if padded else None, experts, factor
-        assert torch.equal(controls.overflow(new_site(), *arguments), controls.overflowing(*arguments))
+    odd, upstream = odd[torch.randint(len(odd), ids.shape, device=DEVICE)], randn(tokens, k)
+    for values in (weights, weights.bfloat16(), odd.half(), odd.bfloat16()):
+        arguments = ids, values.requires_grad_(), real if padded else None, experts, factor
+        # The op declines bf16 in the interpreter, which adds it wrongly. This kernel only widens it.
+        found = controls.overflow(new_site(), *arguments) if values is weights else overflow("test", *arguments)
+        ours, theirs = (
+            (kept, dropped, *torch.autograd.grad(kept, values, upstream.to(values.dtype)))
+            for kept, dropped in (found, controls.capped(*arguments))
+        )
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+
+
+def test_capacity_keeps_the_slots_that_name_no_expert_or_repeat_one():
+    ids, weights = torch.tensor([[0, -1, 0], [3, 1, -1]] * 200, device=DEVICE), randn(400, 3)
+    kept, dropped = controls.overflow(new_site(), ids, weights, None, 3, 0.25)
+    assert dropped.sum(0).tolist() == [0, 100, 100]
+    assert torch.equal(kept, weights.masked_fill(dropped, 0))
 
 
 @pytest.mark.parametrize(
