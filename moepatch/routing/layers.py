@@ -203,6 +203,8 @@ def _blocks(trail: list[tuple[str, nn.Module]], read: list[dict[str, Any]]) -> I
         return
     if "experts" in children or type(module).__name__.endswith("Experts"):
         raise unsupported(module, "it has experts, but no `gate` or `router` beside them")
+    if isinstance(children.get("base_layer"), nn.Linear):  # the rest are its adapters, which are most of the modules
+        return
     for name, child in module.named_children():
         yield from _blocks([*trail, (name, child)], read)
 

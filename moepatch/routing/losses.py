@@ -1,12 +1,13 @@
 """How the gradient of the router's losses joins the main loss's.
 
 Under reentrant checkpointing nothing computed in a layer's first pass has a gradient, so the losses cannot be
-collected and added. Each rides on its layer's routing weights instead, or on the result of the replay that has them
-inside, and is told in backward how much it counts.
+collected and added. Each rides on its layer's routing weights instead, or on the replay that has them inside, and is
+told in backward how much it counts.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from moepatch.errors import MoepatchError
+from moepatch.hf.layer.replayed import supply_gradient
 from moepatch.routing import checkpoints
 
 
@@ -41,6 +43,17 @@ class Scale:
 
         return note
 
+    def spend(self, device: torch.device) -> Tensor:
+        """The gradient of a layer's loss."""
+        if self.value is None:
+            raise MoepatchError(
+                "the router's losses cannot follow the main loss, because it is not the one that the configured model "
+                "returned. With a trainer such as TRL's, call controls.follow(trainer); in your own loop, call "
+                "backward on controls.add_to(loss). With PEFT, configure the wrapped model."
+            )
+        self.spent = True
+        return self.value.to(device)
+
     def _settle(self) -> None:
         """A later backward through the same graph, from something other than the loss, must not add them again."""
         self._chosen_in = -1
@@ -49,7 +62,9 @@ class Scale:
 
 
 def ride(carrier: Tensor, loss: Tensor, scale: Scale) -> Tensor:
-    """`carrier`, whose backward also differentiates `loss`."""
+    """`carrier`, whose backward also differentiates `loss`. Results of one replay need no node to join them."""
+    if supply_gradient(loss, functools.partial(scale.spend, loss.device)):
+        return carrier
     return _apply(carrier, loss, scale)
 
 
@@ -61,14 +76,7 @@ class _Ride(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        if ctx.scale.value is None:
-            raise MoepatchError(
-                "the router's losses cannot follow the main loss, because it is not the one that the configured model "
-                "returned. With a trainer such as TRL's, call controls.follow(trainer); in your own loop, call "
-                "backward on controls.add_to(loss). With PEFT, configure the wrapped model."
-            )
-        ctx.scale.spent = True
-        return grad, ctx.scale.value.to(grad.device), None
+        return grad, ctx.scale.spend(grad.device), None
 
 
 _apply = super(torch.autograd.Function, _Ride).apply  # without the Python that only `torch.func` needs

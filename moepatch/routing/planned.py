@@ -33,8 +33,8 @@ class Planner:
         steering = forward.steering(self._place, shape[0] * shape[1], like.device)
         return Request(_stand_in, steering, functools.partial(self._report, forward))
 
-    def _report(self, forward: Forward, outcome: tuple[Any, ...], carrier: Tensor | None) -> Any:
-        return forward.report(self._place, Outcome(*outcome), carrier)
+    def _report(self, forward: Forward, outcome: tuple[Any, ...], carrier: Tensor | None) -> None:
+        forward.report(self._place, Outcome(*outcome), carrier)
 
 
 class _Rehearsed:

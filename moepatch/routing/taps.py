@@ -57,8 +57,8 @@ class Tap:
         self._in_router: dict[str, nn.Module | None] = {}
         """The router's own children, one of which may give the logits."""
         self._needs = Needs()
-        self._hooks: list[Callable[[], hooks.Undo]] = []
-        """For those children and needs. They are kept, since `replay` comes and goes with each micro-batch."""
+        self._hooks: dict[Needs, list[Callable[[], hooks.Undo]]] = {}
+        """For those children. They are kept, since `record` and `replay` come and go with each micro-batch."""
         self._logits: Tensor | None = None
         self._region: object = None
         """The part of a checkpointed run in which the router last gave its logits."""
@@ -75,19 +75,20 @@ class Tap:
     def fit(self, needs: Needs) -> None:
         """Hooks sit outside wrappers, to see an adapter's effect, so they move when PEFT or FSDP wraps a module."""
         children = self._layer.block._modules.values()
-        if needs != self._needs or [*children, *self._in_router.values()] != self._children:
-            self.remove()
+        if [*children, *self._in_router.values()] != self._children:
             self._in_router = unwrapped(self._layer.router)._modules
-            self._needs, self._children = needs, [*children, *self._in_router.values()]
-            self._hooks = [functools.partial(add, *arguments) for add, *arguments in self._hooks_for(needs)]
+            self._children, self._hooks = [*children, *self._in_router.values()], {}
             self._pre_hooks = [child._forward_pre_hooks for child in children if child is not None]
-            self._traced.needs_logits, self._traced.gradient_scale = needs.logits, needs.gradient_scale
-        elif self._undo:
+        elif self._undo and needs == self._needs:
             count, self._pre_hook_count = self._pre_hook_count, sum(map(len, self._pre_hooks))
             if count == self._pre_hook_count or not any(map(hooks.precede_checkpoint, self._pre_hooks)):
                 return
+        if self._undo:
             self.remove()
-        self._undo = [add() for add in self._hooks]
+        if (adders := self._hooks.get(needs)) is None:
+            adders = self._hooks[needs] = [functools.partial(*hook) for hook in self._hooks_for(needs)]
+        self._needs, self._traced.needs_logits, self._traced.gradient_scale = needs, needs.logits, needs.gradient_scale
+        self._undo = [add() for add in adders]
 
     def _hooks_for(self, needs: Needs) -> list[tuple[Any, ...]]:
         """Each a function of `hooks` and its arguments."""

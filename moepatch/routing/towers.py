@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -38,9 +38,6 @@ class _State:
     """The slot of each looped layer that has routed in this forward, once for each pass."""
     lookout: Loan | None = None
     """As in `Forward`, for a checkpoint that began under such hooks."""
-
-    def copy(self) -> _State:
-        return _State(*_fields_of(self))
 
 
 _fields_of = operator.attrgetter(*[one.name for one in fields(_State)])
@@ -296,21 +293,22 @@ def _hooked_towers() -> list[Tower]:
 
 def _capture() -> checkpoints.Restore | None:
     states = {}
+    is_hidden = checkpointers.other_unpack_hook()  # the checkpoint's own hooks are about to hide it from the layers
     for tower in _thread.restored or _hooked_towers():
         if (state := tower._state()) is not None:
-            states[tower] = state.copy()
-    if checkpointers.other_unpack_hook():  # the checkpoint's own hooks are about to hide it from the layers
-        for tower, state in states.items():
-            state.lookout = tower._lookout(state.tools)
+            states[tower] = _fields_of(replace(state, lookout=tower._lookout(state.tools)) if is_hidden else state)
     return functools.partial(_restore, states) if states else None
 
 
 def _restore(
-    states: Mapping[Tower, _State], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    states: Mapping[Tower, tuple[Any, ...]],
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
     loans, copies = [], {}
-    for tower, state in states.items():
-        copies[tower] = state.copy()
+    for tower, values in states.items():
+        copies[tower] = state = _State(*values)
         if not tower._is_hooked_for(state.tools):
             loans.append(tower._lend(state.tools))
     before, _thread.restored = _thread.restored, copies

@@ -50,7 +50,14 @@ class _Leaf:
 _TENSOR = _Leaf("tensor", lambda other: type(other) in PLAIN)
 _OTHER_TENSOR = _Leaf("other tensor", lambda other: isinstance(other, Tensor) and type(other) not in PLAIN)
 _CAPTURES = _Leaf("captures", lambda hooks: _can_serve(hooks) and any(map(only_captures, hooks.values())))
-_PLANNED = _Leaf("planned", lambda hooks: _are_planned(hooks))
+
+
+def _are_planned(hooks: dict[int, Any]) -> bool:
+    """With two, the tools were attached to both the model and a part of it."""
+    return len(hooks) == 1 and planner_of(*hooks.values()) is not None
+
+
+_PLANNED = _Leaf("planned", _are_planned)
 
 
 class Slot(NamedTuple):
@@ -220,11 +227,6 @@ def _walk(
 def _can_serve(hooks: dict[int, Any]) -> bool:
     """A replay calls the capturing hooks afterwards, and does the work of the planned ones."""
     return all(only_captures(hook) or planner_of(hook) is not None for hook in hooks.values())
-
-
-def _are_planned(hooks: dict[int, Any]) -> bool:
-    """With two, the tools were attached to both the model and a part of it."""
-    return len(hooks) == 1 and planner_of(*hooks.values()) is not None
 
 
 def _described(value: Any) -> Any:

@@ -65,6 +65,8 @@ class Part:
         self._kinds: weakref.WeakValueDictionary[str, Kind] = weakref.WeakValueDictionary()
         self._kinds_of: dict[int, list[Kind]] = {}
         """By the owner's identity, what it was of late. Any of them is checked before it is used."""
+        self._turn: tuple[Kind, Kind] | None = None
+        """The kind that the last owner to change has left, and the one that it has gone back to."""
         self._noted: dict[int, tuple[Blueprint, int]] = {}
         """By the owner's identity: the blueprint of the replay that `status(model)` last heard of, and when."""
         self._compiled: set[tuple[Any, ...]] = set()
@@ -173,10 +175,16 @@ class Part:
 
     def _kind_of(self, owner: nn.Module) -> tuple[Kind, list[Any]]:
         recent = self._kinds_of.get(id(owner), [])
-        for kind in recent:
+        # A model's layers change together, as when a routing tool comes or goes, and a miss costs as much as a match.
+        turn = self._turn
+        follows = turn is not None and len(recent) > 1 and recent[0] is turn[0] and turn[1] in recent
+        for kind in (turn[1], *recent) if turn is not None and follows else recent:
             if (modules := kind.blueprint.modules_of(owner)) is not None:
                 if kind is not recent[0]:
+                    self._turn = recent[0], kind
                     self._kinds_of[id(owner)] = [kind, *[other for other in recent if other is not kind]]
+                elif follows:
+                    self._turn = None
                 return kind, modules
         refuse_watched(owner, self.statements.attributes, self.statements.is_inside_call)
         for kind in self._candidates(owner):

@@ -59,12 +59,14 @@ def flattened(values: Any, tensors: list[Tensor]) -> Any:
     found = []
     for value in values:
         kind = type(value)
-        if kind is tuple:
+        if kind in _CONSTANTS:
+            pass
+        elif kind is tuple:
             value = flattened(value, tensors)
         elif isinstance(value, Tensor):
             tensors.append(value)
             value = _PLACES[len(tensors) - 1]
-        elif kind not in _CONSTANTS:
+        else:
             raise NotReplayableError(f"it takes or gives a {kind.__name__}")
         found.append(value)
     return tuple(found)
@@ -172,9 +174,7 @@ class Plan:
         leaves = [every[source] for source in self._sources]
         outputs, outcomes, *captured = self._outputs
         if request is not None:
-            carrier = None if self._carrier is None else every[self._carrier]
-            carried = request.report(filled(outcomes[0], leaves), carrier)
-            leaves = leaves if carried is carrier else [carried if leaf is carrier else leaf for leaf in leaves]
+            request.report(filled(outcomes[0], leaves), None if self._carrier is None else every[self._carrier])
         for index, output in filled(captured, leaves) if captured else ():
             for hook in filter(only_captures, modules[index]._forward_hooks.values()):
                 hook(modules[index], (), output)

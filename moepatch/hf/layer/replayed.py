@@ -6,7 +6,7 @@ so the function holds on to its inputs. Only under checkpointing is that brief e
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +40,7 @@ class Saved(NamedTuple):
 class Call:
     """One call of a part. A non-reentrant checkpoint's recomputation gets the same object, and fills in `saved`."""
 
-    __slots__ = ("modules", "plan", "saved", "steering")
+    __slots__ = ("modules", "plan", "saved", "steering", "supplied")
 
     def __init__(self, plan: Plan, modules: list[Any], steering: Sequence[Tensor] = ()) -> None:
         self.plan, self.modules = plan, modules
@@ -48,6 +48,8 @@ class Call:
         """The routing tools' tensors."""
         self.saved: list[Saved] = []
         """One for each backward that is under way. A hook may start another, which then ends first."""
+        self.supplied: tuple[int, Callable[[], Tensor]] | None = None
+        """The index of a result that nothing reads, and what gives its gradient."""
 
 
 def replay(call: Call, tensors: list[Tensor], addresses: list[int], phase: Phase) -> Sequence[Tensor]:
@@ -58,6 +60,15 @@ def replay(call: Call, tensors: list[Tensor], addresses: list[int], phase: Phase
     if phase is not Phase.FORWARD:
         tensors, spare = _guarded(call, tensors)
     return _apply(call, tensors, spare, addresses, phase, *inputs)
+
+
+def supply_gradient(result: Tensor, gradient: Callable[[], Tensor]) -> bool:
+    """If `result` is a replay's, have each backward of that replay ask `gradient` for the result's, and say so."""
+    node: Any = result.grad_fn
+    if type(node) is not _Replayed._backward_cls:
+        return False
+    node.call.supplied = result.output_nr, gradient
+    return True
 
 
 def _guarded(call: Call, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -121,7 +132,11 @@ class _Replayed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, unpacked, saved = ctx.call, list(ctx.saved_tensors), ctx.saved  # unpacking may start the recomputation
+        call = ctx.call
+        if call.supplied is not None:
+            index, gradient = call.supplied
+            grads = *grads[:index], gradient(), *grads[index + 1 :]
+        unpacked, saved = list(ctx.saved_tensors), ctx.saved  # unpacking may start the recomputation
         if saved is None:
             saved = call.saved.pop()
             kept = saved.kept

@@ -21,8 +21,8 @@ class Request(NamedTuple):
 
     stand_in: StandIn
     values: tuple[Any, ...]
-    report: Callable[[tuple[Any, ...], Any], Any]
-    """(the outcome, the part's result that has a gradient or `None`) -> what takes that result's place.
+    report: Callable[[tuple[Any, ...], Any], None]
+    """(the outcome, the part's result that has a gradient or `None`)
 
     The recomputation of a non-reentrant checkpoint repeats the forward's values, and reports nothing.
     """
