@@ -86,7 +86,7 @@ class Tap:
         if self._undo:
             self.remove()
         if (adders := self._hooks.get(needs)) is None:
-            adders = self._hooks[needs] = [functools.partial(*hook) for hook in self._hooks_for(needs)]
+            adders = self._hooks[needs] = [functools.partial(add, *args) for add, *args in self._hooks_for(needs)]
         self._needs, self._traced.needs_logits, self._traced.gradient_scale = needs, needs.logits, needs.gradient_scale
         self._undo = [add() for add in adders]
 

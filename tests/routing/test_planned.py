@@ -1,10 +1,14 @@
 """With the `layer` group, the tools' work is part of a layer's replay."""
 
+import gc
+from unittest import mock
+
 import pytest
 import torch
 
 import moepatch
-from moepatch.routing import LoadMonitor, RoutingConfig, configure, record, replay
+from moepatch.hf.layer.blueprint import Blueprint
+from moepatch.routing import LoadMonitor, RoutingConfig, configure, layers, record, replay
 from tests.machine import DEVICE, GPU
 from tests.models.zoo import only
 from tests.routing import counts
@@ -115,11 +119,35 @@ def test_a_loss_from_outside_is_still_refused():
         model(padded()["input_ids"]).logits.sum().backward()
 
 
+def test_only_the_first_layer_is_compared_twice_when_a_tool_comes_or_goes():
+    model = model_of(layers=3, adapters=False)
+    apply()
+
+    def comparisons(tool):
+        spy = mock.patch.object(Blueprint, "modules_of", autospec=True, side_effect=Blueprint.modules_of)
+        with counts.TOOLS[tool](model, None), torch.no_grad(), spy as compared:
+            model(torch.ones(1, 1, dtype=torch.int64, device=DEVICE))
+        return compared.call_count
+
+    found = [comparisons(tool) for tool in ("none", "record", "none", "none", "record")]
+    assert found[2:] == [3 * PARTS + 1, 3 * PARTS, 3 * PARTS + 1]
+
+
+def test_replay_does_not_search_the_model_again_while_a_recording_lives():
+    model = model_of()
+    with torch.no_grad(), record(model) as recording:
+        model(**padded())
+    gc.collect()
+    with mock.patch.object(layers, "_blocks", side_effect=layers._blocks) as search:
+        replay(model, recording).remove()
+    assert not search.called
+
+
 @only(">=5.6", "older routers do not return their logits, so those are computed again")
 @pytest.mark.elsewhere(GPU, reason="the launches are counted in the interpreter")
 def test_what_each_tool_adds_to_a_layer_of_the_job():
     """Forward, recomputation and backward together. The bounds on Python calls leave a tenth for other releases."""
-    most = {"monitor": (52, 0, 0), "replay": (118, 3, 3), "losses": (94, 1, 5), "capacity": (74, 3, 2)}
+    most = {"monitor": (48, 0, 0), "replay": (104, 1, 3), "losses": (85, 1, 5), "capacity": (61, 1, 2)}
     found = counts.per_layer(["none", *most], few=1, many=2)
     added = {name: [ours - none for ours, none in zip(found[name], found["none"], strict=True)] for name in most}
     assert all(0 <= n <= bound for name in most for n, bound in zip(added[name], most[name], strict=True)), added
