@@ -37,10 +37,10 @@ class Residual:
 
 
 class Received(NamedTuple):
-    """Says that nobody will overwrite the input, which came from other ranks. A backend may ignore all of it."""
+    """Says that nobody will overwrite the input or the scores, which came from other ranks. A backend may ignore it."""
 
     slots: int
-    """At most this many ids lie in [0, E). A kernel would write out of bounds if there were more."""
+    """Exactly this many ids lie in [0, E). Otherwise a kernel would read or write out of bounds."""
     send_back: Callable[[Tensor], None] | None = None
     """A backward may call this with the input's gradient, which it also returns, before it computes the weights'."""
 

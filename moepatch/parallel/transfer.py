@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from moepatch.errors import KernelError
+from moepatch.parallel.destinations import SplitLabels
 from moepatch.parallel.exchange import Link, RowMap, ready, start_all_to_all, wait_for
 
 
@@ -29,12 +30,10 @@ class Route(NamedTuple):
 class _Flight:
     """One tensor's rows under way, outside autograd."""
 
-    def __init__(self, tensor: Tensor, route: Route, *, outward: bool) -> None:
+    def __init__(self, rows: Tensor, route: Route, *, outward: bool) -> None:
         (group, sent, received), self._row_map = route
-        if outward:
-            rows = self._row_map.copied(tensor)
-        else:
-            rows, sent, received = tensor.contiguous(), received, sent
+        if not outward:
+            rows, sent, received = rows.contiguous(), received, sent
         self._outward = outward
         self._buffers: tuple[Tensor, Tensor] | None = rows, start_all_to_all(rows, sent, received, group)
         """Sent and received. Neither is freed, read or written until the wait."""
@@ -51,9 +50,9 @@ class _Flight:
 
 def _send_gradient(grad: Tensor, route: Route, *, outward: bool) -> Callable[[], Tensor]:
     """Starts the exchange, and gives the function that ends it. Only `create_graph=True` pays for autograd nodes."""
-    if not torch.is_grad_enabled():
-        return _Flight(ready(grad), route, outward=outward).result
     link, row_map = route
+    if not torch.is_grad_enabled():
+        return _Flight(row_map.copied(ready(grad)) if outward else ready(grad), route, outward=outward).result
     moved = link.there(row_map.spread(grad)) if outward else row_map.collect(link.back(grad))
     return lambda: moved
 
@@ -83,21 +82,21 @@ class _Transfer:
 class Tokens(_Transfer):
     """x and its labels, on their way to the experts. The first node needs no sizes, so it is made before the sync."""
 
-    def __init__(self, x: Tensor, scores: Tensor, labels: Tensor) -> None:
-        """`labels` [T, 2K] holds the ids and then the scores, in the dtype of `scores` and without a gradient."""
+    def __init__(self, x: Tensor, scores: Tensor) -> None:
         self._state = _State()
         self._ticket = _Start.apply(self._state, x, scores)
-        self._tensors = [ready(labels), ready(x).detach()]
+        self._x = ready(x).detach()
         self._wanted = x.requires_grad, scores.requires_grad
 
-    def start(self, route: Route) -> None:
+    def start(self, route: Route, labels: Tensor) -> None:
+        """`labels` has one for each row. The copy of x comes first, since the device is waiting for work."""
         self._state.route = route
-        for tensor in self._tensors:
-            self._state.flights.append(_Flight(tensor, route, outward=True))
+        for rows in (route.row_map.copied(self._x), labels):
+            self._state.flights.append(_Flight(rows, route, outward=True))
 
-    def result(self, first: int) -> tuple[Tensor, Tensor, Tensor]:
+    def result(self, split: SplitLabels, first: int) -> tuple[Tensor, Tensor, Tensor]:
         """The rows, their scores, and their ids counted from the expert `first`. Call it once."""
-        return _arrive(self._ticket, self._state, self._wanted, first)
+        return _arrive(self._ticket, self._state, self._wanted, split, first)
 
     def sender_of_gradient(self, rows: Tensor) -> Callable[[Tensor], None] | None:
         """For the only node that reads `rows`: its backward may start the gradient's return before it has ended."""
@@ -141,11 +140,10 @@ class _Arrive(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, ticket: Tensor, state: _State, wanted: tuple[bool, bool], first: int
+        ctx: Any, ticket: Tensor, state: _State, wanted: tuple[bool, bool], split: SplitLabels, first: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        of_labels, of_rows = state.flights
-        ids, scores = of_labels.result().chunk(2, 1)
-        ids = (ids - first).long()
+        of_rows, of_labels = state.flights
+        ids, scores = split(of_labels.result(), first)
         results = of_rows.result(), scores
         ctx.state, ctx.device = state, ids.device
         ctx.layouts = [(one.shape, one.dtype) if want else None for one, want in zip(results, wanted, strict=True)]
@@ -168,7 +166,7 @@ class _Arrive(torch.autograd.Function):
         if sent is not None and (d_rows is None or sent.data_ptr() != d_rows.data_ptr()):
             raise KernelError("the gradient of the experts' input was changed after it had been sent to other ranks")
         state.gradients = [end or send(d_rows, ctx.layouts[0]), send(d_scores, ctx.layouts[1])]
-        return None, None, None, None
+        return None, None, None, None, None
 
 
 class _Return(torch.autograd.Function):

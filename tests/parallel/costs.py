@@ -7,9 +7,11 @@ from unittest import mock
 import torch
 from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from moepatch.cuda.launch import TakesLaunches
+from moepatch.cuda import destinations
+from moepatch.cuda.launch import TakesLaunches, launch
 
 _NO_LAUNCH = ("empty", "new_empty", "empty_like", "new_empty_strided", "_unsafe_view", "wait_tensor")
 _SYNCING = ("_local_scalar_dense", "nonzero", "masked_select", "bincount", "repeat_interleave", "_unique2")
@@ -23,7 +25,7 @@ class Event(NamedTuple):
 
 
 class Trace(TakesLaunches):
-    """Kernels are listed and not run, so their results hold anything."""
+    """Kernels are listed and not run, so their results hold anything. Those that size the exchanges do run."""
 
     def __init__(self):
         super().__init__()
@@ -45,6 +47,9 @@ class Trace(TakesLaunches):
 
     def take_launch(self, kernel, grid, args, warps, stages):
         self.note(kernel.fn.__name__)
+        if kernel.fn.__module__ == destinations.__name__:
+            with _disable_current_modes():
+                launch(kernel, grid, *args)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if DTensor in types:

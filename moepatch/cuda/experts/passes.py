@@ -6,6 +6,7 @@ before the larger weight gradient is allocated.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -26,10 +27,11 @@ from moepatch.cuda.experts.operands import (
     empty_narrow,
     matrices_of,
 )
+from moepatch.cuda.experts.places import Numbered, by_place
 from moepatch.cuda.experts.plan import Multiply, ProjectionPlan, Weights, plan
-from moepatch.cuda.experts.sort import Order, empty_order, most_rows, sort_slots
+from moepatch.cuda.experts.sort import Order, empty_order, sort_slots
 from moepatch.cuda.experts.weight_grads import bias_grad
-from moepatch.cuda.opaque import UNWANTED, count, opaque
+from moepatch.cuda.opaque import UNWANTED, count, on_device, opaque
 from moepatch.ops.experts import ExpertsSpec
 
 
@@ -103,22 +105,26 @@ class RestOfForward:
 
 
 def start_forward(
-    x: Tensor, ids: Tensor, scores: Tensor, up: Operand, down: Operand, call: Call, save: bool, slots: int | None = None
-) -> tuple[Saved, RestOfForward]:
-    """`forward`, as far as a backward needs it. If at most `slots` have an expert, only those get room."""
+    x: Tensor, ids: Tensor, scores: Tensor, up: Operand, down: Operand, call: Call, save: bool,
+    routed: int | None = None, numbered: Numbered | None = None,
+) -> tuple[Saved, RestOfForward]:  # fmt: skip
+    """`forward`, as far as a backward needs it. `routed` is as in `sort_slots`.
+
+    If the ids are already `numbered`, the scores and the result have a row for each place.
+    """
     count(call.target)
     spec, k = call.spec, call.choices
     kernels = plan(spec, gpu_of(x)).fused
     assert kernels is not None
-    x, scores, order = dense(x, x.dtype), aligned(scores), sort_slots(aligned(ids), spec.experts)
-    if slots is not None:  # this sizes every buffer
-        order = order._replace(slot_of_row=order.slot_of_row[: most_rows(slots, spec.experts)])
+    x, scores = dense(x, x.dtype), aligned(scores)
+    order = sort_slots(aligned(ids), spec.experts, routed) if numbered is None else numbered.order
+    of_output = order if numbered is None else by_place(order, *numbered.places)
     z = x.new_empty((2 if spec.gated else 1, order.slot_of_row.numel(), spec.width)) if save else UNWANTED
     weights, up_narrow = weights_for(x, up, order, spec.up.transposed, k)
     a = kernels.activate_up(x, weights, order, k, z)
     del weights  # under autocast, a copy
-    weights, down_narrow = weights_for(a, down, order, spec.down.transposed, None, scores)
-    return Saved(z, order, up_narrow, down_narrow), RestOfForward(kernels.down, a, weights, order, scores, call)
+    weights, down_narrow = weights_for(a, down, of_output, spec.down.transposed, None, scores)
+    return Saved(z, order, up_narrow, down_narrow), RestOfForward(kernels.down, a, weights, of_output, scores, call)
 
 
 def _fake_backward_down(
@@ -154,8 +160,8 @@ def backward_down(d_out: Tensor, scores: Tensor, down: Operand, saved: Saved, ca
         d_scores = (d_scores * factor).to(scores.dtype)
     d_matrices = d_bias = d_a = d_b = UNWANTED
     if needs.matrices and activation is not None:
-        source, choices = (fp16.weighted_slots(d_out, scores), 1) if in_fp16 else (grad, k)
-        d_matrices = kernels.down_grad(activation, source, order, choices, down.matrices.dtype)
+        gathered = (*fp16.weighted_rows(d_out, scores, order), 1) if in_fp16 else (grad, order, k)
+        d_matrices = kernels.down_grad(activation, *gathered, down.matrices.dtype)
     if needs.bias and down.bias is not None:
         d_bias = bias_grad(d_out, scores, order, down.bias.dtype)
     if needs.factors and activation is not None:
@@ -177,13 +183,21 @@ def backward_up(
     return through_projection(plan(call.spec, gpu_of(x)).up, dz, x, up, order, kept, call, needs)
 
 
+@on_device
+def backward_up_sending(
+    dz: Tensor, x: Tensor, up: Operand, order: Order, kept: Tensor | None, call: Call, needs: Needs,
+    send_back: Callable[[Tensor], None],
+) -> Grads:  # fmt: skip
+    return through_projection(plan(call.spec, gpu_of(x)).up, dz, x, up, order, kept, call, needs, send_back)
+
+
 def through_projection(
     kernels: ProjectionPlan, d_rows: Tensor, x: Tensor, operand: Operand, order: Order, kept: Tensor | None,
-    call: Call, needs: Needs,
+    call: Call, needs: Needs, send_back: Callable[[Tensor], None] | None = None,
 ) -> Grads:  # fmt: skip
     """Back through a projection that gathered x, from its output's gradient as sorted rows.
 
-    `kept` is the narrow rows of its forward, if it has an adapter.
+    `kept` is the narrow rows of its forward, if it has an adapter. `send_back` is as in `Received`.
     """
     x, k, transposed = dense(x, x.dtype), call.choices, kernels.transposed
     update = None
@@ -199,6 +213,8 @@ def through_projection(
         )
         dx = combine(by_row, None, order, k, call.dtype)
         del by_row
+        if send_back is not None:
+            send_back(dx)
     if needs.matrices:
         d_matrices = kernels.matrix_grad(d_rows, x, order, k, operand.matrices.dtype)
     if needs.bias and operand.bias is not None:

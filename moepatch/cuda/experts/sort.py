@@ -130,17 +130,20 @@ def most_rows(slots: int, experts: int) -> int:
     return ((slots + torch.sym_min(slots, experts) * (ROW_TILE - 1)) // ROW_TILE + 1) * ROW_TILE
 
 
-def empty_order(ids: Tensor, experts: int) -> Order:
+def empty_order(ids: Tensor, experts: int, routed: int | None = None) -> Order:
     slots = ids.numel()
-    rows = most_rows(slots, experts)
+    rows = most_rows(slots if routed is None else routed, experts)
     sizes = (slots, rows, rows // ROW_TILE, experts + 2, experts)
     return Order(*[ids.new_empty(size, dtype=torch.int32) for size in sizes])
 
 
-def sort_slots(ids: Tensor, experts: int) -> Order:
-    """ids [T, K], contiguous. Slots keep their order within an expert; ids outside [0, E) get no row."""
+def sort_slots(ids: Tensor, experts: int, routed: int | None = None) -> Order:
+    """ids [T, K], contiguous. Slots keep their order within an expert; ids outside [0, E) get no row.
+
+    If at most `routed` slots have an expert, only those get room, here and in every buffer of sorted rows.
+    """
     slots = ids.numel()
-    order = empty_order(ids, experts)
+    order = empty_order(ids, experts, routed)
     span = _ONE_CHUNK if slots <= _ONE_CHUNK else ceil_div(slots, _MAX_CHUNKS * _BLOCK) * _BLOCK
     chunks = max(1, ceil_div(slots, span))
     bins = max(32, next_power_of_2(experts))
