@@ -7,7 +7,9 @@ usage: python benchmarks/parallel.py [TOKENS [PRESET]]
 Every rank has TOKENS tokens of its own. The plain layer holds all experts, and does not communicate. At one rank the
 ratio is the cost of dispatching alone. Without an accelerator it runs a small layer on the reference op.
 
-"own_slots" is the path that `fused` takes on many ranks in fp16, or with a model's own gate: a row for each slot.
+"fp16" and "own_gate" are `fused` on other layers, each beside its own plain layer. The gate is Mish, which has no
+epilogue and so runs as PyTorch code. One rank receives no slots for other ranks' experts, and with one stage it does
+not divide the experts' gradient by the number of ranks.
 
 --trace writes each rank's profiler traces in place of timing, and reports how far exchanges and products overlap.
 Without --one-card it also reports the GPU's busy time, its idle gaps and its top kernels. The profiler slows the host,
@@ -26,8 +28,7 @@ import tempfile
 from collections import defaultdict
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -35,10 +36,22 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import moepatch
 from moepatch.measure import devices, speed
-from moepatch.measure.presets import PRESETS
-from moepatch.parallel import Plan, expert_parallelize, fused
+from moepatch.measure.presets import PRESETS, Preset
+from moepatch.parallel import Plan, expert_parallelize
 
-PLANS = {"fused": Plan(), "own_slots": Plan(), "stages2": Plan(stages=2), "eager": Plan(dispatcher="eager")}
+
+class Case(NamedTuple):
+    plan: Plan
+    layer: str = "plain"
+
+
+CASES = {
+    "fused": Case(Plan()),
+    "fp16": Case(Plan(), "plain_fp16"),
+    "own_gate": Case(Plan(), "plain_own_gate"),
+    "stages2": Case(Plan(stages=2)),
+    "eager": Case(Plan(dispatcher="eager")),
+}
 TIMEOUT = timedelta(seconds=180)
 TRACED_STEPS = 6
 SHORTEST_GAP_US = 15
@@ -140,12 +153,13 @@ def traced(work: speed.Workload, device: torch.device, file: Path, one_card: boo
     return "\n".join([f"{file}: {overlap(events, steps)}", *([] if one_card else gpu_time(events, steps))])
 
 
-def on_own_slots(work: speed.Workload) -> speed.Workload:
-    def forward() -> torch.Tensor:
-        with mock.patch.object(fused, "_takes_all_slots", lambda *_: False):
-            return work.forward()
-
-    return work._replace(forward=forward)
+def plain_layers(preset: Preset, device: torch.device) -> dict[str, torch.nn.Module]:
+    plain = speed.build_layer(preset, torch.float32 if device.type == "cpu" else torch.bfloat16, device)
+    layers = {"plain": plain, "plain_fp16": copy.deepcopy(plain).half()}
+    if hasattr(plain, "act_fn"):
+        layers["plain_own_gate"] = copy.deepcopy(plain)
+        layers["plain_own_gate"].act_fn = torch.nn.Mish()
+    return layers
 
 
 def timed(plain: speed.Workload, parallel: speed.Workload, device: torch.device, kind: str) -> str:
@@ -163,24 +177,26 @@ def run(options: argparse.Namespace, device: torch.device) -> None:
     name = options.preset or ("tiny" if on_cpu else "qwen3-30b-a3b")
     moepatch.apply(backend="reference" if on_cpu else "auto", strict=True)
     torch.manual_seed(0)
-    plain = speed.build_layer(PRESETS[name], torch.float32 if on_cpu else torch.bfloat16, device)
+    layers = plain_layers(PRESETS[name], device)
     mesh = init_device_mesh(device.type, (ranks,), mesh_dim_names=("ep",))
-    per_rank = max(1, PRESETS[name].experts // ranks)
-    plans = {kind: plan for kind, plan in PLANS.items() if per_rank % plan.stages == 0}
-    layers = {kind: expert_parallelize(copy.deepcopy(plain), mesh, plan) for kind, plan in plans.items()}
+    per_rank, plain = max(1, PRESETS[name].experts // ranks), list(layers)
+    if ranks > PRESETS[name].experts:  # a model's own gate cannot have its width split
+        plain = [layer for layer in plain if layer != "plain_own_gate"]
+    cases = {kind: case for kind, case in CASES.items() if per_rank % case.plan.stages == 0 and case.layer in plain}
+    for kind, case in cases.items():
+        layers[kind] = expert_parallelize(copy.deepcopy(layers[case.layer]), mesh, case.plan)
 
     def work(kind: str) -> speed.Workload:
-        found = speed.layer_workload(plain if kind == "plain" else layers[kind], PRESETS[name], tokens, 0.5, True)
-        return on_own_slots(found) if kind == "own_slots" else found
+        return speed.layer_workload(layers[kind], PRESETS[name], tokens, 0.5, True)
 
     lines = [f"{devices.name_of(device)}, {dist.get_backend()}, {ranks} ranks, {name}, T={tokens} on each"]
-    kinds = [kind for kind in layers if kind != "eager"]
+    kinds = [kind for kind in cases if kind != "eager"]
     if options.trace:
         options.trace.mkdir(parents=True, exist_ok=True)
-        for kind in kinds if options.one_card else ["plain", *kinds]:
+        for kind in kinds if options.one_card else [*plain, *kinds]:
             lines.append(traced(work(kind), device, options.trace / f"{kind}-rank{rank}.json", options.one_card))
     else:  # the repeat shows the noise
-        lines += [timed(work("plain"), work(kind), device, kind) for kind in (*kinds, *kinds, "eager")]
+        lines += [timed(work(cases[kind].layer), work(kind), device, kind) for kind in (*kinds, *kinds, "eager")]
     (layout,) = moepatch.status(layers["fused"]).to_dict()["parallel"]
     lines.append(f"fused ran on {', '.join(layout['calls'])}; fallbacks: {', '.join(layout['fallbacks']) or 'none'}")
     if rank == 0:

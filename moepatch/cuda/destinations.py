@@ -1,4 +1,4 @@
-"""Which ranks want each token, and its row in each exchange: `parallel.destinations` in two launches."""
+"""The dispatcher's kernels. The first two work out where tokens go, which `parallel.destinations` defines."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moepatch.cuda.experts.combine import combine
+from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.launch import ceil_div, launch, next_power_of_2
 from moepatch.cuda.opaque import on_device
 
@@ -135,3 +137,10 @@ def split_labels(labels: Tensor, first: int) -> tuple[Tensor, Tensor]:
         _split_labels_kernel, (ceil_div(rows * k, _SPLIT_BLOCK),), labels, ids, scores, rows * k, first, k, _SPLIT_BLOCK
     )
     return ids, scores
+
+
+@on_device
+def sum_rows(rows: Tensor, rows_of_token: Tensor) -> Tensor:
+    """Contiguous [rows, D] -> [T, D]"""
+    order = Order(*[rows_of_token] * len(Order._fields))  # the sum reads `row_of_slot` alone
+    return combine(rows, None, order, rows_of_token.shape[1], rows.dtype)

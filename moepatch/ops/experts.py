@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from moepatch.ops.activation import SWIGLU, Activation, activate
-from moepatch.ops.dispatch import Op, product_dtype, run
+from moepatch.ops.dispatch import Op, _unreadable, product_dtype, run
 from moepatch.ops.packed import Packed, why_unreadable
 from moepatch.ops.projection import Projection
 from moepatch.ops.scalars import with_constant_floats
@@ -110,6 +110,15 @@ def experts(site: Site, x: Tensor, ids: Tensor, scores: Tensor, layer: Experts) 
     """
     floats = x, scores, *_floats_of(layer.up), *_floats_of(layer.down)
     return run(_OP, site, floats, x, ids, scores, layer, spec_of(layer, product_dtype(x)))
+
+
+def checked_by(
+    declines: Callable[..., str | None], x: Tensor, ids: Tensor, scores: Tensor, layer: Experts
+) -> ExpertsSpec | None:
+    """The spec that `experts` would call a backend with, or `None` if it would not. Nothing is run or recorded."""
+    tensors = [one for one in (x, scores, *_floats_of(layer.up), *_floats_of(layer.down)) if one is not None]
+    args = x, ids, scores, layer, spec_of(layer, product_dtype(x))
+    return None if _unreadable(tensors) or _why_invalid(*args) or declines("experts", tensors, args) else args[4]
 
 
 def _floats_of(projection: Projection) -> tuple[Tensor | None, ...]:

@@ -141,21 +141,14 @@ class RowMap(NamedTuple):
     def summed(self, rows: Tensor) -> Tensor:
         """`collect`, for use inside an autograd function."""
         if self.triton and rows.dtype in FLOATS and len(rows):
-            return _collect_with_kernel(rows.contiguous(), self.rows_of_token)
+            from moepatch.cuda.destinations import sum_rows
+
+            return sum_rows(rows.contiguous(), self.rows_of_token)
         padded, columns = F.pad(rows, (0, 0, 1, 0)), (self.rows_of_token + 1).T.contiguous()
         total = padded.index_select(0, columns[0]).to(torch.promote_types(rows.dtype, torch.float32))
         for column in columns[1:]:
             total += padded.index_select(0, column)
         return total.to(rows.dtype)
-
-
-def _collect_with_kernel(rows: Tensor, rows_of_token: Tensor) -> Tensor:
-    from moepatch.cuda.experts.combine import combine
-    from moepatch.cuda.experts.sort import Order
-
-    order = Order(*[rows_of_token] * len(Order._fields))  # the sum reads `row_of_slot` alone
-    with torch.cuda.device_of(rows):
-        return combine(rows, None, order, rows_of_token.shape[1], rows.dtype)
 
 
 def number(chosen: Tensor, most: int) -> tuple[Tensor, Tensor]:

@@ -38,6 +38,7 @@ def dispatch(x: Tensor, ids: Tensor, scores: Tensor, share: Share) -> Tensor:
     first, per_stage = share.first, share.per_stage
     # Slots for other experts cost the Triton kernels neither time nor memory, but they do cost the other backends.
     takes_all_slots = triton or per_stage == share.layout.experts
+    runs = [share.checked_now(x, ids, scores, layer) if triton else share.run for layer in share.stages]
     arriving, returning = [Tokens(x, scores) for _ in range(stages)], list[Results]()
 
     sent, received = counts()
@@ -56,7 +57,7 @@ def dispatch(x: Tensor, ids: Tensor, scores: Tensor, share: Share) -> Tensor:
             slots = sum([rank[stage][1] for rank in received])
             if takes_all_slots:
                 layer = layer._replace(received=ops.Received(slots, tokens.sender_of_gradient(rows)))
-                out = share.run(rows, their_ids, their_scores, layer)
+                out = runs[stage](rows, their_ids, their_scores, layer)
             else:
                 out = _run_own_slots(rows, their_ids, their_scores, share, layer, slots)
             returning.append(Results(out, routes[stage]))

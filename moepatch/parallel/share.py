@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,8 +10,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from moepatch import ops
-from moepatch.ops.dispatch import _why_unavailable
-from moepatch.ops.experts import reference
+from moepatch.ops.dispatch import _packages, _why_unavailable
+from moepatch.ops.experts import checked_by, reference
 from moepatch.parallel.sharding import Layout
 from moepatch.patching.site import Site
 
@@ -58,6 +59,15 @@ class Share(NamedTuple):
             self.site.count_call("reference")
             out = reference(x, local_ids, scores, layer)
         return out
+
+    def checked_now(self, x: Tensor, ids: Tensor, scores: Tensor, layer: ops.Experts) -> Callable[..., Tensor]:
+        """`run`, for this layer and for any number of rows like these. Only if `has_triton`.
+
+        A call that the kernels decline is checked again when it is made, which records the reason.
+        """
+        backend = _packages["triton"]
+        spec = checked_by(backend.declines, x, ids, scores, layer)
+        return self.run if spec is None else functools.partial(backend.experts, self.site.target, spec=spec)
 
     def has_triton(self, x: Tensor) -> bool:
         """Whether rows like x may go through Triton kernels."""

@@ -18,7 +18,9 @@ from triton.runtime.jit import JITFunction
 
 from moepatch import ops
 from moepatch.cuda import backend as cuda
-from moepatch.cuda import device
+from moepatch.cuda import destinations, device
+from moepatch.cuda.experts.places import number_slots
+from moepatch.cuda.experts.weighted_sum import weighted_sum
 from moepatch.ops.activation import SWIGLU, Activation
 from moepatch.ops.experts import spec_of
 from tests.kernels.harness import FORMATS, Layer, PackedLayer, random_packed
@@ -100,6 +102,16 @@ def linears():
     return sum(result.sum() for result in results)
 
 
+def dispatching():
+    ids = torch.zeros(9, 8, dtype=torch.int64)
+    for ranks in (1, 64):
+        counts = ids.new_empty((ranks, 1, 3))
+        labels = destinations.place_tokens(ids, empty(9, 8), counts, 0, 128 // ranks, 1, 3)[2]
+    destinations.split_labels(labels, 0)
+    numbered = number_slots(ids, 16, 72)
+    return weighted_sum(empty(72, 2048), empty(9, 8, dtype=torch.float32), numbered.place_of_slot, BF16, "build")
+
+
 def expansions():
     packed = [random_packed(name, (2, 1536, 2048), 2, BF16, "cpu") for name in FORMATS]
     return sum(cuda.expand(one, BF16).requires_grad_().sum() for one in packed)
@@ -126,6 +138,7 @@ CASES = {
     "four_bits": lambda: packed_experts("bnb_wide", 512, 256, "plain", 300),
     "eight_bits": lambda: packed_experts("fp8", 512, 256, "plain", 100),
     "few_rows": lambda: packed_experts("mxfp4", 320, 192, "gpt_oss", 1),
+    "dispatching": dispatching,
     "expansions": expansions,
 }
 

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 import moepatch
 from moepatch.measure import speed
 from moepatch.measure.presets import PRESETS
-from moepatch.parallel import Plan, clip_grad_norm_, expert_parallelize, fused
+from moepatch.parallel import Plan, clip_grad_norm_, expert_parallelize
 from moepatch.patching import site
 from tests.machine import DEVICE, HALF
 from tests.models import zoo
@@ -31,7 +31,7 @@ from tests.parallel.harness import (
 
 pytestmark = [pytest.mark.gpu, zoo.only(">=5", "stacked experts")]
 PRESET = PRESETS["small"]
-DISPATCHERS = [("fused", "triton"), ("stages", "triton"), ("own_slots", "triton"), ("eager", "reference")]
+DISPATCHERS = [("fused", "triton"), ("stages", "triton"), ("own_gate", "triton"), ("eager", "reference")]
 
 
 @pytest.fixture(scope="module")
@@ -45,16 +45,16 @@ def mesh():
 
 
 @pytest.fixture
-def pair(mesh, monkeypatch):
-    """The name "own_slots" stands for the path of `fused` on many ranks in fp16, or with a model's own gate."""
+def pair(mesh):
+    """The names "stages" and "own_gate" stand for `fused`."""
 
     def make(dispatcher, dtype):
-        if dispatcher == "own_slots":
-            monkeypatch.setattr(fused, "_takes_all_slots", lambda *args: False)
         for counted in site._sites.values():
             counted.forget()
         stock = speed.build_layer(PRESET, dtype, DEVICE)
         stock.config._experts_implementation_internal = "eager"
+        if dispatcher == "own_gate":
+            stock.act_fn = torch.nn.Mish()
         plan = Plan(dispatcher="eager") if dispatcher == "eager" else Plan(stages=1 + (dispatcher == "stages"))
         return stock, expert_parallelize(copy.deepcopy(stock), mesh, plan)
 
@@ -77,9 +77,11 @@ def test_parity(pair, dispatcher, backend):
     assert_ran(parallel, backend)
 
 
-@pytest.mark.parametrize(("dispatcher", "backend"), DISPATCHERS)
-def test_half_precision_is_close_and_repeats(pair, dispatcher, backend):
-    stock, parallel = pair(dispatcher, HALF)
+@pytest.mark.parametrize(
+    ("dispatcher", "backend", "dtype"), [*[(*case, HALF) for case in DISPATCHERS], ("fused", "triton", torch.float16)]
+)
+def test_half_precision_is_close_and_repeats(pair, dispatcher, backend, dtype):
+    stock, parallel = pair(dispatcher, dtype)
     exact, ids = copy.deepcopy(stock).float(), ids_for(4096)
 
     def run(layer):

@@ -39,11 +39,12 @@ def experts_for(tokens, experts):
     return torch.stack([first, (first + 1 + tokens // experts % (experts - 1)) % experts], -1)
 
 
-def build(dtype, experts=4, width=WIDTH, family="qwen3_moe", lora=False):
+def build(dtype, experts=4, width=WIDTH, family="qwen3_moe", lora=False, act="silu"):
     """A token's embedding names its experts, by a margin that no rounding can cross. All values are exact in bf16."""
     sizes = {"hidden_size": HIDDEN, "moe_intermediate_size": width, "head_dim": HEAD, "vocab_size": VOCABULARY}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts": experts, "num_hidden_layers": 2}
     sizes |= {"shared_expert_intermediate_size": width} if family == "qwen2_moe" else {}
+    sizes |= {"hidden_act": act}
     config = transformers.AutoConfig.for_model(family, **sizes, num_experts_per_tok=CHOICES, use_cache=False)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
@@ -168,6 +169,8 @@ WITH_FSDP = {"fsdp": "all", "mp_policy": POLICY}
         pytest.param(2, {"experts": 8, "lora": True}, WITH_FSDP, "uneven", False, id="ep2-lora"),
         pytest.param(4, {"experts": 16}, WITH_FSDP, "uneven", False, id="ep4"),
         pytest.param(4, {"experts": 16}, {}, "idle", None, id="ep4-idle"),
+        pytest.param(4, {"experts": 16, "act": "mish"}, {}, "uneven", False, id="ep4-own-gate"),
+        pytest.param(4, {"experts": 16, "act": "mish"}, {}, "idle", None, id="ep4-own-gate-idle"),
         pytest.param(4, {"experts": 8}, {"ep": 2, **WITH_FSDP}, "uneven", True, id="ep2-fsdp2"),
         pytest.param(4, {"experts": 2, "width": 2 * WIDTH}, WITH_FSDP, "uneven", False, id="width2"),
     ],

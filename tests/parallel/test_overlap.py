@@ -37,8 +37,10 @@ SHAPE, TOKENS = speed.Shape(hidden=256, experts=16, choices=8), 512
 """With a width of 96, Qwen3-30B's proportions."""
 
 
-def costs(mesh=None, repeats=2, **plan):
+def costs(mesh=None, repeats=2, own_code=False, **plan):
     layer = experts_of(build(experts=16, hidden_size=256, moe_intermediate_size=96, num_hidden_layers=1))[0]
+    if own_code:
+        layer.act_fn = torch.nn.Softsign()
     if mesh is not None:
         expert_parallelize(layer, mesh, Plan(**plan))
     work = speed.layer_workload(layer, SHAPE, TOKENS, None, True)
@@ -62,7 +64,7 @@ def test_costs_at_one_rank():
     plain, single, staged = costs(repeats=1), costs(alone), costs(alone, stages=2)
     assert single.saved <= 1.02 * plain.saved and staged.saved <= 1.3 * plain.saved
     assert (plain.passes(), single.passes(), staged.passes()) == (3, 11, 24)
-    assert single.launches() <= plain.launches() + 37 and staged.launches() <= plain.launches() + 81
+    assert single.launches() <= plain.launches() + 17 and staged.launches() <= plain.launches() + 47
     for one in (single, staged):
         assert [event.name for event in one.forward + one.backward].count("sync") == 1
 
@@ -71,23 +73,25 @@ def test_costs_at_one_rank():
 def test_little_stands_between_the_sync_and_the_first_product():
     """The device idles for as long as the host spends there."""
     names = [event.name for event in costs(world(), 1).forward if "empty" not in event.name]
-    sending = ["index_select", "all_to_all_single"] * 2
-    arriving = ["wait_tensor", "sub", "_to_copy", "wait_tensor"]
+    sending = ["index_select", "all_to_all_single", "all_to_all_single"]
+    arriving = ["wait_tensor", "_split_labels_kernel", "wait_tensor"]
     sync = max(at for at, name in enumerate(names) if name == "sync")  # a first call also reads the mesh
     between = [name for name in names[sync + 1 : names.index("_up_kernel")] if name != "zeros"]
-    assert between == [*sending, *arriving, "clone", "_count_kernel", "_place_kernel"], between
+    assert between == [*sending, *arriving, "_count_kernel", "_place_kernel"], between
 
 
 @on_ranks(2)
-def test_the_path_with_a_row_for_each_own_slot_on_the_kernels():
+@pytest.mark.parametrize("own_code", [False, True])
+def test_stages_on_the_kernels(own_code):
     stock, parallel = layer_pair(experts=4, stages=2)
+    if own_code:
+        stock.act_fn = parallel.act_fn = torch.nn.Softsign()
     moepatch.apply(backend="triton", strict=True)
     stock.forward = type(stock).forward.__wrapped__.__get__(stock)
     ids = [random_ids(5, 4, seed=rank) for rank in range(2)]
     ids[0][::2, 0] = -1
-    with mock.patch("moepatch.parallel.fused._takes_all_slots", return_value=False):
-        for of_rank in (ids, [ids[0][:0], ids[1][:1]]):
-            assert_layer_matches(stock, parallel, of_rank)
+    for of_rank in (ids, [ids[0][:0], ids[1][:1]]):
+        assert_layer_matches(stock, parallel, of_rank)
     assert_ran(parallel, "triton")
 
 
@@ -99,6 +103,15 @@ def test_many_ranks_keep_and_copy_each_token_once():
     assert parallel.saved <= 1.1 * (plain.saved + (arrived - TOKENS) * SHAPE.hidden * 4)
     assert parallel.passes() == 11
     assert story(parallel.forward) == "send wait up send wait"
+    assert story(parallel.backward) == "send wait back weights send weights wait"
+
+
+@on_ranks(4)
+def test_a_models_own_gate_costs_no_more():
+    plain, parallel = costs(repeats=1, own_code=True), costs(world(), own_code=True)
+    arrived = next(e.shape[0] for e in parallel.forward if e.name == "wait_tensor" and e.shape[1:] == (SHAPE.hidden,))
+    assert parallel.saved <= 1.1 * (plain.saved + (arrived - TOKENS) * SHAPE.hidden * 4)
+    assert parallel.passes() == plain.passes() + 8
     assert story(parallel.backward) == "send wait back weights send weights wait"
 
 

@@ -127,7 +127,8 @@ def ids_of(order: Order, k: int) -> Tensor:
 
 def most_rows(slots: int, experts: int) -> int:
     """The padded rows that any routing can need. The last tile keeps it above zero, as descriptors require."""
-    return ((slots + torch.sym_min(slots, experts) * (ROW_TILE - 1)) // ROW_TILE + 1) * ROW_TILE
+    busy = min(slots, experts) if isinstance(slots, int) else torch.sym_min(slots, experts)  # which is slow
+    return ((slots + busy * (ROW_TILE - 1)) // ROW_TILE + 1) * ROW_TILE
 
 
 def empty_order(ids: Tensor, experts: int, routed: int | None = None) -> Order:
