@@ -11,6 +11,7 @@ from moepatch.cuda.experts.combine import combine
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.launch import ceil_div, launch, next_power_of_2
 from moepatch.cuda.opaque import on_device
+from moepatch.cuda.tiles import row_pieces
 
 _TILE = 2048
 """Pairs of a token and a rank."""
@@ -101,6 +102,19 @@ def _split_labels_kernel(labels, ids, scores, slots, first, K: tl.constexpr, BLO
     tl.store(scores + slot, tl.load(label + K, mask=inside, other=0.0), mask=inside)
 
 
+@triton.jit(do_not_specialize=["T"])
+def _spread_kernel(
+    x, out, rows_of_token, T, COPIES: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
+):
+    ACROSS: tl.constexpr = (H + COLS - 1) // COLS
+    tokens = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    cols = tl.program_id(0) % ACROSS * COLS + tl.arange(0, COLS)[None, :]
+    tile = tl.load(x + tokens * H + cols, mask=(tokens < T) & (cols < H))
+    for copy in range(COPIES):
+        row = tl.load(rows_of_token + tokens * COPIES + copy, mask=tokens < T, other=-1).to(tl.int64)
+        tl.store(out + row * H + cols, tile, mask=(row >= 0) & (cols < H))
+
+
 @on_device
 def place_tokens(
     ids: Tensor, scores: Tensor, counts: Tensor, stage: int, per_stage: int, slices: int, gradients: int
@@ -137,6 +151,18 @@ def split_labels(labels: Tensor, first: int) -> tuple[Tensor, Tensor]:
         _split_labels_kernel, (ceil_div(rows * k, _SPLIT_BLOCK),), labels, ids, scores, rows * k, first, k, _SPLIT_BLOCK
     )
     return ids, scores
+
+
+@on_device
+def spread_tokens(x: Tensor, rows_of_token: Tensor) -> Tensor:
+    """Contiguous [T, H] -> the most rows that there can be. Those past the ones in use hold anything."""
+    (tokens, copies), hidden = rows_of_token.shape, x.shape[1]
+    out, tile = x.new_empty((tokens * copies, hidden)), row_pieces(hidden, elements=4096, widest=1024)
+    launch(
+        _spread_kernel, (ceil_div(tokens, tile.rows) * ceil_div(hidden, tile.cols),),
+        x, out, rows_of_token, tokens, copies, hidden, tile.rows, tile.cols, num_warps=tile.warps,
+    )  # fmt: skip
+    return out
 
 
 @on_device

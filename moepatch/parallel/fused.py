@@ -40,6 +40,8 @@ def dispatch(x: Tensor, ids: Tensor, scores: Tensor, share: Share) -> Tensor:
     takes_all_slots = triton or per_stage == share.layout.experts
     runs = [share.checked_now(x, ids, scores, layer) if triton else share.run for layer in share.stages]
     arriving, returning = [Tokens(x, scores) for _ in range(stages)], list[Results]()
+    if triton:  # only the first stage's, since it needs more room
+        arriving[0].copy_now(found.stages[0].rows_of_token)
 
     sent, received = counts()
     if any(rank[0][2] & ~own_bits for rank in received):

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from moepatch.errors import KernelError
+from moepatch.ops.dispatch import _unreadable
 from moepatch.parallel.destinations import SplitLabels
 from moepatch.parallel.exchange import Link, RowMap, ready, start_all_to_all, wait_for
 
@@ -87,11 +88,19 @@ class Tokens(_Transfer):
         self._ticket = _Start.apply(self._state, x, scores)
         self._x = ready(x).detach()
         self._wanted = x.requires_grad, scores.requires_grad
+        self._copies: Tensor | None = None
+
+    def copy_now(self, rows_of_token: Tensor) -> None:
+        """With a Triton kernel, which needs no sizes. It takes room for the most rows that there can be."""
+        from moepatch.cuda.destinations import spread_tokens
+
+        if _unreadable([self._x]) is None:
+            self._copies = spread_tokens(self._x.contiguous(), rows_of_token)
 
     def start(self, route: Route, labels: Tensor) -> None:
-        """`labels` has one for each row. The copy of x comes first, since the device is waiting for work."""
-        self._state.route = route
-        for rows in (route.row_map.copied(self._x), labels):
+        """`labels` has one for each row."""
+        self._state.route, copies, self._copies = route, self._copies, None
+        for rows in (route.row_map.copied(self._x) if copies is None else copies[: labels.shape[0]], labels):
             self._state.flights.append(_Flight(rows, route, outward=True))
 
     def result(self, split: SplitLabels, first: int) -> tuple[Tensor, Tensor, Tensor]:

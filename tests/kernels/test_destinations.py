@@ -26,11 +26,13 @@ def assert_like_the_definition(tokens, choices, experts, ranks, stages):
     ours, theirs = (destinations(ids, scores, 2, layout, stages, device) for device in (ids.device, None))
     assert ours.split_labels is kernels.split_labels is not theirs.split_labels
     assert torch.equal(ours.counts, theirs.counts)
+    x = randn(tokens, 24, dtype=HALF)
     for stage, (got, want) in enumerate(zip(ours.stages, theirs.stages, strict=True)):
         used = int(theirs.counts[:, stage, 0].sum())
         assert torch.equal(got.token_of_row[:used], want.token_of_row[:used])
         assert torch.equal(got.rows_of_token.sort().values, want.rows_of_token.sort().values)
         assert torch.equal(got.labels[:used], want.labels[:used])
+        assert torch.equal(kernels.spread_tokens(x, got.rows_of_token)[:used], x[want.token_of_row[:used]])
         split = ours.split_labels(got.labels[:used], 3), theirs.split_labels(want.labels[:used], 3)
         torch.testing.assert_close(*split, rtol=0, atol=0)
 

@@ -44,8 +44,8 @@ import moepatch
 moepatch.version.__version__ = "0.0.1"
 from moepatch.cuda.experts import passes, sort
 usual = sort.empty_order
-def empty_order(ids, experts):
-    return usual(ids, experts)._replace(first_row=ids.new_empty(experts + 9, dtype=torch.int32))
+def empty_order(ids, experts, routed=None):
+    return usual(ids, experts, routed)._replace(first_row=ids.new_empty(experts + 9, dtype=torch.int32))
 passes.empty_order = sort.empty_order = empty_order
 """
     step = """

@@ -10,11 +10,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from moepatch.cuda import destinations
 from moepatch.cuda.launch import TakesLaunches, launch
 
 _NO_LAUNCH = ("empty", "new_empty", "empty_like", "new_empty_strided", "_unsafe_view", "wait_tensor")
 _SYNCING = ("_local_scalar_dense", "nonzero", "masked_select", "bincount", "repeat_interleave", "_unique2")
+_SIZING = ("_count_tokens_kernel", "_place_tokens_kernel")
 
 
 class Event(NamedTuple):
@@ -47,7 +47,7 @@ class Trace(TakesLaunches):
 
     def take_launch(self, kernel, grid, args, warps, stages):
         self.note(kernel.fn.__name__)
-        if kernel.fn.__module__ == destinations.__name__:
+        if kernel.fn.__name__ in _SIZING:
             with _disable_current_modes():
                 launch(kernel, grid, *args)
 
@@ -81,7 +81,8 @@ class Costs(NamedTuple):
     def passes(self):
         """Copies and sums of whole rows."""
         events = [event for event in self.forward + self.backward if event.name not in _NO_LAUNCH]
-        return sum(event.shape[1:] == (self.hidden,) or event.name == "_combine_kernel" for event in events)
+        kernels = "_combine_kernel", "_spread_kernel"
+        return sum(event.shape[1:] == (self.hidden,) or event.name in kernels for event in events)
 
 
 def costs_of(forward, inputs, upstream):

@@ -73,7 +73,7 @@ def test_costs_at_one_rank():
 def test_little_stands_between_the_sync_and_the_first_product():
     """The device idles for as long as the host spends there."""
     names = [event.name for event in costs(world(), 1).forward if "empty" not in event.name]
-    sending = ["index_select", "all_to_all_single", "all_to_all_single"]
+    sending = ["all_to_all_single"] * 2
     arriving = ["wait_tensor", "_split_labels_kernel", "wait_tensor"]
     sync = max(at for at, name in enumerate(names) if name == "sync")  # a first call also reads the mesh
     between = [name for name in names[sync + 1 : names.index("_up_kernel")] if name != "zeros"]
