@@ -7,12 +7,14 @@ from unittest import mock
 import torch
 from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from moepatch.cuda.launch import TakesLaunches
+from moepatch.cuda.launch import TakesLaunches, launch
 
 _NO_LAUNCH = ("empty", "new_empty", "empty_like", "new_empty_strided", "_unsafe_view", "wait_tensor")
 _SYNCING = ("_local_scalar_dense", "nonzero", "masked_select", "bincount", "repeat_interleave", "_unique2")
+_SIZING = ("_count_tokens_kernel", "_place_tokens_kernel")
 
 
 class Event(NamedTuple):
@@ -23,7 +25,7 @@ class Event(NamedTuple):
 
 
 class Trace(TakesLaunches):
-    """Kernels are listed and not run, so their results hold anything."""
+    """Kernels are listed and not run, so their results hold anything. Those that size the exchanges do run."""
 
     def __init__(self):
         super().__init__()
@@ -45,6 +47,9 @@ class Trace(TakesLaunches):
 
     def take_launch(self, kernel, grid, args, warps, stages):
         self.note(kernel.fn.__name__)
+        if kernel.fn.__name__ in _SIZING:
+            with _disable_current_modes():
+                launch(kernel, grid, *args)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if DTensor in types:
@@ -76,7 +81,8 @@ class Costs(NamedTuple):
     def passes(self):
         """Copies and sums of whole rows."""
         events = [event for event in self.forward + self.backward if event.name not in _NO_LAUNCH]
-        return sum(event.shape[1:] == (self.hidden,) or event.name == "_combine_kernel" for event in events)
+        kernels = "_combine_kernel", "_spread_kernel"
+        return sum(event.shape[1:] == (self.hidden,) or event.name in kernels for event in events)
 
 
 def costs_of(forward, inputs, upstream):
