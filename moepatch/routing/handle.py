@@ -18,12 +18,9 @@ class Handle:
 
     def __init__(self) -> None:
         self._undo: list[hooks.Undo] = []
-        self._towers: list[Tower] = []
-        """Kept after `remove` too, so that the next tool need not search the model again."""
 
     def _attach(self, tower: Tower, tool: Tool) -> None:
         tower.add(tool)
-        self._towers.append(tower)
         self._undo.append(functools.partial(tower.discard, tool))
 
     def remove(self) -> None:

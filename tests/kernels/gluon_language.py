@@ -64,6 +64,8 @@ class Shared:
     def __init__(self, memory, places):
         self.memory, self.places, self.dtype, self.shape = memory, places, memory.dtype, places.shape
 
+    numel = property(lambda self: self.places.numel())
+
     def index(self, i):
         assert 0 <= i < len(self.places)
         return Shared(self.memory, self.places[int(i)])
@@ -146,12 +148,25 @@ def _meet():
 
 def _arrive(barrier, count=1, pred=True):
     thread.last_arrive = barrier, pred
-    barrier.arrive(count, pred)
+    if pred:
+        barrier.arrive(count)
 
 
 def _arrive_again(paired):
     barrier, pred = thread.last_arrive
     (_partners(barrier) if paired else barrier).arrive(pred=pred)
+
+
+def _address():
+    """Each thread takes that of one block of memory at most, so it can count from there."""
+    thread.addressed = thread.last_arrive[0].memory.view(torch.uint8)
+    return value(0)
+
+
+def _copy(address, size, pred):
+    if pred:
+        _partners(thread.addressed)[address : address + size] = thread.addressed[address : address + size]
+        _partners(thread.last_arrive[0]).arrive(0, size=-size)
 
 
 def _post(number):
@@ -219,6 +234,8 @@ def _pair(low, high, dtype):
 
 
 _ASSEMBLY = {
+    "mov.u32 $0, LAST_BARRIER": _address,
+    "cp.async.bulk": _copy,
     "MULTICAST_BEGIN": lambda: setattr(thread, "multicast", True),
     "MULTICAST_END": lambda: setattr(thread, "multicast", False),
     "barrier.cluster": _meet,

@@ -1,9 +1,8 @@
-"""The Gluon kernels in `gluon_emulator`. Programs work in pairs where there are 100 tokens, and else alone."""
+"""The Gluon kernels in `gluon_emulator`. Programs work in pairs from 100 tokens on, and else alone."""
 
 import pytest
 import torch
 
-from moepatch.ops.formats import Fp8Block
 from tests.kernels import gluon_emulator
 from tests.kernels.harness import Layer, PackedLayer, assert_same_bits
 from tests.machine import GPU
@@ -20,6 +19,7 @@ def launched(monkeypatch, pretend, poisoned_memory):
     pretend(processors=4, l2_bytes=2**18, gluon=True)
     monkeypatch.setattr("moepatch.cuda.tiles._ROW_GROUP", 4)
     monkeypatch.setattr("moepatch.cuda.hopper.pairs._LEAST_ROWS", 32)
+    monkeypatch.setattr("moepatch.cuda.hopper.pairs._LEAST_DECODED_ROWS", 32)
     names = []
 
     def launch(kernel, *args):
@@ -37,6 +37,7 @@ def launched(monkeypatch, pretend, poisoned_memory):
         ("plain", (256, 256), FP16, (0, 0)),
         ("gpt_oss", (320, 192), FP16, (16, 80)),
         ("gpt_oss", (832, 128), FP16, (0, 0)),  # enough steps for the short phases, and for early biases
+        ("gpt_oss", (2816, 64), FP16, (0, 0)),  # and for those of the backward
         ("biased+capped_last", (192, 320), torch.float32, (0, 0)),
         ("ungated+biased+transposed", (64, 320), torch.float32, (16, 16)),
         ("gelu_tanh+interleaved", (128, 64), FP16, (0, 0)),
@@ -74,23 +75,12 @@ def test_a_value_that_rounds_to_the_limit_from_past_it_gets_no_gradient(layout, 
 
 @pytest.mark.parametrize(("name", "layout"), [("bnb", "plain"), ("fp8", "gpt_oss")])
 def test_the_decoder_gives_the_bits_of_expanded_weights(name, layout, launched, monkeypatch):
-    layer = PackedLayer(name, 20, 64, 192, 2, 1, FP16, layout, ranks=(16, 16))
+    """The first pair of tiles has one expert, and the second two."""
+    layer = PackedLayer(name, 150, 64, 192, 2, 2, FP16, layout, ranks=(16, 16))
+    layer.ids[:] = (torch.randperm(300) < 30).view(-1, 2)
     with monkeypatch.context() as patches:
         patches.setattr("moepatch.cuda.hopper.products.shares_of", lambda *args: pytest.fail("it expanded them"))
         results, upstream = layer.run()
     assert launched == ["_rows_kernel"] * 4 and all(result.any() for result in results)
-    layer.expanded = True
-    assert_same_bits(results, layer.run(upstream)[0])
-
-
-def test_a_long_batch_decodes_its_light_experts_and_expands_the_others_in_turns(launched, monkeypatch):
-    monkeypatch.setattr("moepatch.cuda.hopper.packed._MOST_ROWS", {Fp8Block: 70})
-    monkeypatch.setattr("moepatch.cuda.expand._MOST_BYTES", 3 * 128 * 64 * 2)
-    layer = PackedLayer("fp8", 200, 64, 64, 5, 2, FP16, ranks=(16, 16))
-    layer.ids[:] = (
-        torch.arange(5).repeat_interleave(torch.tensor([71, 70, 130, 0, 129]))[torch.randperm(400)].view(-1, 2)
-    )
-    results, upstream = layer.run()
-    assert launched == ["_rows_kernel"] * (3 + 2 + 2 + 3)  # the up projection takes two turns
     layer.expanded = True
     assert_same_bits(results, layer.run(upstream)[0])

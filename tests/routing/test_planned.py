@@ -1,6 +1,5 @@
 """With the `layer` group, the tools' work is part of a layer's replay."""
 
-import gc
 from unittest import mock
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 
 import moepatch
 from moepatch.hf.layer.blueprint import Blueprint
-from moepatch.routing import LoadMonitor, RoutingConfig, configure, layers, record, replay
+from moepatch.routing import LoadMonitor, RoutingConfig, configure, record, replay
 from tests.machine import DEVICE, GPU
 from tests.models.zoo import only
 from tests.routing import counts
@@ -131,16 +130,6 @@ def test_only_the_first_layer_is_compared_twice_when_a_tool_comes_or_goes():
 
     found = [comparisons(tool) for tool in ("none", "record", "none", "none", "record")]
     assert found[2:] == [3 * PARTS + 1, 3 * PARTS, 3 * PARTS + 1]
-
-
-def test_replay_does_not_search_the_model_again_while_a_recording_lives():
-    model = model_of()
-    with torch.no_grad(), record(model) as recording:
-        model(**padded())
-    gc.collect()
-    with mock.patch.object(layers, "_blocks", side_effect=layers._blocks) as search:
-        replay(model, recording).remove()
-    assert not search.called
 
 
 @only(">=5.6", "older routers do not return their logits, so those are computed again")

@@ -120,9 +120,9 @@ def _few_rows_tile(gpu: Gpu, gluon: bool, source: Tensor, w: Weights, order: Ord
     if packed is not None and not few_rows.can_decode(packed):
         return None
     if packed is not None and gluon:
-        from moepatch.cuda.hopper.packed import is_decodable
+        from moepatch.cuda.hopper.packed import is_decoded
 
-        if is_decodable(packed, source.dtype):
+        if is_decoded(packed, source.dtype, order):
             return None
     return few_rows_tile(gpu, order.rows_per_expert, source.itemsize, packed is not None)
 

@@ -41,8 +41,8 @@ class Order(NamedTuple):
 
     @property
     def rows_per_expert(self) -> float:
-        """On average, if every slot has an expert."""
-        return self.row_of_slot.numel() / self.counts.numel()
+        """On average, if every slot has an expert that there is room for."""
+        return min(self.row_of_slot.numel(), self.slot_of_row.numel()) / self.counts.numel()
 
 
 @triton.jit

@@ -23,6 +23,8 @@ from moepatch.cuda.hopper.registers import (
 )
 
 BACKWARD = gl.constexpr(Epilogue(rounds=4, phases=8))
+BACKWARD_SLOWLY = gl.constexpr(Epilogue(rounds=4, phases=11))
+SLOW_STEPS = gl.constexpr(4 * 11)
 
 
 @gluon.jit
@@ -55,7 +57,7 @@ def _two_fragments(first, second, INDEX: gl.constexpr):
 
 @gluon.jit
 def _take_quarter(first, second, QUARTER: gl.constexpr):
-    """Two fragments of gate and two of up. This also clears the four places that their interleaved gradients take.
+    """Gate and up of two fragments. This also clears the four places that their interleaved gradients take.
 
     Gates that are in the way move to places that have been read. In pairs of places, the buffers hold:
 
@@ -72,7 +74,7 @@ def _take_quarter(first, second, QUARTER: gl.constexpr):
         _places(first, second, 8, 4).store(_places(first, second, 4, 4).load(FRAGMENT_LAYOUT))
     elif QUARTER == 2:
         _places(first, second, 12, 2).store(_places(first, second, 10, 2).load(FRAGMENT_LAYOUT))
-    return gates, ups
+    return (gates[0], ups[0]), (gates[1], ups[1])
 
 
 @gluon.jit
@@ -80,13 +82,13 @@ def _through_fragment(fragment, score, d_score, first, second, INDEX: gl.constex
     """The backward for the tile's fragment INDEX. Returns the activation as a fragment, and the new `d_score` [64, 4].
 
     `score` is fp32 [64]. To save space, gate and up are replaced in the two buffers by their gradients.
-    If they are interleaved, `taken` is what `_take_quarter` gave.
+    If they are interleaved, `taken` is the two, already read.
     """
     dtype: gl.constexpr = first.dtype
     FUNCTION: gl.constexpr = constants.function
     grad = to_fp32(fragment, dtype)
     if constants.interleaved:
-        gate, up = taken[0][INDEX % 2].to(gl.float32), taken[1][INDEX % 2].to(gl.float32)
+        gate, up = taken[0].to(gl.float32), taken[1].to(gl.float32)
     else:
         gates, ups = _places(first, second, INDEX), _places(first, second, INDEX + 8)
         gate = gates.load(FRAGMENT_LAYOUT).to(gl.float32)
@@ -128,15 +130,17 @@ def _store_dz(row, col, first, second, tensors):
 
 
 @gluon.jit
-def backward(round_, PHASE: gl.constexpr, state, row, col, staging, tensors):
+def _backward(
+    round_, PHASE: gl.constexpr, state, row, col, staging, tensors, FIRST: gl.constexpr, FRAGMENTS: gl.constexpr
+):
     """The tile is the activation's gradient, not yet weighted by the score. Each round takes one box, in these phases:
 
-    0        start loading the box's gate and up from z; in the first round, the rows' slots too
-    1        nothing, while those loads land
-    2        in the first round, start loading the slots' scores
-    3 to 6   compute two fragments in each; then store the gradients of gate and up to dz
-    7        store the activation, if it is wanted; in the last round, the scores' gradient too
+    0            start loading the box's gate and up from z; in the first round, the rows' slots too
+    FIRST - 1    in the first round, start loading the slots' scores
+    FIRST on     compute FRAGMENTS of the box's eight in each; then store the gradients of gate and up to dz
+    LAST         store the activation, if it is wanted; in the last round, the scores' gradient too
     """
+    LAST: gl.constexpr = FIRST + 8 // FRAGMENTS
     tile, score_bits, d_score = state
     first, second = buffer_of(staging, 0), buffer_of(staging, 1)
     box_col = col + round_ * BOX
@@ -147,13 +151,13 @@ def backward(round_, PHASE: gl.constexpr, state, row, col, staging, tensors):
         if tensors.activation.gated:
             tma_load(tensors.z, [tensors.height + row, box_col], staging.loaded, second)
         if round_ == 0:
-            # The slots wait in the scores' registers until phase 2, so that no phase stalls on a load of its own.
+            # The slots wait in the scores' registers for a while, so that no phase stalls on a load of its own.
             slots = tensors.slot_of_row + opaque_i32(row) + gl.arange(0, BOX, ROW_LAYOUT)
             score_bits = gl.load(slots, mask=row < tensors.height, other=-1)
-    elif PHASE == 2:
+    elif PHASE == FIRST - 1:
         if round_ == 0:
             score_bits = _to_bits(gl.load(tensors.scores + score_bits, mask=score_bits >= 0, other=0.0))
-    elif PHASE == 7:
+    elif PHASE == LAST:
         if tensors.out is not None:
             wait_for_stores(0)
             kept = unpack_box(tile, 0, first.dtype)
@@ -167,20 +171,39 @@ def backward(round_, PHASE: gl.constexpr, state, row, col, staging, tensors):
             terms += opaque_i32(row)
             term = gl.convert_layout(gl.sum(d_score, 1), ROW_LAYOUT, assert_trivial=True)
             gl.store(terms + gl.arange(0, BOX, ROW_LAYOUT), term)
-    elif PHASE >= 3:
-        if PHASE == 3:
+    elif PHASE >= FIRST:
+        if PHASE == FIRST:
             mbarrier.wait(staging.loaded, round_ & 1)  # It flips once a round, and every tile has four rounds.
-        taken = _take_quarter(first, second, PHASE - 3) if tensors.activation.interleaved else ()
-        for i in gl.static_range(2 * (PHASE - 3), 2 * (PHASE - 2)):
+        for i in gl.static_range(FRAGMENTS * (PHASE - FIRST), FRAGMENTS * (PHASE - FIRST + 1)):
+            if not tensors.activation.interleaved:
+                own = ()
+            elif i % 2 == 0:
+                own, following = _take_quarter(first, second, i // 2)
+                if FRAGMENTS == 1:  # Kept in registers, ptxas would move their work into this phase.
+                    both = gl.join(following[0], following[1]).permute(0, 2, 1).reshape(BOX, 2 * FRAGMENT_COLS)
+                    _places(first, second, 2 * i + 2, 2).store(both)
+            else:
+                own = _two_fragments(first, second, 2 * i) if FRAGMENTS == 1 else following
             fragment, score = tile[i], _from_bits(score_bits, tensors.scores)
             if tensors.width % TILE_COLS != 0:  # past the edge lies another expert's product, which may be NaN
                 fragment = gl.where(box_col < tensors.width, fragment, 0)
-            fragment, d_score = _through_fragment(fragment, score, d_score, first, second, i, tensors.activation, taken)
-            # Triton 3.9 would otherwise put off both until phase 7, and spill the values that they are made from.
+            fragment, d_score = _through_fragment(fragment, score, d_score, first, second, i, tensors.activation, own)
+            # Triton 3.9 would otherwise put off both until the last phase, and spill what they are made from.
             d_score = opaque_i32(d_score.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
             if tensors.out is not None:
                 fragment = opaque_i32(fragment)
             tile = tile[:i] + (fragment,) + tile[i + 1 :]
-        if PHASE == 6:
+        if PHASE == LAST - 1:
             _store_dz(row, box_col, first, second, tensors)
     return State(tile, score_bits, d_score)
+
+
+@gluon.jit
+def backward(round_, PHASE: gl.constexpr, state, row, col, staging, tensors):
+    return _backward(round_, PHASE, state, row, col, staging, tensors, 3, 2)
+
+
+@gluon.jit
+def backward_slowly(round_, PHASE: gl.constexpr, state, row, col, staging, tensors):
+    """In more and shorter phases, for tiles that have the steps. Two fragments can outlast a step."""
+    return _backward(round_, PHASE, state, row, col, staging, tensors, 2, 1)

@@ -15,14 +15,13 @@ from moepatch.cuda.hopper import pairs, pipeline, queues
 from moepatch.cuda.hopper.activation import mark_clamped
 from moepatch.cuda.hopper.boxes import BOX, TILE_COLS
 from moepatch.cuda.hopper.epilogues import OUT_OF_BOUNDS, Staging, new_state
+from moepatch.cuda.hopper.queues import EXPERT_SHIFT, NARROW
 from moepatch.cuda.hopper.registers import opaque_i32, pack_tile
 
 _ACCUMULATOR_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 _IN_TWO_HALVES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 """Beside a decoder. ptxas wants each instruction to fit the 128 registers that a thread then starts with."""
 _ONE_BOX = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
-NARROW = gl.constexpr(4)
-EXPERT_SHIFT = gl.constexpr(3)
 
 
 @gluon.jit
@@ -116,7 +115,7 @@ def consumer(
     """CONSUMER is 0 for the upper half of each tile, and 1 for the lower. `program.run` describes the others.
 
     A message is (steps, halves, row, col): how many of the tile's halves have real rows, and where in the output the
-    tile starts. Above its two lowest bits, `halves` also holds NARROW for such a tile, and the expert of any bias.
+    tile starts. Above its two lowest bits, `halves` holds more: see `queues.NARROW`.
     """
     pairs.meet()
     staging = Staging(staging_buffers, 2 * CONSUMER, staging_barriers.index(CONSUMER))

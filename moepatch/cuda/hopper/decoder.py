@@ -2,11 +2,11 @@
 
 Whichever way B lies, each half of it is 128 rows of boxes. Such a row is 64 values with one scale, and one thread
 decodes it. TMA puts a half's codes and scales into that half's own memory. The decoder reads them all, and then writes
-the values over them.
+the values over them. Two programs with the same B decode one half each, and copy it to the other.
 
     byte 0       the codes, [128, 32] or [128, 64] bytes
     byte 8192    the scales, fp32 [128]
-    byte 9216    in the second half only: bitsandbytes' table, fp32 [16]
+    byte 9216    bitsandbytes' table, fp32 [16]
 """
 
 from __future__ import annotations
@@ -15,55 +15,74 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from moepatch.cuda.hopper import pipeline, queues
+from moepatch.cuda.hopper import pairs, pipeline, queues
 from moepatch.cuda.hopper.aliases import barrier, reinterpret, tma_load
-from moepatch.cuda.hopper.boxes import BOX, BOX_BYTES, TILE_COLS
+from moepatch.cuda.hopper.boxes import BOX, BOX_BYTES
 from moepatch.cuda.hopper.registers import pack_pair, permute_bytes
 
-_STAGE_BYTES = gl.constexpr(4 * BOX_BYTES.value)
 _HALF_BYTES = gl.constexpr(2 * BOX_BYTES.value)
 _ROWS = gl.constexpr(2 * BOX.value)
 _SCALES_AT = gl.constexpr(8192)
-_TABLE_AT = gl.constexpr(_HALF_BYTES.value + 9216)
+_TABLE_AT = gl.constexpr(9216)
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, 16], [32, 1], [4, 1], [1, 0]))
 """Each thread has all of its rows' columns."""
 
 
 @gluon.jit
-def _part(stages, stage, at, dtype: gl.constexpr, ROWS: gl.constexpr, COLS: gl.constexpr, LAYOUT: gl.constexpr):
-    """The matrix, or with no ROWS the vector, that starts `at` bytes into a stage's B: a multiple of its size."""
+def _part(
+    stages, half, AT: gl.constexpr, dtype: gl.constexpr, ROWS: gl.constexpr, COLS: gl.constexpr, LAYOUT: gl.constexpr
+):
+    """The matrix, or with no ROWS the vector, that starts AT bytes into a half of B: a multiple of its size.
+
+    The halves of all stages are numbered through.
+    """
     SIZE: gl.constexpr = (1 if ROWS is None else ROWS) * COLS * dtype.itemsize
     COUNT: gl.constexpr = stages.b.shape[0] * BOX_BYTES // SIZE
     parts = reinterpret(stages.b, dtype, [COUNT, COLS] if ROWS is None else [COUNT, ROWS, COLS], LAYOUT)
-    return parts.index(stage * (_STAGE_BYTES // SIZE) + at // SIZE)
+    return parts.index(half * (_HALF_BYTES // SIZE) + AT // SIZE)
 
 
 @gluon.jit
-def _load(stages, stage, at, source, position):
+def _load(stages, stage, half, AT: gl.constexpr, source, position):
     LAYOUT: gl.constexpr = source.layout
-    target = _part(stages, stage, at, source.dtype, source.block_shape[0], source.block_shape[1], LAYOUT)
+    target = _part(stages, 2 * stage + half, AT, source.dtype, source.block_shape[0], source.block_shape[1], LAYOUT)
     tma_load(source, position, stages.landed.index(stage), target)
 
 
 @gluon.jit
-def load_packed(stages, count, packed, piece, row, col, DEPTH_LAST: gl.constexpr, APART: gl.constexpr, a, a_at):
+def _halves_of(duty):
+    """The start and the end of those that this program decodes."""
+    return duty & 1, gl.minimum(duty + 1, 2)
+
+
+@gluon.jit
+def load_packed(stages, count, packed, piece, row, col, duty, DEPTH_LAST: gl.constexpr, APART: gl.constexpr, a, a_at):
     """As `pipeline.load_by_tma`, for a B that starts at (row, col) of the matrices, and has its halves APART.
 
     `packed` is the descriptors of `packed.Descriptors`, and `piece` is the row of the table.
     """
     codes, scales, table = packed
     ROW_BYTES: gl.constexpr = codes.block_shape[1]
+    SIZE: gl.constexpr = _ROWS * (ROW_BYTES + 4) + (0 if table is None else 64)
     stage = pipeline.wait_empty(stages, count)
-    mbarrier.expect(stages.landed.index(stage), TILE_COLS * (ROW_BYTES + 4) + (0 if table is None else 64))
-    for box in gl.static_range(4):
-        down = row + (box // 2 * APART + box % 2 * BOX if DEPTH_LAST else 0)
-        across = (col + (0 if DEPTH_LAST else box // 2 * APART + box % 2 * BOX)) >> 6
-        _load(stages, stage, box // 2 * _HALF_BYTES + box % 2 * BOX * ROW_BYTES, codes, (down, across * ROW_BYTES))
-        _load(stages, stage, box // 2 * _HALF_BYTES + _SCALES_AT + box % 2 * BOX * 4, scales, (across, down))
-    if table is not None:
-        _load(stages, stage, _TABLE_AT, table, (piece, 0))
-    pipeline.load_a(stages, stage, 0, a, a_at)
+    if duty == pairs.ALONE:
+        mbarrier.expect(stages.landed.index(stage), 2 * SIZE)
+    else:
+        mbarrier.expect(stages.landed.index(stage), SIZE)
+    first, end = _halves_of(duty)
+    for half in range(first, end):
+        for box in gl.static_range(2):
+            down = row + (half * APART + box * BOX if DEPTH_LAST else 0)
+            across = (col + (0 if DEPTH_LAST else half * APART + box * BOX)) >> 6
+            _load(stages, stage, half, box * BOX * ROW_BYTES, codes, (down, across * ROW_BYTES))
+            _load(stages, stage, half, _SCALES_AT + box * BOX * 4, scales, (across, down))
+        if table is not None:
+            _load(stages, stage, half, _TABLE_AT, table, (piece, 0))
+    if duty == pairs.ALONE:
+        pipeline.load_a(stages, stage, 0, a, a_at)
+    else:
+        pipeline.load_a(stages, stage, 2, a, a_at)  # the partner's half
 
 
 @gluon.jit
@@ -130,35 +149,41 @@ def _from_fp8(words, scales, dtype: gl.constexpr):
 
 
 @gluon.jit
-def _decode_half(stages, stage, at, BITS: gl.constexpr):
+def _decode_half(stages, half, BITS: gl.constexpr):
     WORDS: gl.constexpr = BOX * BITS // 32
     CODES: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=4 * WORDS, element_bitwidth=32)
     PAIRS: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=32)
     layout: gl.constexpr = gl.BlockedLayout([1, WORDS], [32, 1], [4, 1], [1, 0])
-    words = _part(stages, stage, at, gl.int32, _ROWS, WORDS, CODES).load(layout)
-    scales = _part(stages, stage, at + _SCALES_AT, gl.float32, None, _ROWS, _UNSWIZZLED)
+    words = _part(stages, half, 0, gl.int32, _ROWS, WORDS, CODES).load(layout)
+    scales = _part(stages, half, _SCALES_AT, gl.float32, None, _ROWS, _UNSWIZZLED)
     scales = scales.load(gl.SliceLayout(1, _WHOLE_ROWS))[:, None]
     if BITS == 4:
-        table = _part(stages, stage, _TABLE_AT, gl.float32, None, 16, _UNSWIZZLED).load(gl.SliceLayout(0, _WHOLE_ROWS))
+        table = _part(stages, half, _TABLE_AT, gl.float32, None, 16, _UNSWIZZLED).load(gl.SliceLayout(0, _WHOLE_ROWS))
     barrier()  # Every thread has read its codes before any is overwritten.
     if BITS == 4:
         pairs = _from_nibbles(words, scales * table[None, :], stages.b.dtype)
     else:
         pairs = _from_fp8(words, gl.convert_layout(scales, layout, assert_trivial=True), stages.b.dtype)
-    _part(stages, stage, at, gl.int32, _ROWS, BOX // 2, PAIRS).store(pairs.reshape(_ROWS, BOX // 2))
+    _part(stages, half, 0, gl.int32, _ROWS, BOX // 2, PAIRS).store(pairs.reshape(_ROWS, BOX // 2))
 
 
 @gluon.jit
 def decoder(stages, queue, STEPS: gl.constexpr, PACKED_STEPS: gl.constexpr, BITS: gl.constexpr):
     """It reads the consumers' queue. The steps after the packed ones are LoRA's, whose B comes ready by TMA."""
-    count = 0
-    while queues.receive(queue, count // STEPS, 1)[0] > 0:
+    count, address = 0, pairs.address_of(stages.b)
+    steps, word = queues.receive(queue, 0, 2)
+    while steps > 0:
+        duty = word >> queues.DUTY_SHIFT & 3
+        first, end = _halves_of(duty)
         for step in range(STEPS):
             stage = pipeline.wait_landed(stages, count)
             if step < PACKED_STEPS:
-                for half in gl.static_range(2):
-                    _decode_half(stages, stage, half * _HALF_BYTES, BITS)
+                for half in range(2 * stage + first, 2 * stage + end):
+                    _decode_half(stages, half, BITS)
                 fence_async_shared()
             barrier()  # One thread arrives for the whole warpgroup.
-            mbarrier.arrive(stages.full.index(stage))
+            for_both = (duty != pairs.ALONE) & (step < PACKED_STEPS)
+            own = address + (2 * stage + first) * _HALF_BYTES
+            pairs.arrive_and_copy(stages.full.index(stage), own, _HALF_BYTES, for_both)
             count += 1
+        steps, word = queues.receive(queue, count // STEPS, 2)

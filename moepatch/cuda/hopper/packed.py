@@ -14,15 +14,14 @@ from moepatch.cuda.decode import arguments_of, scales_of
 from moepatch.cuda.experts.operands import aligned
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.hopper.boxes import BOX, TmaArray
-from moepatch.cuda.hopper.split import Part, split
 from moepatch.cuda.launch import ceil_div, launch, next_power_of_2
 from moepatch.ops import formats
 from moepatch.ops.packed import WORD, Packed
 
 _BOX_WORDS = tl.constexpr(BOX.value // WORD)
 _ROWS = 64
-_MOST_ROWS: dict[type, int] = {formats.Bnb4: 640, formats.Fp8Block: 896}
-"""Of one expert. The decoder works anew for every tile of rows, so with more, expanding is faster."""
+_MOST_ROWS: dict[type, int] = {formats.Bnb4: 1536, formats.Fp8Block: 1536}
+"""For each expert, on average. The decoder works anew for each pair of tiles, so with more, expanding is faster."""
 _FLOATS = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32)
 _CODES = {size: gl.NVMMASharedLayout(swizzle_byte_width=size, element_bitwidth=8) for size in (32, 64)}
 
@@ -36,23 +35,12 @@ class Descriptors(NamedTuple):
     """Of bitsandbytes' [pieces, 16]."""
 
 
-def is_decodable(w: Packed, dtype: torch.dtype) -> bool:
+def is_decoded(w: Packed, dtype: torch.dtype, order: Order) -> bool:
     """bitsandbytes' formats and FP8, if a box's row has one scale, an expert one table, and a value one rounding."""
     form, size, pieces, rounding = w.encoding
-    if type(form) not in _MOST_ROWS or (isinstance(form, formats.Bnb4) and size[0] % pieces):
+    if order.rows_per_expert > _MOST_ROWS.get(type(form), -1) or (isinstance(form, formats.Bnb4) and size[0] % pieces):
         return False
     return form.group % BOX.value == 0 and rounding in (dtype, torch.float32)
-
-
-def decoded_and_expanded(w: Tensor | Packed, dtype: torch.dtype, order: Order) -> tuple[Part | None, Part | None]:
-    """The experts that go through the decoder, and those that are floats already or are expanded to floats."""
-    whole = Part(order.counts, order.first_row)
-    if not isinstance(w, Packed) or not is_decodable(w, dtype):
-        return None, whole
-    most_rows = _MOST_ROWS[type(w.encoding.format)]
-    if 2 * order.rows_per_expert <= most_rows:  # too few have more to pay for further launches
-        return whole, None
-    return split(order, most_rows)
 
 
 @triton.jit

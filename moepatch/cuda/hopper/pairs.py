@@ -16,9 +16,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from moepatch.cuda.device import Gpu
-from moepatch.cuda.hopper.aliases import tma_load
+from moepatch.cuda.hopper.aliases import reinterpret, tma_load
 from moepatch.cuda.hopper.barriers import ring_position
 from moepatch.cuda.hopper.queues import ONE_WARP, claim
+from moepatch.cuda.hopper.registers import opaque_i32
 
 ALONE = gl.constexpr(2)
 """A program's `duty` is the half of B that it loads for both, 0 or 1; or this, if the two need different ones."""
@@ -26,6 +27,8 @@ LETTERS = gl.constexpr(8)
 """The first of a pair claims at most six tiles more than the second has heard of, since the stages hold it back."""
 _LEAST_ROWS = 512
 """For each expert, on average. With fewer, many tiles are half empty, and would wait for a full partner."""
+_LEAST_DECODED_ROWS = 160
+"""The decoder sets the pace, so any tiles that can share its work gain."""
 
 
 class Team(NamedTuple):
@@ -36,8 +39,8 @@ class Team(NamedTuple):
     """int64 [2 * LETTERS, 1]: a ring of barriers, and then the tile that each announces."""
 
 
-def are_paired(rows_per_expert: float) -> int:
-    return int(rows_per_expert >= _LEAST_ROWS)
+def are_paired(rows_per_expert: float, decoded: bool = False) -> int:
+    return int(rows_per_expert >= (_LEAST_DECODED_ROWS if decoded else _LEAST_ROWS))
 
 
 def grid_for(gpu: Gpu, tiles: int) -> tuple[int]:
@@ -83,6 +86,31 @@ def load_for_both(source, at, barrier, target, pred):
     _run("MULTICAST_BEGIN;")
     tma_load(source, at, barrier, target, pred)
     _run("MULTICAST_END;")
+
+
+@gluon.jit
+def address_of(memory):
+    """That of an array in shared memory, which is named as a barrier in an arrival that never happens."""
+    barriers = reinterpret(memory, gl.int64, [memory.numel * memory.dtype.itemsize // 8, 1], mbarrier.MBarrierLayout())
+    mbarrier.arrive(barriers.index(0), pred=opaque_i32(0) != 0)
+    return gl.inline_asm_elementwise("mov.u32 $0, LAST_BARRIER;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def arrive_and_copy(barrier, address, SIZE: gl.constexpr, pred):
+    """If `pred`, these bytes of shared memory go to the same place in the partner, and count at its barrier."""
+    code: gl.constexpr = """{
+        .reg .b32 rank, target, theirs;
+        .reg .pred copies;
+        mov.u32 rank, %cluster_ctarank;
+        xor.b32 rank, rank, 1;
+        mapa.shared::cluster.u32 target, $1, rank;
+        mapa.shared::cluster.u32 theirs, LAST_BARRIER, rank;
+        setp.ne.and.u32 copies, $3, 0, LAST_GUARD;
+        @copies cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [target], [$1], $2, [theirs];
+    }"""
+    mbarrier.arrive(barrier)
+    gl.inline_asm_elementwise(code, "=r,r,r,r", [address, SIZE, pred.to(gl.int32)], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

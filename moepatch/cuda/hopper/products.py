@@ -28,11 +28,10 @@ from moepatch.cuda.experts.low_rank import Update
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.hopper import activation, activation_backward, decoder, epilogues, packed, pairs, pipeline, queues
 from moepatch.cuda.hopper.boxes import BOX, TILE_COLS, TILE_ROWS, TmaMatrix, is_wide, narrow_columns
-from moepatch.cuda.hopper.consumer import EXPERT_SHIFT, NARROW
 from moepatch.cuda.hopper.epilogues import STORE, EpilogueTensors
 from moepatch.cuda.hopper.pipeline import Operands
 from moepatch.cuda.hopper.program import run
-from moepatch.cuda.hopper.split import Part
+from moepatch.cuda.hopper.queues import DUTY_SHIFT, EXPERT_SHIFT, NARROW
 from moepatch.cuda.launch import ceil_div, launch
 from moepatch.cuda.tiles import row_group
 from moepatch.ops.experts import ExpertsSpec
@@ -41,7 +40,7 @@ from moepatch.ops.packed import Packed
 
 @gluon.jit
 def _scheduler(
-    team, to_consumers, to_tma, to_gather, slot_of_row, expert_of_tile, first_row, places, E, first, count,
+    team, to_consumers, to_tma, to_gather, slot_of_row, expert_of_tile, first_row, E, first, count,
     K: gl.constexpr, WIDTH: gl.constexpr, STEPS: gl.constexpr, GATED: gl.constexpr, HALVES: gl.constexpr,
     GROUP: gl.constexpr, BIASED: gl.constexpr, NARROW_COLS: gl.constexpr,
 ):  # fmt: skip
@@ -57,13 +56,12 @@ def _scheduler(
         down, across = place_of(claimed, 0, claims, ACROSS, GROUP)
         own, partners, present = pairs.own_and_partners(team, down, row_tiles)
         own, partners = before + own, before + partners
-        if places is not None:
-            own, partners = gl.load(places + own), gl.load(places + partners)
         row, col = own * TILE_ROWS, across * TILE_COLS
         # An expert's padding comes last, so the lower half has real rows exactly if its first row has a slot.
         expert, lower_slot = gl.load(expert_of_tile + own), gl.load(slot_of_row + row + BOX)
         duty = pairs.duty_of(team, expert == gl.load(expert_of_tile + partners))
         halves = gl.where(present, 1 + (lower_slot >= 0), 0) + gl.where(is_wide(col, WIDTH, NARROW_COLS), 0, NARROW)
+        halves += duty << DUTY_SHIFT
         if BIASED:
             halves += expert << EXPERT_SHIFT  # The biases are those of all experts, even if `w` holds a share.
         if first is not None:
@@ -111,12 +109,14 @@ def _load_steps(
 
 @gluon.jit
 def _load_packed_steps(
-    stages, count, rows, w, expert, row, col,
+    stages, count, rows, w, expert, row, col, duty,
     DEPTH: gl.constexpr, WIDTH: gl.constexpr, DEPTH_LAST: gl.constexpr, APART: gl.constexpr, SHARING: gl.constexpr,
 ):  # fmt: skip
     for depth in range(0, DEPTH, BOX):
         w_row, w_col = (expert * WIDTH + col, depth) if DEPTH_LAST else (expert * DEPTH + depth, col)
-        decoder.load_packed(stages, count, w, expert // SHARING, w_row, w_col, DEPTH_LAST, APART, rows, (row, depth))
+        decoder.load_packed(
+            stages, count, w, expert // SHARING, w_row, w_col, duty, DEPTH_LAST, APART, rows, (row, depth)
+        )
         count += 1
     return count
 
@@ -141,9 +141,7 @@ def _tma_producer(
         if SHARING is None:
             count = _load_steps(stages, count, rows, w[0], *tile, DEPTH, WIDTH, DEPTH_LAST, APART, False)
         else:
-            count = _load_packed_steps(
-                stages, count, rows, w, expert, row, col, DEPTH, WIDTH, DEPTH_LAST, APART, SHARING
-            )
+            count = _load_packed_steps(stages, count, rows, w, *tile[:4], DEPTH, WIDTH, DEPTH_LAST, APART, SHARING)
         if RANK > 0:
             # The rank need not fill its last box: past it, both operands are out of bounds and read as zeros.
             count = _load_steps(stages, count, narrow, factor, *tile, RANK, WIDTH, DEPTH_LAST, APART, RANK % BOX != 0)
@@ -173,7 +171,7 @@ def _gather_producer(stages, queue, source, K: gl.constexpr, DEPTH: gl.constexpr
 
 @gluon.jit(do_not_specialize=["height", "E", "first", "count", "paired"])
 def _rows_kernel(
-    source, w, scales, table, narrow, factor, slot_of_row, expert_of_tile, first_row, places,
+    source, w, scales, table, narrow, factor, slot_of_row, expert_of_tile, first_row,
     out, z, dz, scores, d_score_terms, bias, height, E, first, count, paired,
     K: gl.constexpr, DEPTH: gl.constexpr, WIDTH: gl.constexpr, RANK: gl.constexpr,
     DEPTH_LAST: gl.constexpr, ACTIVATION: gl.constexpr, SHARING: gl.constexpr, GROUP: gl.constexpr,
@@ -184,7 +182,7 @@ def _rows_kernel(
     w                           descriptor of [E * WIDTH, DEPTH] if DEPTH_LAST, else of [E * DEPTH, WIDTH]
     scales, table               with `w`, the `Descriptors` of packed weights, of which SHARING experts have one table
     narrow, factor              descriptors of the LoRA update; `None` if RANK is 0
-    slot_of_row to places       pointers, as in `Order` and the `Part` of it that this launch computes
+    slot_of_row to first_row    pointers, as in `Order`
     out to height               as in `EpilogueTensors`
     first, count                the `Share` of the experts that `w` holds; `None` for all
     paired                      see `pairs`
@@ -195,6 +193,9 @@ def _rows_kernel(
     if ACTIVATION is None:
         epilogue: gl.constexpr = epilogues.store
         SHAPE: gl.constexpr = STORE
+    elif dz is not None and STEPS >= activation_backward.SLOW_STEPS:
+        epilogue: gl.constexpr = activation_backward.backward_slowly
+        SHAPE: gl.constexpr = activation_backward.BACKWARD_SLOWLY
     elif dz is not None:
         epilogue: gl.constexpr = activation_backward.backward
         SHAPE: gl.constexpr = activation_backward.BACKWARD
@@ -212,7 +213,7 @@ def _rows_kernel(
         Operands(a_depth_last=True, b_depth_last=DEPTH_LAST, a_gathered=K is not None, b_bits=BITS, narrow=NARROW_COLS),
         paired, STEPS,
         _scheduler,
-        (slot_of_row, expert_of_tile, first_row, places, E, first, count,
+        (slot_of_row, expert_of_tile, first_row, E, first, count,
          K, WIDTH, STEPS, GATED, HALVES, GROUP, BIASED, NARROW_COLS),
         _tma_producer,
         (source, (w, scales, table), narrow, factor, K, DEPTH, WIDTH, RANK, DEPTH_LAST, HALVES, SHARING, NARROW_COLS),
@@ -254,16 +255,14 @@ def _factor_descriptor(factor: Tensor, rank: int, depth_last: bool) -> TmaMatrix
 
 def _turns(
     w: Tensor | Packed, like: Tensor, order: Order, depth_last: bool
-) -> Iterator[tuple[Part, Share, packed.Descriptors, int | None]]:
-    """For each launch: its experts, which are both in a part and in a share; their descriptors; and SHARING."""
-    decoded, expanded = packed.decoded_and_expanded(w, like.dtype, order)
-    if decoded is not None:
-        assert isinstance(w, Packed)
-        matrices = packed.descriptors_of(w, like, decoded.counts)
-        yield decoded, Share(matrices.codes.base), matrices, max(1, w.encoding.size[0] // w.encoding.pieces)
-    if expanded is not None:
-        for share in shares_of(w, like, expanded.counts, order.rows_per_expert):
-            yield expanded, share, packed.Descriptors(_weight_descriptor(share.matrices, depth_last)), None
+) -> Iterator[tuple[Share, packed.Descriptors, int | None]]:
+    """For each launch: its experts, their descriptors, and the kernel's SHARING."""
+    if isinstance(w, Packed) and packed.is_decoded(w, like.dtype, order):
+        matrices = packed.descriptors_of(w, like, order.counts)
+        yield Share(matrices.codes.base), matrices, max(1, w.encoding.size[0] // w.encoding.pieces)
+    else:
+        for share in shares_of(w, like, order.counts, order.rows_per_expert):
+            yield share, packed.Descriptors(_weight_descriptor(share.matrices, depth_last)), None
 
 
 def _launch(
@@ -273,14 +272,14 @@ def _launch(
     height, width = order.slot_of_row.numel(), size_of(w)[1 if depth_last else 2]
     most_tiles = height // TILE_ROWS.value * ceil_div(width, TILE_COLS.value)
     gpu = gpu_of(source)
-    for part, share, matrices, sharing in _turns(w, source, order, depth_last):
+    for share, matrices, sharing in _turns(w, source, order, depth_last):
         launch(
             _rows_kernel, pairs.grid_for(gpu, most_tiles),
             source if k else TmaMatrix(source, down=2), *matrices, update and TmaMatrix(update.narrow, down=2),
             update and _factor_descriptor(share.of(update.factor), update.rank, depth_last),
-            order.slot_of_row, order.expert_of_tile, part.first_row, part.places, *results,
+            order.slot_of_row, order.expert_of_tile, order.first_row, *results,
             height, order.counts.numel(), share.first, None if share.first is None else len(share.matrices),
-            0 if sharing else pairs.are_paired(order.rows_per_expert),
+            pairs.are_paired(order.rows_per_expert, decoded=sharing is not None),
             k, source.shape[1], width, update.rank if update else 0, depth_last, applied, sharing,
             ceil_div(row_group(gpu, source.shape[1] * width * source.itemsize), 2),
         )  # fmt: skip

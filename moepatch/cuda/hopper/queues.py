@@ -16,6 +16,8 @@ from moepatch.cuda.hopper.aliases import async_load, barrier
 from moepatch.cuda.hopper.barriers import new_barriers, ring_position
 from moepatch.cuda.hopper.boxes import BOX
 
+NARROW, DUTY_SHIFT, EXPERT_SHIFT = gl.constexpr(4), gl.constexpr(3), gl.constexpr(5)
+"""In the second word for the consumers: a bit for a narrow tile, two for the decoder's duty, and a bias's expert."""
 _WORDS = gl.constexpr(4)
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))

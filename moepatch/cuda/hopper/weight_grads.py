@@ -25,10 +25,10 @@ from moepatch.cuda.hopper.boxes import (
     is_wide,
     narrow_columns,
 )
-from moepatch.cuda.hopper.consumer import NARROW
 from moepatch.cuda.hopper.epilogues import STORE, STORE_FP32, EpilogueTensors
 from moepatch.cuda.hopper.pipeline import Operands
 from moepatch.cuda.hopper.program import run
+from moepatch.cuda.hopper.queues import NARROW
 from moepatch.cuda.launch import ceil_div, launch
 
 
