@@ -31,7 +31,7 @@ LAYERS = {
 
 def main():
     for name, (shape, options) in LAYERS.items():
-        for tokens, strays in ((1, 0.0), (333, 0.2), (5, 1.0)):
+        for tokens, strays in ((1, 0.0), (333, 0.2), (5, 1.0), (1111, 0.6)):  # the last runs in pairs
             packed = isinstance(shape[0], str)
             layer = PackedLayer(shape[0], tokens, *shape[1:], **options) if packed else Layer(tokens, *shape, **options)
             bad = torch.tensor([-1, layer.count, 2**31, -(2**40), 2**32 + 1], device=layer.ids.device)

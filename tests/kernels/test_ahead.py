@@ -1,5 +1,6 @@
 """Kernels are compiled on threads before their first launch. `test_launch.py` has the test that really compiles."""
 
+import gc
 import json
 import os
 import signal
@@ -39,7 +40,7 @@ def devices(monkeypatch):
     monkeypatch.setattr(threads, "spare_cores", lambda: 4)
     yield chosen
     join_compilers()
-    assert knobs.runtime.add_stages_inspection_hook is None
+    assert knobs.runtime.add_stages_inspection_hook is None and gc.isenabled()
 
 
 def variant(front_end=lambda: None, rest=lambda: None, gluon=False):

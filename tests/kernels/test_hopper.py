@@ -29,6 +29,15 @@ def launched(monkeypatch):
     return names
 
 
+def work_in_pairs(monkeypatch, paired):
+    monkeypatch.setattr("moepatch.cuda.hopper.pairs.are_paired", lambda *args, **kwargs: paired)
+
+
+@pytest.fixture(params=[0, 1], ids=["alone", "paired"])
+def alone_and_paired(request, monkeypatch):
+    work_in_pairs(monkeypatch, request.param)
+
+
 @pytest.mark.parametrize("ranks", [(0, 0), (3, 80)], ids=["full", "lora"])
 @pytest.mark.parametrize(("dtype", "layout"), [(BF16, "plain"), (torch.float16, "transposed")], ids=str)
 @pytest.mark.parametrize(("sides", "tokens"), [(SMALL, 20000), (WIDE, 1500)], ids=["small", "wide"])
@@ -54,7 +63,7 @@ def test_tiles_that_overlap_only_some_epilogue_rounds_and_ten_choices(hidden, la
     ids=str,
 )
 def test_the_decoder_gives_the_bits_of_expanded_weights(
-    name, pieces, sides, dtype, layout, ranks, launched, poisoned_memory, monkeypatch
+    name, pieces, sides, dtype, layout, ranks, launched, poisoned_memory, alone_and_paired, monkeypatch
 ):
     layer = PackedLayer(name, 600, *sides, 16, 8, dtype, layout, ranks=ranks, pieces=pieces)
     layer.ids[layer.ids == 3] = -1
@@ -87,7 +96,7 @@ def test_a_retained_graph_finds_the_counter_of_tiles_at_zero():
 
 @pytest.mark.parametrize("ranks", [(0, 0), (3, 80)], ids=["full", "lora"])
 @pytest.mark.parametrize("sides", [SMALL, WIDE], ids=["small", "wide"])
-def test_counts_around_each_box_and_ids_of_no_expert(sides, ranks, poisoned_memory):
+def test_counts_around_each_box_and_ids_of_no_expert(sides, ranks, poisoned_memory, alone_and_paired):
     counts = torch.tensor([0, 1, 63, 64, 65, 0, 127, 128, 129, 191, 192, 193, 256, 257, 700, 0])
     ids = torch.cat(
         [torch.arange(16).repeat_interleave(counts), torch.tensor([-1, 16, 2**31, -(2**40), 2**32 + 1] * 2)]
@@ -101,7 +110,7 @@ def test_counts_around_each_box_and_ids_of_no_expert(sides, ranks, poisoned_memo
 
 
 @pytest.mark.parametrize("tokens", [0, 5])
-def test_no_rows_at_all(tokens, poisoned_memory):
+def test_no_rows_at_all(tokens, poisoned_memory, alone_and_paired):
     layer = Layer(tokens, *SMALL, 16, 8, BF16)
     layer.ids.fill_(16)
     assert not any(result.any() for result in layer.run()[0])
@@ -128,11 +137,17 @@ def test_in_turn_with_the_plain_kernels(launched, poisoned_memory):
     ],
     ids=str,
 )
-def test_any_side_bias_activation_and_fp32_weights(layout, sides, weights, ranks, launched, poisoned_memory):
+def test_any_side_bias_activation_and_fp32_weights_alone_and_in_pairs(
+    layout, sides, weights, ranks, launched, poisoned_memory, monkeypatch
+):
     layer = Layer(1500, *sides, 8, 4, weights, layout, ranks=ranks)
     layer.ids[layer.ids == 3] = -1
     layer.check(autocast=BF16 if weights == torch.float32 else None)
     assert launched == EVERY_PRODUCT
+    with torch.autocast("cuda", BF16, enabled=weights == torch.float32):
+        in_pairs, upstream = layer.run()
+        work_in_pairs(monkeypatch, 0)
+        assert_same_bits(layer.run(upstream)[0], in_pairs)
 
 
 def test_frozen_weights_and_no_grad_change_no_bit(launched, poisoned_memory):

@@ -98,9 +98,10 @@ def test_a_side_stream_and_a_cuda_graph_give_the_same_bits():
     assert all(map(torch.equal, replayed, block(x)))
 
 
-def test_forty_repeats_give_the_same_bits_beside_other_work():
+@pytest.mark.parametrize("tokens", [5000, 9000], ids=["alone", "paired"])
+def test_forty_repeats_give_the_same_bits_beside_other_work(tokens):
     """The other stream takes processors away at random, which changes who computes which tile, and when."""
-    block, x, other, draw = Block(), big(5000, 2048), torch.cuda.Stream(), random.Random(0)
+    block, x, other, draw = Block(), big(tokens, 2048), torch.cuda.Stream(), random.Random(0)
     first, busy = block(x), big(4096, 4096).detach()
     other.wait_stream(torch.cuda.current_stream())
     for _ in range(40):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import signal
 import threading
@@ -44,7 +45,9 @@ def compile_together(variants: list[Variant]) -> None:
     """Returns when all have passed the front end. Each launch then waits for its own kernel alone."""
     quickest_first = sorted(variants, key=_likely_cost)
     pool = ThreadPoolExecutor(max(spare_cores(), 1), "moepatch-compile", _block_interrupts)
+    collects = gc.isenabled()
     try:
+        gc.disable()  # A front end makes so many objects that collections would take a quarter of its time.
         with contextlib.suppress(RuntimeError):  # no thread can be started
             for variant in reversed(quickest_first):
                 front_end_done = threading.Event()
@@ -52,6 +55,8 @@ def compile_together(variants: list[Variant]) -> None:
                 future.add_done_callback(functools.partial(under_way.pop, variant.key))  # nobody reads its error
                 front_end_done.wait()
     finally:
+        if collects:
+            gc.enable()
         pool.shutdown(wait=False, cancel_futures=True)
 
 

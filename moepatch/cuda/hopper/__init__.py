@@ -8,11 +8,13 @@ is left, and its twelve warps have fixed roles:
     gather producer   2 warps        loads tokens' rows with cp.async, since Hopper's TMA cannot gather
     consumers         2 x 4 warps    each multiply 64 of the tile's rows by wgmma, and run the epilogue on them
 
-Packed weights add four more warps, the decoder, between the TMA producer and the consumers.
+Packed weights add four more warps, the decoder, between the TMA producer and the consumers. In a long batch, programs
+work in pairs that share B.
 
 `products` and `weight_grads` hold the two kernels, each with its own scheduler and producers. The rest is shared:
 
     program     allocates shared memory and starts the roles; read this first
+    pairs       how two programs claim tiles, load B and free stages together
     queues      messages from the scheduler to the other roles
     pipeline    the stages through which operands go from the producers to the consumers
     consumer    the main loop, which runs one tile's epilogue between the steps of the next

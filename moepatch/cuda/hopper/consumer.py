@@ -74,7 +74,7 @@ def _widened(tile):
 
 @gluon.jit
 def _sum_tile(
-    stages, count, acc, steps, halves, col, previous, tensors,
+    stages, count, acc, tile, previous, tensors,
     CONSUMER: gl.constexpr, epilogue: gl.constexpr, SHAPE: gl.constexpr, STEPS: gl.constexpr, operands,
 ):  # fmt: skip
     """All steps of a tile, and between them as many whole rounds of the `previous` one's epilogue as fit.
@@ -83,6 +83,7 @@ def _sum_tile(
     """
     ROUNDS: gl.constexpr = SHAPE.rounds
     PHASES: gl.constexpr = SHAPE.phases
+    steps, halves, col = tile
     state, packed_row, packed_col, staging = previous
     biases = ()
     if STEPS is None:
@@ -126,42 +127,17 @@ def consumer(
     steps, halves, row, col = queues.receive(queue, 0, 4)
     while steps > 0:
         if halves & 3 > CONSUMER:
-            previous = new_state(packed), packed_row, packed_col, staging
+            tile, previous = (steps, halves, col), (new_state(packed), packed_row, packed_col, staging)
             if operands.narrow > 0 and halves & NARROW != 0:
-                few = gl.zeros(
-                    [BOX, operands.narrow], gl.float32, _ONE_BOX if operands.narrow == BOX else _IN_TWO_HALVES
-                )
+                LAYOUT: gl.constexpr = _ONE_BOX if operands.narrow == BOX else _IN_TWO_HALVES
+                few = gl.zeros([BOX, operands.narrow], gl.float32, LAYOUT)
                 count, few, state, biases = _sum_tile(
-                    stages,
-                    count,
-                    few,
-                    steps,
-                    halves,
-                    col,
-                    previous,
-                    tensors,
-                    CONSUMER,
-                    epilogue,
-                    SHAPE,
-                    STEPS,
-                    operands,
+                    stages, count, few, tile, previous, tensors, CONSUMER, epilogue, SHAPE, STEPS, operands
                 )
                 acc = gl.convert_layout(_widened(few), _ACCUMULATOR_LAYOUT, assert_trivial=True)
             else:
                 count, acc, state, biases = _sum_tile(
-                    stages,
-                    count,
-                    acc,
-                    steps,
-                    halves,
-                    col,
-                    previous,
-                    tensors,
-                    CONSUMER,
-                    epilogue,
-                    SHAPE,
-                    STEPS,
-                    operands,
+                    stages, count, acc, tile, previous, tensors, CONSUMER, epilogue, SHAPE, STEPS, operands
                 )
             overlapped = steps if STEPS is None else min(SHAPE.rounds, STEPS // SHAPE.phases)
             _finish_epilogue(overlapped, state, packed_row, packed_col, staging, epilogue, SHAPE, tensors)

@@ -53,6 +53,12 @@ def _run(CODE: gl.constexpr):
 
 
 @gluon.jit
+def _arrive(barrier, pred):
+    """The arrival that the next assembly names. Triton 3.9 would drop it if it could see that `pred` is false."""
+    mbarrier.arrive(barrier, pred=opaque_i32(gl.to_tensor(pred).to(gl.int32)) != 0)
+
+
+@gluon.jit
 def meet():
     """Wait for every thread of both programs. Between two calls, each may use the other's barriers."""
     _run("barrier.cluster.arrive; barrier.cluster.wait;")
@@ -76,7 +82,7 @@ def arrive_twice(barrier, paired, pred):
         mapa.shared::cluster.u32 theirs, LAST_BARRIER, theirs;
         @LAST_GUARD mbarrier.arrive.shared::cluster.b64 _, [theirs];
     }"""
-    mbarrier.arrive(barrier, pred=pred)
+    _arrive(barrier, pred)
     gl.inline_asm_elementwise(code, "=r,r", [paired], gl.int32, is_pure=False, pack=1)
 
 
@@ -92,7 +98,7 @@ def load_for_both(source, at, barrier, target, pred):
 def address_of(memory):
     """That of an array in shared memory, which is named as a barrier in an arrival that never happens."""
     barriers = reinterpret(memory, gl.int64, [memory.numel * memory.dtype.itemsize // 8, 1], mbarrier.MBarrierLayout())
-    mbarrier.arrive(barriers.index(0), pred=opaque_i32(0) != 0)
+    _arrive(barriers.index(0), False)
     return gl.inline_asm_elementwise("mov.u32 $0, LAST_BARRIER;", "=r", [], gl.int32, is_pure=False, pack=1)
 
 
@@ -143,7 +149,7 @@ def next_claim(team, counter, claims, count):
     barrier = team.mailbox.index(entry)
     if gl.program_id(0) & team.paired == 0:
         claimed = (gl.num_programs(0) >> team.paired) + claim(counter, claims)
-        mbarrier.arrive(barrier, pred=team.paired == 1)  # Nothing waits here. It names the barrier for the next line.
+        _arrive(barrier, team.paired == 1)  # Nothing waits for it in this program.
         gl.inline_asm_elementwise(code, "=r,l", [claimed.to(gl.int64)], gl.int32, is_pure=False, pack=1)
     else:
         mbarrier.expect(barrier, 8)
