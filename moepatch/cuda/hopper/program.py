@@ -19,8 +19,6 @@ _REGISTERS = gl.constexpr(504)
 
 The SM has 512 for each thread of a warpgroup, and the kernel starts with an equal share for each, a multiple of 8.
 """
-_DECODER_REGISTERS = gl.constexpr(56)
-"""It is a fourth warpgroup, with which all 512 can be shared out."""
 
 
 @gluon.jit
@@ -64,7 +62,9 @@ def run(
     fence_async_shared()  # TMA must see the barriers initialised.
     # Only the weight gradients' tiles differ in steps. Their gathers need more registers, and their epilogue fewer.
     PRODUCER_REGISTERS: gl.constexpr = 40 if STEPS is None else 24
-    SHARED_OUT: gl.constexpr = 512 - _DECODER_REGISTERS if DECODED else _REGISTERS
+    # The decoder is a fourth warpgroup, with which all 512 can be shared out. A table of values takes it more.
+    DECODER_REGISTERS: gl.constexpr = 56 if operands.b_bits == 4 else 40
+    SHARED_OUT: gl.constexpr = 512 - DECODER_REGISTERS if DECODED else _REGISTERS
     CONSUMER_REGISTERS: gl.constexpr = (SHARED_OUT - PRODUCER_REGISTERS) // 2
     # The first role runs on the four warps that the kernel is launched with, and gets the registers that are left.
     gl.warp_specialize(
@@ -78,7 +78,7 @@ def run(
         ][: 6 if DECODED else 5],
         worker_num_warps=[4, GATHER_WARPS, 1, 1, 4][: 5 if DECODED else 4],
         worker_num_regs=[
-            CONSUMER_REGISTERS, PRODUCER_REGISTERS, PRODUCER_REGISTERS, PRODUCER_REGISTERS, _DECODER_REGISTERS
+            CONSUMER_REGISTERS, PRODUCER_REGISTERS, PRODUCER_REGISTERS, PRODUCER_REGISTERS, DECODER_REGISTERS
         ][: 5 if DECODED else 4],
     )  # fmt: skip
     invalidate(team.mailbox, pairs.LETTERS)
