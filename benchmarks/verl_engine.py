@@ -8,7 +8,8 @@ AdamW, remove-padding, gradient checkpointing, and one reduction of the gradient
 16,384 tokens, the default of PPO's `ppo_max_token_len_per_gpu`. The learning rate is zero, so that all sides see the
 same weights. As in PPO, only the eval pass computes the entropy.
 
-verl's default attention needs the flash-attn package. On a GPU every side gets torch's own copy of that kernel instead.
+verl's default attention needs the flash-attn package. On a GPU every side gets torch's own copy of that kernel instead,
+under transformers' `flash_attention_2` code and verl's wrapper around it.
 `--attention sdpa` runs the whole micro-batch under a mask, which is several times the work.
 
 Exits with 1 unless the expected groups ran fused, nothing fell back, and our eval and training log-probs are equal bit
@@ -37,7 +38,7 @@ import tokenizers
 import torch
 import transformers
 from torch import Tensor
-from transformers import masking_utils, modeling_flash_attention_utils
+from transformers import modeling_flash_attention_utils
 from verl.trainer.config import CheckpointConfig
 from verl.utils import tensordict_utils, torch_functional
 from verl.utils.device import get_device_name, get_torch_device
@@ -74,21 +75,13 @@ class Numbers(NamedTuple):
     routed_experts: Tensor | None
 
 
-def packed_attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, position_ids: Tensor, scaling: float, **_: Any
-) -> tuple[Tensor, None]:
-    """q, k and v are [1, heads, T, width]. These are the steps of transformers' flash attention on packed sequences.
-
-    There, too, the host waits for the GPU in every layer: to see that the row is packed, and for its lengths.
-    """
-    assert modeling_flash_attention_utils._is_packed_sequence(position_ids, len(q))
-    by_token = (part.transpose(1, 2) for part in (q, k, v))
-    q, k, v, bounds, (longest, _) = modeling_flash_attention_utils._prepare_from_posids(*by_token, position_ids)
-    longest = int(longest)
-    out, *_ = torch.ops.aten._flash_attention_forward(
-        q, k, v, *bounds, longest, longest, dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scaling
-    )
-    return out[None], None
+def varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    dropout_p: float, softmax_scale: float, causal: bool,
+) -> Tensor:  # fmt: skip
+    """flash-attn's `flash_attn_varlen_func`, on torch's copy of its kernel."""
+    bounds = cu_seqlens_q, cu_seqlens_k, int(max_seqlen_q), int(max_seqlen_k)
+    return torch.ops.aten._flash_attention_forward(q, k, v, *bounds, dropout_p, causal, False, scale=softmax_scale)[0]
 
 
 def write_config(folder: str, args: argparse.Namespace) -> None:
@@ -105,7 +98,7 @@ def random_model(*, config: Any, torch_dtype: torch.dtype, **_: Any) -> Any:
 
 
 def new_worker(folder: str, args: argparse.Namespace) -> Any:
-    attention = {"attn_implementation": args.attention}
+    attention = {"attn_implementation": "sdpa"}
     model = HFModelConfig(path=folder, external_lib="moepatch.verl", override_config=attention)
     assert model.use_remove_padding and model.enable_gradient_checkpointing
     limits = {"max_token_len_per_gpu": args.micro_batch, "infer_max_token_len_per_gpu": args.micro_batch}
@@ -121,6 +114,8 @@ def new_worker(folder: str, args: argparse.Namespace) -> Any:
     )
     with mock.patch.object(transformers.AutoModelForCausalLM, "from_pretrained", random_model):
         worker.reset()
+    # Afterwards, since transformers builds no model for flash attention without the package.
+    worker.engine.module.config._attn_implementation = args.attention
     get_torch_device().empty_cache()
     return worker
 
@@ -274,8 +269,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--vocabulary", type=int, help="default: the layers' share of the model's")
     parser.add_argument("--micro-batch", type=int, default=MICRO_BATCH, help="in tokens; a batch holds four times that")
     parser.add_argument("--strategy", choices=("fsdp", "fsdp2"), default="fsdp2")
-    attention = "packed" if get_device_name() == "cuda" else "sdpa"
-    parser.add_argument("--attention", choices=("packed", "sdpa"), default=attention)
+    attention = "flash_attention_2" if get_device_name() == "cuda" else "sdpa"
+    parser.add_argument("--attention", choices=("flash_attention_2", "sdpa"), default=attention)
     parser.add_argument("--profile", action="store_true", help="list the host's calls and the kernels of our defaults")
     args = parser.parse_args()
     preset = PRESETS[args.model]
@@ -289,8 +284,7 @@ def main() -> int:
     transformers.logging.disable_progress_bar()
     # Without flash-attn verl takes log-probs one token at a time, which would hide all else. This one is verl's too.
     torch_functional.logprobs_from_logits_v2 = torch_functional.logprobs_from_logits_naive
-    transformers.AttentionInterface.register("packed", packed_attention)
-    masking_utils.AttentionMaskInterface.register("packed", masking_utils.flash_attention_mask)
+    modeling_flash_attention_utils._lazy_imports = lambda *_, **__: (None, varlen_attention, None, None, None)
     torch.set_num_threads(1)  # as Ray and torchrun set for their workers
     torch.manual_seed(0)
     rows = [torch.randint(args.vocabulary, (length * args.micro_batch // MICRO_BATCH,)) for length in LENGTHS]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -62,15 +62,36 @@ class Recording(Handle):
         return self._recorder.collect()
 
 
+class Verdict(NamedTuple):
+    """What the check of some ids has found, on their device."""
+
+    wrong: Tensor
+    """bool [..., MoE layers]"""
+    ids: Tensor
+    columns: _Columns
+
+    def enforce(self) -> None:
+        """Raise for the first wrong row. This waits for the device."""
+        if not self.wrong.any():
+            return
+        *position, slot = where = tuple(self.wrong.nonzero()[0].tolist())
+        row, experts = self.ids[where].tolist(), self.columns.experts[slot]
+        what = "an expert twice" if 0 <= min(row) <= max(row) < experts else f"an expert outside 0 to {experts - 1}"
+        raise OptionError(f"the ids at {position}, layer {self.columns.layers[slot].number}, name {what}: {row}")
+
+
 class Replay(Handle):
     """What `replay` returns."""
 
-    def __init__(self, parts: list[Tower], ids: Recording | Tensor | ArrayLike) -> None:
+    def __init__(
+        self, parts: list[Tower], ids: Recording | Tensor | ArrayLike, verdicts: list[Verdict] | None = None
+    ) -> None:
+        """With `verdicts`, the check of the ids goes there for the caller to enforce, and wrong rows route freely."""
         super().__init__()
         if any(part.has(REPLAY) for part in parts):
             raise OptionError("the model is already replaying; end that replay first")
         columns = _Columns(parts)
-        self._player = _Player(columns, _accept(ids, columns), _lengths(ids))
+        self._player = _Player(columns, _accept(ids, columns, verdicts), _lengths(ids))
         for part in parts:
             self._attach(part, self._player)
 
@@ -267,12 +288,12 @@ def _lengths(given: Any) -> list[int] | None:
     return [len(row) for row in given.unbind()] if isinstance(given, Tensor) and given.is_nested else None
 
 
-def _accept(given: Any, columns: _Columns) -> Tensor:
+def _accept(given: Any, columns: _Columns, verdicts: list[Verdict] | None) -> Tensor:
     """int16 [..., MoE layers, K] of our own, with `NO_RECORD` in the rows that route freely."""
     if isinstance(given, Recording):
         ids = _with_layers(given.ids, columns)
         # A recording's values need no check, which would wait for the device.
-        return ids if given._experts == columns.experts else _with_values(ids, columns)
+        return ids if given._experts == columns.experts else _with_values(ids, columns, verdicts)
     try:
         if isinstance(given, Tensor):
             ids = given.contiguous().values() if given.is_nested and given.layout == torch.jagged else given
@@ -283,7 +304,7 @@ def _accept(given: Any, columns: _Columns) -> Tensor:
         raise OptionError(f"ids must be a Recording or an array of integers, not {type(given).__name__}") from error
     if not integers:
         raise OptionError(f"ids must be integers in a dense or jagged tensor, not {ids.dtype}")
-    return _with_values(_with_layers(ids if ids.dtype in _SIGNED else ids.long(), columns), columns)
+    return _with_values(_with_layers(ids if ids.dtype in _SIGNED else ids.long(), columns), columns, verdicts)
 
 
 def _with_layers(ids: Tensor, columns: _Columns) -> Tensor:
@@ -299,18 +320,18 @@ def _with_layers(ids: Tensor, columns: _Columns) -> Tensor:
     return torch.stack([ids[..., layer.number, :] for layer in columns.layers], -2)
 
 
-def _with_values(ids: Tensor, columns: _Columns) -> Tensor:
+def _with_values(ids: Tensor, columns: _Columns, verdicts: list[Verdict] | None) -> Tensor:
     low, high = ids.amin(-1), ids.amax(-1)
     empty = (low == high) & ((low == NO_RECORD) | ((low == 0) & (columns.top_k > 1)))
-    outside = (low < 0) | (high >= torch.tensor(columns.experts, device=ids.device))
+    experts = torch.tensor(columns.experts, device="cpu").to(ids.device, non_blocking=True)
+    outside = (low < 0) | (high >= experts)
     # With a row's k slots in a ring, any two are at most k // 2 apart. `turned` is the row turned by 1 to k // 2.
     turned = torch.cat([ids, ids[..., : columns.top_k // 2]], -1).unfold(-1, columns.top_k, 1)[..., 1:, :]
     repeats = (turned == ids[..., None, :]).flatten(-2).any(-1)
-    wrong = (outside | repeats) & ~empty
-    if wrong.any():
-        *position, slot = where = tuple(wrong.nonzero()[0].tolist())
-        what = f"an expert outside 0 to {columns.experts[slot] - 1}" if outside[where] else "an expert twice"
-        raise OptionError(
-            f"the ids at {position}, layer {columns.layers[slot].number}, name {what}: {ids[where].tolist()}"
-        )
-    return ids.to(torch.int16).masked_fill(empty[..., None], NO_RECORD)
+    unusable = outside | repeats  # as every empty row is
+    verdict = Verdict(unusable & ~empty, ids, columns)
+    if verdicts is None:
+        verdict.enforce()
+    else:
+        verdicts.append(verdict)
+    return ids.to(torch.int16).masked_fill(unusable[..., None], NO_RECORD)

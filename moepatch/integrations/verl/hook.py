@@ -16,7 +16,7 @@ from typing import Any
 
 from moepatch import api
 from moepatch.hf import takeover
-from moepatch.integrations.verl import head, parallel, routing
+from moepatch.integrations.verl import head, masks, parallel, routing, steps
 from moepatch.patching import state
 from moepatch.patching.changes import BodyChange, MethodChange
 from moepatch.patching.gates import Refusal
@@ -34,7 +34,7 @@ _logged: set[tuple[int, str]] = set()
 def turn_on() -> None:
     _log.setLevel(logging.INFO)  # verl leaves the root logger at WARNING
     takeover.OUTRANKED.add(_NPU_PATCHES)
-    for patches in (_PATCHES, head.PATCHES, routing.PATCHES, parallel.PATCHES):
+    for patches in (_PATCHES, head.PATCHES, steps.PATCHES, masks.PATCHES, routing.PATCHES, parallel.PATCHES):
         state.manifest.add(patches)
     _go_on_top()  # for a program that has called apply() already
     api.apply()

@@ -115,26 +115,27 @@ def _why_not_splittable(wrapped: Any, micro_batch: Any) -> tuple[str, bool] | No
 
 
 def _reader(micro_batch: Any, inputs: dict[str, Any], arguments: dict[str, Any]) -> Callable[[Any], Any]:
+    ids, entropy = inputs["input_ids"], bool(_setting(micro_batch, "calculate_entropy"))
+
+    def read(output: Any) -> Any:
+        logits = getattr(output, "logits", None)
+        if isinstance(logits, PendingLogits):
+            # Only by now are the tensors in `arguments` sure to be on the device.
+            if scores := logits.log_probs(*_labels_and_temperature(micro_batch, ids, arguments), entropy):
+                output["logits"] = TokenScores(*scores)
+        return output
+
+    return read
+
+
+def _labels_and_temperature(micro_batch: Any, ids: Tensor, arguments: dict[str, Any]) -> tuple[Tensor, Tensor | float]:
     labels, temperature = arguments["input_ids_rmpad_rolled"], micro_batch["temperature"]
     if _setting(micro_batch, "use_remove_padding", True):
         labels, temperatures = labels[None], arguments["temperature_rmpad"][None]
     else:
-        ids, lengths = inputs["input_ids"], micro_batch["input_ids"].offsets().diff()
-        real = torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]
-        labels, temperatures = (
-            torch.full_like(ids, -100).masked_scatter(real, labels),
-            arguments["temperature"][:, None],
-        )
+        real = torch.arange(ids.shape[1], device=ids.device) < micro_batch["input_ids"].offsets().diff()[:, None]
+        labels = torch.full_like(ids, -100).masked_scatter(real, labels)
+        temperatures = arguments["temperature"][:, None]
     if isinstance(temperature, Tensor):
-        temperature = temperatures.clamp(min=_COLDEST)
-    else:
-        temperature = max(float(temperature), _COLDEST)
-    entropy = bool(_setting(micro_batch, "calculate_entropy"))
-
-    def read(output: Any) -> Any:
-        logits = getattr(output, "logits", None)
-        if isinstance(logits, PendingLogits) and (scores := logits.log_probs(labels, temperature, entropy)):
-            output["logits"] = TokenScores(*scores)
-        return output
-
-    return read
+        return labels, temperatures.clamp(min=_COLDEST)
+    return labels, max(float(temperature), _COLDEST)

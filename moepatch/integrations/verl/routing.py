@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moepatch.errors import OptionError
 from moepatch.integrations.verl.around import patch_around
 from moepatch.patching.options import switch, word_of
 from moepatch.patching.patch import PatchSet
+
+if TYPE_CHECKING:
+    from moepatch.integrations.verl.routing_engine import EngineRouting
 
 _STATE = "_moepatch_routing"
 
@@ -23,21 +26,18 @@ def _mode(engine: Any) -> str:
     return modes[word_of(str(mode))]
 
 
-def _forward_step(original: Callable[..., Any], engine: Any, micro_batch: Any, *args: Any, **kwargs: Any) -> Any:
-    # VeOmni's engine inherits this method, and has a replay of its own.
-    if engine.engine_config.strategy not in ("fsdp", "fsdp2"):
-        return original(engine, micro_batch, *args, **kwargs)
+def state_of(engine: Any) -> EngineRouting | None:
+    """None unless the engine is to replay or to count."""
     mode, count = _mode(engine), switch("MOEPATCH_VERL_LOAD")
     if not mode and not count:
-        return original(engine, micro_batch, *args, **kwargs)
+        return None
     from moepatch.integrations.verl.routing_engine import EngineRouting
 
     state = getattr(engine, _STATE, None)
     if state is None or state.module is not engine.module:
         state = EngineRouting(engine, mode, count)
         setattr(engine, _STATE, state)
-    forward_only = kwargs["forward_only"] if "forward_only" in kwargs else args[1]
-    return state.step(engine, micro_batch, forward_only, lambda batch: original(engine, batch, *args, **kwargs))
+    return state
 
 
 def _train_batch(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +60,6 @@ def _postprocess_output(original: Callable[..., Any], worker: Any, *args: Any, *
 PATCHES = PatchSet(
     (),
     (
-        patch_around("verl.workers.engine.fsdp.transformer_impl", "FSDPEngineWithLMHead.forward_step", _forward_step),
         patch_around("verl.workers.engine.base", "BaseEngine.train_batch", _train_batch),
         patch_around("verl.workers.engine_workers", "TrainingWorker._postprocess_output", _postprocess_output),
     ),

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from importlib import import_module
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+from verl.utils import tensordict_utils  # type: ignore[import-not-found]
 
 from moepatch.errors import OptionError
+from moepatch.integrations.verl.transfers import Download, engine_device, upload
 from moepatch.routing import LoadMonitor, Recording, Replay, layers, ranks
-from moepatch.routing.tape import NO_RECORD, mismatch
+from moepatch.routing.tape import NO_RECORD, Verdict, mismatch
 from moepatch.routing.towers import Tower, only_tower
 
 _KEY = "routed_experts"
@@ -32,8 +33,21 @@ class EngineRouting:
         """(differed, recorded) of each layer and micro-batch, left on the device until the batch ends."""
         self.metrics: dict[str, float] = {}
         """Of the last training batch, over all ranks."""
+        self._rows_to_come = 0
+        self._record: tuple[dict[str, Any], Download, Tensor] | None = None
+        """The latest micro-batch's output, its record on the way to the CPU, and its offsets."""
 
-    def step(self, engine: Any, batch: Any, forward_only: bool, run: Callable[[Any], Any]) -> Any:
+    @contextmanager
+    def outputs_unread_for(self, rows: int) -> Iterator[None]:
+        """Until that many sequences have run, a record may join its output one micro-batch late."""
+        self._rows_to_come = rows
+        try:
+            yield
+        finally:
+            self._rows_to_come, self._record = 0, None
+
+    def step(self, engine: Any, batch: Any, sent: Any, forward_only: bool, run: Callable[[], Any]) -> Any:
+        """`sent` is the batch as `run` has it, perhaps on the device already."""
         layout = _Layout(engine, batch)
         # With LoRA, the reference policy is the actor without its adapter. It must not overwrite the actor's record.
         reference = self._adapter is not None and self._adapter._disable_adapters
@@ -46,11 +60,18 @@ class EngineRouting:
                 recording = stack.enter_context(Recording(self._towers))
             elif mode:
                 self._check_lengths(batch.get(_KEY, None), layout)
-                batch = batch.to(layout.device)  # verl's own move then does nothing, so the ids cross once
-                replaying = stack.enter_context(Replay(self._towers, layout.for_model(_packed(batch[_KEY]))))
-            loss, output = run(batch)
+                ids, verdicts = layout.for_model(_packed(sent[_KEY], layout.device)), list[Verdict]()
+                replaying = stack.enter_context(Replay(self._towers, ids, verdicts))
+                is_wrong = Download(verdicts[0].wrong.any())
+            loss, output = run()
+        if replaying is not None and is_wrong.wait():  # before the backward, and before anyone has the output
+            verdicts[0].enforce()
+        self._rows_to_come -= len(batch)
+        self._hand_over_record()
         if recording is not None:
-            output["model_output"][_KEY] = layout.for_verl(recording.ids)
+            self._record = output["model_output"], Download(layout.for_verl(recording.ids)), layout.offsets
+        if self._rows_to_come <= 0:
+            self._hand_over_record()
         if replaying is not None and not forward_only:
             self._tallies += replaying._player.tallies.values()
         return loss, output
@@ -61,6 +82,12 @@ class EngineRouting:
             tallies, self._tallies = self._tallies or [torch.zeros(2, dtype=torch.int64)], []
             totals = ranks.total(torch.stack(tallies).sum(0, keepdim=True).cpu(), None)
             self.metrics["routing/replay_mismatch"] = mismatch(totals)
+
+    def _hand_over_record(self) -> None:
+        """Jagged, and on the CPU: a batch's records are as large as a layer's activations."""
+        if self._record is not None:
+            (output, ids, offsets), self._record = self._record, None
+            output[_KEY] = torch.nested.nested_tensor_from_jagged(ids.wait(), offsets)
 
     def _check_lengths(self, given: Any, layout: _Layout) -> None:
         if not isinstance(given, Tensor):
@@ -73,9 +100,9 @@ class EngineRouting:
             raise OptionError(f"{_KEY} must be [batch, seq, layers, k] with the lengths {layout.lengths}, not {found}")
 
 
-def _packed(given: Tensor) -> Tensor:
+def _packed(given: Tensor, device: torch.device) -> Tensor:
     """[tokens, layers, k], from [batch, seq, layers, k]."""
-    ids = given.values() if given.is_nested else given.flatten(0, 1)
+    ids = upload(given.values() if given.is_nested else given.flatten(0, 1), device)
     ids = ids if ids.dtype.is_signed else ids.int()
     if ids.shape[-1] > 1:
         return ids
@@ -87,9 +114,8 @@ class _Layout:
     """How `prepare_model_inputs` lays out a micro-batch: in padded rows, or packed, padded and cut for Ulysses."""
 
     def __init__(self, engine: Any, batch: Any) -> None:
-        self._engine, self._offsets = engine, batch["input_ids"].offsets()
-        self.device = torch.empty(0).to(import_module("verl.utils.device").get_device_id()).device
-        self.lengths: list[int] = self._offsets.diff().tolist()
+        self._engine, self.device, self.offsets = engine, engine_device(), batch["input_ids"].offsets().cpu()
+        self.lengths: list[int] = self.offsets.diff().tolist()
         self._packed = _setting(batch, "use_remove_padding", True)
         self._tokens = total = sum(self.lengths)
         if self._packed and hasattr(engine, "_get_packed_pad_size"):
@@ -112,7 +138,7 @@ class _Layout:
         return ids[self._start : self._start + self._size]
 
     def for_verl(self, ids: Tensor) -> Tensor:
-        """Jagged, and on the CPU: a batch's records are as large as a layer's activations."""
+        """[tokens, layers, k], of the whole micro-batch."""
         if not self._packed:
             ids = torch.cat([row[:length] for row, length in zip(ids, self.lengths, strict=True)])
         elif self._parts > 1:
@@ -121,8 +147,8 @@ class _Layout:
             ids = torch.cat(parts).to(ids.dtype)
         else:
             ids = ids[0]
-        return torch.nested.nested_tensor_from_jagged(ids[: self._tokens].cpu(), self._offsets.cpu())
+        return ids[: self._tokens]
 
 
 def _setting(batch: Any, key: str, default: bool) -> bool:
-    return bool(import_module("verl.utils.tensordict_utils").get_non_tensor_data(batch, key, default))
+    return bool(tensordict_utils.get_non_tensor_data(batch, key, default))
