@@ -27,6 +27,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -214,6 +215,16 @@ def print_host_profile(name: str, run: Callable[[], object]) -> None:
         print(f"    {1e3 * own:7.2f}  {calls:5} calls  {os.path.basename(path)}: {function}")
 
 
+def print_waits(name: str, run: Callable[[], object]) -> None:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        run()
+        torch.cuda.set_sync_debug_mode("default")
+    waits = Counter(f"{os.path.basename(w.filename)}:{w.lineno}" for w in caught if "synchroniz" in str(w.message))
+    print(f"  {name} waits for the GPU at: {dict(waits)}")
+
+
 def compare(worker: Any, rows: list[Tensor], profile: bool) -> bool:
     passed, device = True, get_torch_device()
     passes: dict[str, Passes] = {}
@@ -254,6 +265,8 @@ def print_gpu_times(worker: Any, passes: dict[str, Passes], wall: dict[str, dict
     for side in ("stock", "moepatch", "replay"):
         turn_to(side, worker)
         for name, run in passes[side].items():
+            if kernels:
+                print_waits(f"{side:8} {name}", run)
             ms, by_kernel = trace_gpu(run)
             busy[side, name] = ms
             ratio = busy["stock", name] / ms
@@ -271,7 +284,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--strategy", choices=("fsdp", "fsdp2"), default="fsdp2")
     attention = "flash_attention_2" if get_device_name() == "cuda" else "sdpa"
     parser.add_argument("--attention", choices=("flash_attention_2", "sdpa"), default=attention)
-    parser.add_argument("--profile", action="store_true", help="list the host's calls and the kernels of our defaults")
+    parser.add_argument("--profile", action="store_true", help="list the host's calls and waits, and the kernels")
     args = parser.parse_args()
     preset = PRESETS[args.model]
     args.vocabulary = args.vocabulary or preset.vocabulary * args.layers // preset.depth // 128 * 128

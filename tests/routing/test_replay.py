@@ -7,7 +7,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import moepatch
-from moepatch.routing import LoadMonitor, record, replay
+from moepatch.routing import LoadMonitor, Replay, record, replay
+from moepatch.routing.towers import only_tower
 from tests.machine import DEVICE
 from tests.models.zoo import EXPERTS, text_batch
 from tests.routing.harness import (
@@ -172,6 +173,18 @@ def with_row(*row):
     ids = random_ids(2, 7, 2)
     ids[1, 3, 1] = torch.tensor(row)
     return ids
+
+
+@pytest.mark.parametrize(("row", "words"), [((1, EXPERTS), "outside"), ((3, 3), "twice")])
+def test_a_wrong_row_routes_freely_until_its_verdict_is_enforced(row, words):
+    (model, batch), verdicts = two_layers(), []
+    with Replay(only_tower(model, "replay"), with_row(*row), verdicts), record(model) as ran:
+        model(**batch)
+    with replay(model, with_row(-1, -1)), record(model) as expected:
+        model(**batch)
+    assert torch.equal(ran.ids, expected.ids)
+    with pytest.raises(moepatch.OptionError, match=words):
+        verdicts[0].enforce()
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ The truth is a plain transformers model in the same process, steered by `tests.r
 
 import json
 import os
+from unittest import mock
 
 import hydra
 import pytest
@@ -20,9 +21,11 @@ from verl.workers.utils.losses import sft_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
 import moepatch
+from moepatch.integrations.verl import ahead, masks, transfers
 from tests.routing.harness import Stock
 from tests.trainers.harness import assert_same
 from tests.verl import jobs
+from tests.verl.flash import flash_attention
 from tests.verl.jobs import ANSWER, FOLDER, MODELS, RANK, batch, jagged, sequences
 from tests.verl.launch import HOOK
 
@@ -208,6 +211,51 @@ def bad_settings_are_named():
         trainer.infer_batch(data)
     with pytest.raises(moepatch.OptionError, match="must be R2, R3 or disabled, not 'R4'"):
         worker("disabled", {"router_replay": {"mode": "R4"}}).infer_batch(data)
+
+
+def bad_ids_stop_the_step_before_its_backward():
+    trainer, ids = worker("R3"), from_a_rollout(sequences())
+    for row in ids:  # so that both ranks stop in the same micro-batch
+        row[0, 1, 1] = EXPERTS
+    for run in (trainer.infer_batch, trainer.train_batch):
+        with (
+            mock.patch.object(torch.Tensor, "backward", side_effect=AssertionError),
+            pytest.raises(moepatch.OptionError, match=r"at \[0\], layer 1, name an expert outside 0 to 3"),
+        ):
+            run(batch().set("routed_experts", jagged(ids)))
+
+
+def flash_attention_is_told_the_bounds():
+    """Against the same engine where the hook does not know verl's code, and so leaves the steps to verl."""
+    trainer = worker("R2", {"max_token_len_per_gpu": 24})
+    trainer.engine.optimizer.param_groups[0]["lr"] = 0.0
+    marked = []
+    trainer.engine.module.model.register_forward_pre_hook(
+        lambda _, args, kwargs: marked.append(hasattr(kwargs["position_ids"], masks.COUNTS_FROM_ZERO)), with_kwargs=True
+    )
+
+    def run():
+        with flash_attention(trainer.engine.module) as calls:
+            out = trainer.infer_batch(batch(compute_loss=False, calculate_entropy=True))
+            loss = trainer.train_batch(batch().set("routed_experts", out["routed_experts"]))["metrics"]["loss"]
+        columns = [out[key].values() for key in ("log_probs", "entropy", "routed_experts")]
+        return calls, [*columns, torch.tensor([out["metrics"]["loss"], loss]), *seen_gradients[-1]]
+
+    told, results = run()
+    with mock.patch.dict(ahead._KNOWN, dict.fromkeys(ahead._KNOWN, "another")):
+        found, expected = run()
+    assert len(found) == 12 and told == [(bounds, longest, True) for bounds, longest, _ in found]
+    assert not any(is_number for *_, is_number in found) and marked == [True] * 4 + [False] * 4
+    assert all(map(torch.equal, results, expected))
+
+
+def uploaded_columns_keep_their_shapes():
+    data = batch()
+    data["twin"], data["dense"] = data["input_ids"] + 1, torch.ones(len(data), 2)
+    sent = transfers.upload_columns(data, torch.device("meta"))
+    assert sent["temperature"] == TEMPERATURE and sent["dense"].is_meta and sent["twin"].offsets().is_meta
+    assert sent["twin"].shape == sent["input_ids"].shape
+    assert sent["input_ids"]._maybe_max_seqlen == max(map(len, sequences()))
 
 
 def nothing_is_added_unless_asked():

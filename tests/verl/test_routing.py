@@ -16,6 +16,9 @@ CHECKS = [
     "r2_in_a_ppo_actor",
     "r2_leaves_a_lora_reference_alone",
     "bad_settings_are_named",
+    "bad_ids_stop_the_step_before_its_backward",
+    "flash_attention_is_told_the_bounds",
+    "uploaded_columns_keep_their_shapes",
     "ulysses",
     "nothing_is_added_unless_asked",
 ]

@@ -25,7 +25,9 @@ def _wrap(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _make(module: ModuleType, name: str, site: Site) -> Change | Refusal:
-    return BodyChange(module, name, _wrap) if hasattr(module, name) else Refusal("this release of transformers lacks it")
+    return (
+        BodyChange(module, name, _wrap) if hasattr(module, name) else Refusal("this release of transformers lacks it")
+    )
 
 
 PATCHES = PatchSet(

@@ -10,9 +10,7 @@ from transformers import PreTrainedModel
 from transformers.integrations.flash_attention import flash_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-MODEL_TYPES = frozenset({
-    "deepseek_v3", "glm4_moe", "gpt_oss", "llama", "mixtral", "olmoe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe",
-})  # fmt: skip
+MODEL_TYPES = {"deepseek_v3", "glm4_moe", "gpt_oss", "mixtral", "olmoe", "qwen2_moe", "qwen3", "qwen3_moe"}
 """These hand both the positions and the bounds to the attention function, and nothing else reads the bounds.
 
 With another model the bounds could change the result: a linear-attention layer resets its state at them, a vision

@@ -6,15 +6,15 @@ keeps from reuse until the copy has run. Other devices get the plain copy.
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
-from verl.utils.device import get_device_id  # type: ignore[import-not-found]
 
 
 def engine_device() -> torch.device:
-    return torch.device(get_device_id())
+    return torch.device(import_module("verl.utils.device").get_device_id())
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
