@@ -8,7 +8,8 @@ AdamW, remove-padding, gradient checkpointing, and one reduction of the gradient
 16,384 tokens, the default of PPO's `ppo_max_token_len_per_gpu`. The learning rate is zero, so that all sides see the
 same weights. As in PPO, only the eval pass computes the entropy.
 
-verl's default attention needs the flash-attn package. On a GPU every side gets torch's own copy of that kernel instead.
+verl's default attention needs the flash-attn package. On a GPU every side gets torch's own copy of that kernel instead,
+under transformers' `flash_attention_2` code and verl's wrapper around it.
 `--attention sdpa` runs the whole micro-batch under a mask, which is several times the work.
 
 Exits with 1 unless the expected groups ran fused, nothing fell back, and our eval and training log-probs are equal bit
@@ -26,6 +27,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -37,7 +39,7 @@ import tokenizers
 import torch
 import transformers
 from torch import Tensor
-from transformers import masking_utils, modeling_flash_attention_utils
+from transformers import modeling_flash_attention_utils
 from verl.trainer.config import CheckpointConfig
 from verl.utils import tensordict_utils, torch_functional
 from verl.utils.device import get_device_name, get_torch_device
@@ -74,21 +76,13 @@ class Numbers(NamedTuple):
     routed_experts: Tensor | None
 
 
-def packed_attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, *, position_ids: Tensor, scaling: float, **_: Any
-) -> tuple[Tensor, None]:
-    """q, k and v are [1, heads, T, width]. These are the steps of transformers' flash attention on packed sequences.
-
-    There, too, the host waits for the GPU in every layer: to see that the row is packed, and for its lengths.
-    """
-    assert modeling_flash_attention_utils._is_packed_sequence(position_ids, len(q))
-    by_token = (part.transpose(1, 2) for part in (q, k, v))
-    q, k, v, bounds, (longest, _) = modeling_flash_attention_utils._prepare_from_posids(*by_token, position_ids)
-    longest = int(longest)
-    out, *_ = torch.ops.aten._flash_attention_forward(
-        q, k, v, *bounds, longest, longest, dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=scaling
-    )
-    return out[None], None
+def varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    dropout_p: float, softmax_scale: float, causal: bool,
+) -> Tensor:  # fmt: skip
+    """flash-attn's `flash_attn_varlen_func`, on torch's copy of its kernel."""
+    bounds = cu_seqlens_q, cu_seqlens_k, int(max_seqlen_q), int(max_seqlen_k)
+    return torch.ops.aten._flash_attention_forward(q, k, v, *bounds, dropout_p, causal, False, scale=softmax_scale)[0]
 
 
 def write_config(folder: str, args: argparse.Namespace) -> None:
@@ -105,7 +99,7 @@ def random_model(*, config: Any, torch_dtype: torch.dtype, **_: Any) -> Any:
 
 
 def new_worker(folder: str, args: argparse.Namespace) -> Any:
-    attention = {"attn_implementation": args.attention}
+    attention = {"attn_implementation": "sdpa"}
     model = HFModelConfig(path=folder, external_lib="moepatch.verl", override_config=attention)
     assert model.use_remove_padding and model.enable_gradient_checkpointing
     limits = {"max_token_len_per_gpu": args.micro_batch, "infer_max_token_len_per_gpu": args.micro_batch}
@@ -121,6 +115,8 @@ def new_worker(folder: str, args: argparse.Namespace) -> Any:
     )
     with mock.patch.object(transformers.AutoModelForCausalLM, "from_pretrained", random_model):
         worker.reset()
+    # Afterwards, since transformers builds no model for flash attention without the package.
+    worker.engine.module.config._attn_implementation = args.attention
     get_torch_device().empty_cache()
     return worker
 
@@ -219,6 +215,16 @@ def print_host_profile(name: str, run: Callable[[], object]) -> None:
         print(f"    {1e3 * own:7.2f}  {calls:5} calls  {os.path.basename(path)}: {function}")
 
 
+def print_waits(name: str, run: Callable[[], object]) -> None:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        run()
+        torch.cuda.set_sync_debug_mode("default")
+    waits = Counter(f"{os.path.basename(w.filename)}:{w.lineno}" for w in caught if "synchroniz" in str(w.message))
+    print(f"  {name} waits for the GPU at: {dict(waits)}")
+
+
 def compare(worker: Any, rows: list[Tensor], profile: bool) -> bool:
     passed, device = True, get_torch_device()
     passes: dict[str, Passes] = {}
@@ -259,6 +265,8 @@ def print_gpu_times(worker: Any, passes: dict[str, Passes], wall: dict[str, dict
     for side in ("stock", "moepatch", "replay"):
         turn_to(side, worker)
         for name, run in passes[side].items():
+            if kernels:
+                print_waits(f"{side:8} {name}", run)
             ms, by_kernel = trace_gpu(run)
             busy[side, name] = ms
             ratio = busy["stock", name] / ms
@@ -274,9 +282,9 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--vocabulary", type=int, help="default: the layers' share of the model's")
     parser.add_argument("--micro-batch", type=int, default=MICRO_BATCH, help="in tokens; a batch holds four times that")
     parser.add_argument("--strategy", choices=("fsdp", "fsdp2"), default="fsdp2")
-    attention = "packed" if get_device_name() == "cuda" else "sdpa"
-    parser.add_argument("--attention", choices=("packed", "sdpa"), default=attention)
-    parser.add_argument("--profile", action="store_true", help="list the host's calls and the kernels of our defaults")
+    attention = "flash_attention_2" if get_device_name() == "cuda" else "sdpa"
+    parser.add_argument("--attention", choices=("flash_attention_2", "sdpa"), default=attention)
+    parser.add_argument("--profile", action="store_true", help="list the host's calls and waits, and the kernels")
     args = parser.parse_args()
     preset = PRESETS[args.model]
     args.vocabulary = args.vocabulary or preset.vocabulary * args.layers // preset.depth // 128 * 128
@@ -289,8 +297,7 @@ def main() -> int:
     transformers.logging.disable_progress_bar()
     # Without flash-attn verl takes log-probs one token at a time, which would hide all else. This one is verl's too.
     torch_functional.logprobs_from_logits_v2 = torch_functional.logprobs_from_logits_naive
-    transformers.AttentionInterface.register("packed", packed_attention)
-    masking_utils.AttentionMaskInterface.register("packed", masking_utils.flash_attention_mask)
+    modeling_flash_attention_utils._lazy_imports = lambda *_, **__: (None, varlen_attention, None, None, None)
     torch.set_num_threads(1)  # as Ray and torchrun set for their workers
     torch.manual_seed(0)
     rows = [torch.randint(args.vocabulary, (length * args.micro_batch // MICRO_BATCH,)) for length in LENGTHS]
