@@ -34,7 +34,8 @@ class Planner:
         return Request(_stand_in, steering, functools.partial(self._report, forward))
 
     def _report(self, forward: Forward, outcome: tuple[Any, ...], carrier: Tensor | None) -> None:
-        forward.report(self._place, Outcome(*outcome), carrier)
+        carried = forward.report(self._place, Outcome(*outcome), carrier)
+        assert carried is carrier, "the router losses must get their gradient from the replay itself"
 
 
 class _Rehearsed:

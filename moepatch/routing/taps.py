@@ -85,8 +85,9 @@ class Tap:
                 return
         if self._undo:
             self.remove()
-        if (adders := self._hooks.get(needs)) is None:
-            adders = self._hooks[needs] = [functools.partial(add, *args) for add, *args in self._hooks_for(needs)]
+        key = needs._replace(gradient_scale=needs.gradient_scale != 1)  # a schedule may give a new scale every step
+        if (adders := self._hooks.get(key)) is None:
+            adders = self._hooks[key] = [functools.partial(add, *args) for add, *args in self._hooks_for(needs)]
         self._needs, self._traced.needs_logits, self._traced.gradient_scale = needs, needs.logits, needs.gradient_scale
         self._undo = [add() for add in adders]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -94,15 +94,20 @@ class EngineRouting:
             raise OptionError(f"router_replay is on, but the batch has no {_KEY}: {_SOURCES[self._mode]}")
         lengths = None
         if given.ndim == 4:
-            lengths = cast(Any, given).offsets().diff().tolist() if given.is_nested else [given.shape[1]] * len(given)
+            lengths = _lengths_of(given) if given.is_nested else [given.shape[1]] * len(given)
         if lengths != layout.lengths:
             found = f"{given.ndim} dimensions" if lengths is None else f"the lengths {lengths}"
             raise OptionError(f"{_KEY} must be [batch, seq, layers, k] with the lengths {layout.lengths}, not {found}")
 
 
+def _lengths_of(jagged: Any) -> list[int]:
+    """It has `lengths` only if there are holes between its rows."""
+    return (jagged.offsets().diff() if jagged.lengths() is None else jagged.lengths()).tolist()
+
+
 def _packed(given: Tensor, device: torch.device) -> Tensor:
     """[tokens, layers, k], from [batch, seq, layers, k]."""
-    ids = upload(given.values() if given.is_nested else given.flatten(0, 1), device)
+    ids = upload(given.contiguous().values() if given.is_nested else given.flatten(0, 1), device)
     ids = ids if ids.dtype.is_signed else ids.int()
     if ids.shape[-1] > 1:
         return ids
