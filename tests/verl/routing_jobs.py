@@ -21,7 +21,7 @@ from verl.workers.utils.losses import sft_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
 import moepatch
-from moepatch.integrations.verl import ahead, masks, transfers
+from moepatch.integrations.verl import ahead, masks, routing_engine, transfers
 from tests.routing.harness import Stock
 from tests.trainers.harness import assert_same
 from tests.verl import jobs
@@ -256,6 +256,13 @@ def uploaded_columns_keep_their_shapes():
     assert sent["temperature"] == TEMPERATURE and sent["dense"].is_meta and sent["twin"].offsets().is_meta
     assert sent["twin"].shape == sent["input_ids"].shape
     assert sent["input_ids"]._maybe_max_seqlen == max(map(len, sequences()))
+
+
+def ids_may_have_holes_between_their_rows():
+    padded, starts, lengths = torch.arange(40).view(2, 5, 2, 2), torch.tensor([0, 1]), torch.tensor([2, 3])
+    ids = torch.nested.narrow(padded, 1, starts, lengths, layout=torch.jagged)
+    assert routing_engine._lengths_of(ids) == [2, 3]
+    assert torch.equal(routing_engine._packed(ids, padded.device), torch.cat([padded[0, :2], padded[1, 1:4]]))
 
 
 def nothing_is_added_unless_asked():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import masking_utils
 
-from moepatch.integrations.verl import masks, packing, routing_engine, transfers
+from moepatch.integrations.verl import masks, packing, transfers
 from tests.machine import DEVICE
 from tests.models.zoo import SPECIMENS, cases, only
 from tests.routing.test_on_gpu import no_sync
@@ -75,10 +75,3 @@ def test_the_copies_do_not_wait():
         download = transfers.Download(transfers.upload(ids[:, :4], torch.device(DEVICE)) + 1)
     back = download.wait()
     assert torch.equal(back, ids[:, :4] + 1) and not back.is_pinned()
-
-
-def test_replayed_ids_may_have_holes_between_their_rows():
-    padded, starts, lengths = torch.arange(40).view(2, 5, 2, 2), torch.tensor([0, 1]), torch.tensor([2, 3])
-    jagged = torch.nested.narrow(padded, 1, starts, lengths, layout=torch.jagged)
-    assert routing_engine._lengths_of(jagged) == [2, 3]
-    assert torch.equal(routing_engine._packed(jagged, padded.device), torch.cat([padded[0, :2], padded[1, 1:4]]))

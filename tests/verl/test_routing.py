@@ -19,6 +19,7 @@ CHECKS = [
     "bad_ids_stop_the_step_before_its_backward",
     "flash_attention_is_told_the_bounds",
     "uploaded_columns_keep_their_shapes",
+    "ids_may_have_holes_between_their_rows",
     "ulysses",
     "nothing_is_added_unless_asked",
 ]
