@@ -112,7 +112,7 @@ def test_forty_repeats_give_the_same_bits_beside_other_work(tokens):
     other.synchronize()
 
 
-@pytest.mark.parametrize("kind", ["chosen", "plain", "bnb", "fp8"])
+@pytest.mark.parametrize("kind", ["chosen", "plain", "bnb", "fp8", "fp8, expanded"])
 def test_the_same_bits_while_another_process_shares_the_card(kind, request):
     """The card then stops our kernels midway, and saves and restores their state, every few milliseconds."""
     if kind == "plain":
@@ -125,11 +125,13 @@ while True:
     (busy @ busy).sum().item()
 """
     block, x = Block(), big(16384, 2048)
-    if kind in FORMATS:
-        layer = PackedLayer(kind, 4096, *REAL, BF16, ranks=(16, 16))  # few enough for the decoder
+    name, _, expanded = kind.partition(", ")
+    if name in FORMATS:
+        tokens = 16384 if expanded else 4096  # few enough for the decoder
+        layer = PackedLayer(name, tokens, *REAL, BF16, ranks=(16, 16))
 
         def block(x):
-            return layer.run([x.detach()[:4096]])[0]
+            return layer.run([x.detach()[:tokens]])[0]
 
     alone = block(x)
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as rival:

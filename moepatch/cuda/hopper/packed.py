@@ -20,7 +20,7 @@ from moepatch.ops.packed import WORD, Packed
 
 _BOX_WORDS = tl.constexpr(BOX.value // WORD)
 _ROWS = 64
-_MOST_ROWS: dict[type, int] = {formats.Bnb4: 1536, formats.Fp8Block: 1536}
+_MOST_ROWS: dict[type, int] = {formats.Bnb4: 320, formats.Fp8Block: 448}
 """For each expert, on average. The decoder works anew for each pair of tiles, so with more, expanding is faster."""
 _FLOATS = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32)
 _CODES = {size: gl.NVMMASharedLayout(swizzle_byte_width=size, element_bitwidth=8) for size in (32, 64)}
