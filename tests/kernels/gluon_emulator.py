@@ -22,7 +22,7 @@ class _Globals(dict):
         self.module = module
 
     def __missing__(self, name):
-        self[name] = _translate(vars(self.module)[name])
+        self[name] = translate(vars(self.module)[name])
         return self[name]
 
     __getattr__ = dict.__getitem__
@@ -31,7 +31,7 @@ class _Globals(dict):
 _globals_of = functools.cache(_Globals)
 
 
-def _translate(thing):
+def translate(thing):
     if isinstance(thing, tl.constexpr):
         return thing.value
     if isinstance(thing, tl.dtype):
@@ -39,7 +39,7 @@ def _translate(thing):
     if isinstance(thing, ModuleType):
         return _globals_of(thing)
     if isinstance(function := getattr(thing, "fn", None), FunctionType):
-        defaults = tuple(map(_translate, function.__defaults__ or ()))
+        defaults = tuple(map(translate, function.__defaults__ or ()))
         return FunctionType(function.__code__, _globals_of(sys.modules[function.__module__]), None, defaults)
     return thing
 
@@ -51,4 +51,4 @@ def launch(kernel, grid, *args):
         for arg in args
     ]
     for first in range(0, *grid, 2):
-        run_cluster(functools.partial(_translate(kernel), *args), first, *grid)
+        run_cluster(functools.partial(translate(kernel), *args), first, *grid)

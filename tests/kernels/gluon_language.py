@@ -54,8 +54,9 @@ def _load(pointer, mask=True, other=0):
     return torch.where(mask, pointer.flat[offsets], other)
 
 
-def _store(pointer, values):
-    pointer.flat[pointer.checked(True)[0]] = values
+def _store(pointer, values, mask=True):
+    offsets, mask = pointer.checked(mask)
+    pointer.flat[offsets[mask]] = values[mask]
 
 
 class Shared:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.kernels import gluon_emulator
+from tests.kernels.gluon_language import Pointer
 from tests.kernels.harness import Layer, PackedLayer, assert_same_bits
 from tests.machine import GPU
 
@@ -51,6 +52,24 @@ def test_output_and_gradients(layout, sides, weights, ranks, launched):
     layer.ids[:] = torch.tensor([0] * 150 + [2] * 45 + [-1] * 5)[torch.randperm(200)].view(-1, 2)
     layer.check(autocast=None if weights == FP16 else FP16)
     assert launched == EVERY_PRODUCT
+
+
+@pytest.mark.parametrize("across", [1, 2, 3])
+@pytest.mark.parametrize("group", [1, 2])
+def test_every_tile_has_one_place_and_pairs_of_full_tiles_share_b(across, group):
+    from moepatch.cuda.hopper import products
+
+    counts = torch.tensor([40, 0, 128, 129, 300, 700, 64, 0, 650], dtype=torch.int32)
+    tiles = (counts + 127) // 128
+    first_row = (tiles.cumsum(0) - tiles).int() * 128
+    order = [Pointer(tensor) for tensor in (torch.arange(9).repeat_interleave(tiles).int(), first_row, counts)]
+    place = gluon_emulator.translate(products._place)
+    found = [tuple(map(int, place(tile, 1, *order, across, group))) for tile in range((tiles.sum() - 1) * across)]
+    assert sorted(found) == [
+        (e, first_row[e] + 128 * i, 256 * j) for e in range(1, 9) for i in range(tiles[e]) for j in range(across)
+    ]
+    sharing = [one[::2] == other[::2] for one, other in zip(found[::2], found[1::2], strict=False)]
+    assert sum(sharing) >= ((counts + 63) // 256).sum() * across
 
 
 @pytest.mark.parametrize("layout", ["biased", "gpt_oss"])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moepatch.cuda.activation import activate, apply_function, constants
 from moepatch.cuda.device import gpu_of
-from moepatch.cuda.experts.blocks import gather_tile, token_rows
+from moepatch.cuda.experts.blocks import gather_tile, multiply_add, token_rows
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.launch import ceil_div, launch
 from moepatch.cuda.tiles import ROW_TILE, coarse, row_pieces
@@ -69,32 +69,37 @@ def _backward_kernel(
         tl.store(d_scores + slots, tl.sum(d_score, 1), mask=slots >= 0)
 
 
-@triton.jit(do_not_specialize=["slots"])
+@triton.jit(do_not_specialize=["T"])
 def _bias_term_kernel(
-    out, d_out, down_bias, row_of_slot, expert_of_tile, slots,
-    K: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, ROW_TILE: tl.constexpr,
+    out, d_out, down_bias, row_of_slot, expert_of_tile, T,
+    E: tl.constexpr, K: tl.constexpr, H: tl.constexpr,
+    ROWS: tl.constexpr, EXPERTS: tl.constexpr, ROW_TILE: tl.constexpr,
 ):  # fmt: skip
-    """In the order of the slots, so that a token's gradient comes from memory once for all of its choices."""
-    slot = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    row = tl.load(row_of_slot + slot, mask=slot < slots, other=-1)
-    expert = tl.load(expert_of_tile + row // ROW_TILE, mask=row >= 0, other=-1)
-    grads = token_rows(d_out, slot, H, K)[0]
-    biases, routed = token_rows(down_bias, expert, H, 1)
-    term = tl.zeros((ROWS, COLS), tl.float32)
-    for col in tl.range(0, H, COLS, loop_unroll_factor=2):
-        bias = gather_tile(biases, routed, col, H, COLS).to(tl.float32)
-        term += gather_tile(grads, routed, col, H, COLS).to(tl.float32) * bias
-    tl.store(out + row, tl.sum(term, 1), mask=row >= 0)
+    """Some tokens' gradients times some experts' biases, of which each slot takes its own. H is a multiple of 64."""
+    tokens = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    experts, depth = tl.program_id(1) * EXPERTS + tl.arange(0, EXPERTS)[None, :], tl.arange(0, 64)
+    terms = tl.zeros((ROWS, EXPERTS), tl.float32)
+    for col in range(0, H, 64):
+        grads = tl.load(d_out + tokens.to(tl.int64)[:, None] * H + col + depth, mask=(tokens < T)[:, None], other=0.0)
+        biases = tl.load(down_bias + experts * H + col + depth[:, None], mask=experts < E, other=0.0)
+        if grads.dtype != biases.dtype:
+            grads, biases = grads.to(tl.float32), biases.to(tl.float32)
+        terms = multiply_add(grads, biases, terms)
+    for choice in tl.static_range(K):
+        row = tl.load(row_of_slot + tokens * K + choice, mask=tokens < T, other=-1)
+        expert = tl.load(expert_of_tile + row // ROW_TILE, mask=row >= 0, other=-1)
+        term = tl.sum(tl.where(experts == expert[:, None], terms, 0.0), 1)
+        tl.store(out + row, term, mask=(row >= 0) & (expert // EXPERTS == tl.program_id(1)))
 
 
 def bias_term(out: Tensor, d_out: Tensor, down_bias: Tensor, order: Order, k: int) -> None:
     """Write to fp32 `out` [rows] what the down projection's bias adds to the gradient of each real row's score."""
-    slots, hidden = order.row_of_slot.numel(), down_bias.shape[1]
-    tile = row_pieces(hidden, elements=2048, widest=256)
+    tokens, (experts, hidden) = order.row_of_slot.numel() // k, down_bias.shape
+    rows, at_once = 32, 32 if experts <= 32 else 128
     launch(
-        _bias_term_kernel, (ceil_div(slots, tile.rows),),
-        out, d_out, down_bias, order.row_of_slot, order.expert_of_tile, slots,
-        k, hidden, tile.rows, tile.cols, ROW_TILE, num_warps=tile.warps,
+        _bias_term_kernel, (ceil_div(tokens, rows), ceil_div(experts, at_once)),
+        out, d_out, down_bias, order.row_of_slot, order.expert_of_tile, tokens,
+        experts, k, hidden, rows, at_once, ROW_TILE, num_stages=4,
     )  # fmt: skip
 
 

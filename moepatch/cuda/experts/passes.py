@@ -215,10 +215,13 @@ def through_projection(
         del by_row
         if send_back is not None:
             send_back(dx)
-    if needs.matrices:
+    bias = operand.bias if needs.bias else None
+    if needs.matrices and bias is not None:
+        d_matrices, d_bias = kernels.matrix_and_bias_grads(d_rows, x, order, k, operand.matrices.dtype, bias.dtype)
+    elif needs.matrices:
         d_matrices = kernels.matrix_grad(d_rows, x, order, k, operand.matrices.dtype)
-    if needs.bias and operand.bias is not None:
-        d_bias = bias_grad(d_rows, None, order, operand.bias.dtype)
+    elif bias is not None:
+        d_bias = bias_grad(d_rows, None, order, bias.dtype)
     if needs.factors and kept is not None:
         d_a = factor_grad(narrow, x, order, rank_last=transposed, k=k).to(x.dtype)
         d_b = factor_grad(kept, d_rows, order, rank_last=not transposed).to(x.dtype)

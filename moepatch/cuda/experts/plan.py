@@ -36,6 +36,8 @@ Multiply = Callable[[Tensor, Weights, Order, int | None], Tensor]
 """(source, weights, order, k) -> [rows, outputs]. `source` is sorted rows; or given k, it is [T, inputs], gathered."""
 MatrixGrad = Callable[[Tensor, Tensor, Order, int, torch.dtype], Tensor]
 """(sorted rows, tokens to gather, order, k, dtype) -> each expert's product of the two, laid out as its matrix."""
+MatrixAndBiasGrads = Callable[[Tensor, Tensor, Order, int, torch.dtype, torch.dtype], tuple[Tensor, Tensor]]
+"""As `MatrixGrad`, with the bias's dtype. It also gives the sum of each expert's rows."""
 ActivateUp = Callable[[Tensor, Weights, Order, int, Tensor | None], Tensor]
 """(x [T, H], weights, order, k, z) -> the activation [rows, I]. The product itself goes to z, if that is given."""
 ThroughActivation = Callable[[Tensor, Weights, Order, Tensor, Tensor, bool], tuple[Tensor, Tensor, Tensor | None]]
@@ -52,6 +54,7 @@ class ProjectionPlan(NamedTuple):
     forward: Multiply
     input_grad: Multiply
     matrix_grad: MatrixGrad
+    matrix_and_bias_grads: MatrixAndBiasGrads
 
 
 class FusedPlan(NamedTuple):
@@ -106,11 +109,13 @@ def _tiles(spec: ExpertsSpec, gpu: Gpu, transposed: bool) -> ExpertTiles:
 def _projection(
     spec: ExpertsSpec, transposed: bool, gpu: Gpu, gluon: bool, forward: Tile, input_grad: Tile, grad: Tile
 ) -> ProjectionPlan:
+    matrix_grad = _matrix_grad(spec, gpu, gluon, grad, hidden_first=transposed)
     return ProjectionPlan(
         transposed,
         _multiply(gpu, gluon, forward, depth_last=not transposed),
         _multiply(gpu, gluon, input_grad, depth_last=transposed),
-        _matrix_grad(spec, gpu, gluon, grad, hidden_first=transposed),
+        matrix_grad,
+        _with_bias_grad(matrix_grad, gluon, hidden_first=transposed),
     )
 
 
@@ -164,6 +169,21 @@ def _matrix_grad(spec: ExpertsSpec, gpu: Gpu, gluon: bool, tile: Tile, *, hidden
         return plain(rows, tokens, order, k, dtype)  # autocast over weights of the other 16-bit dtype
 
     return either
+
+
+def _with_bias_grad(alone: MatrixGrad, gluon: bool, *, hidden_first: bool) -> MatrixAndBiasGrads:
+    if gluon:
+        from moepatch.cuda.hopper.weight_grads import has_idle_half, matrix_grad
+
+    def both(
+        rows: Tensor, tokens: Tensor, order: Order, k: int, dtype: torch.dtype, bias_dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        if gluon and has_idle_half(tokens.shape[1]) and dtype in (tokens.dtype, torch.float32):
+            d_bias = rows.new_empty((order.counts.numel(), rows.shape[1]), dtype=bias_dtype)
+            return matrix_grad(rows, tokens, order, k, dtype, hidden_first, d_bias), d_bias
+        return alone(rows, tokens, order, k, dtype), weight_grads.bias_grad(rows, None, order, bias_dtype)
+
+    return both
 
 
 def _activate_up(spec: ExpertsSpec, gpu: Gpu, gluon: bool, tile: Tile) -> ActivateUp:

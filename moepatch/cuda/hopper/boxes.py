@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from torch import Tensor
-from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
@@ -14,18 +13,6 @@ FP32_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_
 
 TILE_ROWS = gl.constexpr(2 * 64)
 TILE_COLS = gl.constexpr(4 * 64)
-
-
-@gluon.constexpr_function
-def narrow_columns(width):
-    """Of the last tile across, if it is narrow: see `pipeline.Operands`."""
-    return width % 256 if width > 256 and width % 256 <= 128 else 0
-
-
-@gluon.jit
-def is_wide(col, WIDTH: gl.constexpr, NARROW: gl.constexpr):
-    """Whether the tile from column `col` on is not the narrow one."""
-    return col + NARROW < WIDTH if NARROW > 0 else True
 
 
 class TmaArray(TensorDescriptor):

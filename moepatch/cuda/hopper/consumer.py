@@ -21,6 +21,7 @@ from moepatch.cuda.hopper.registers import opaque_i32, pack_tile
 _ACCUMULATOR_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 _IN_TWO_HALVES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 """Beside a decoder. ptxas wants each instruction to fit the 128 registers that a thread then starts with."""
+_A_BOX_FOR_EACH_WARP = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [1, 4], [1, 0]))
 _ONE_BOX = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 
 
@@ -109,6 +110,22 @@ def _sum_tile(
 
 
 @gluon.jit
+def _sum_columns(stages, count, steps, expert, col, tensors):
+    """Store the sums of B's columns over all steps of a tile, and return the new count."""
+    sums = gl.zeros([8, TILE_COLS], gl.float32, _A_BOX_FOR_EACH_WARP)
+    for _ in range(steps):
+        b = pipeline.b_of(stages, pipeline.wait_full(stages, count))
+        for first in gl.static_range(0, BOX, 8):
+            sums += b.slice(first, 8, 0).load(_A_BOX_FOR_EACH_WARP).to(gl.float32)
+        pipeline.release(stages, count)
+        count += 1
+    cols = opaque_i32(col % tensors.width) + gl.arange(0, TILE_COLS, gl.SliceLayout(0, _A_BOX_FOR_EACH_WARP))
+    totals = gl.sum(sums, 0).to(tensors.totals.dtype.element_ty)
+    gl.store(tensors.totals + expert * tensors.width + cols, totals, mask=cols < tensors.width)
+    return count
+
+
+@gluon.jit
 def consumer(
     CONSUMER: gl.constexpr, stages, queue, staging_buffers, staging_barriers,
     epilogue: gl.constexpr, SHAPE: gl.constexpr, tensors, STEPS: gl.constexpr, operands,
@@ -147,6 +164,8 @@ def consumer(
             if tensors.activation is not None and tensors.dz is None and tensors.activation.limit is not None:
                 acc = mark_clamped(acc, tensors.activation)
             packed, packed_row, packed_col = pack_tile(acc, staging_buffers.dtype), row + CONSUMER * BOX, col
+        elif tensors.totals is not None and CONSUMER == 1 and halves & 3 == 1:
+            count = _sum_columns(stages, count, steps, halves >> EXPERT_SHIFT, col, tensors)
         else:
             # This half is all padding. The producers still wait for both consumers to release each stage.
             for _ in range(steps):

@@ -87,6 +87,8 @@ class EpilogueTensors(NamedTuple):
     """An `activation.Constants`."""
     bias: Any = None
     """Pointer at [E, width]."""
+    totals: Any = None
+    """Pointer at [E, width], for B's sums over the depth. The consumer of a half tile without rows computes them."""
 
 
 @gluon.jit

@@ -15,6 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from moepatch.cuda.experts.blocks import place_of
 from moepatch.cuda.hopper.aliases import reinterpret, tma_load
 from moepatch.cuda.hopper.barriers import ring_position
 from moepatch.cuda.hopper.queues import ONE_WARP, claim
@@ -129,6 +130,24 @@ def own_and_partners(team, claimed, count):
     """The two tiles of a claim, among `count`; and whether this program has one. If not, it takes its partner's."""
     own = (claimed << team.paired) + (gl.program_id(0) & team.paired)
     return gl.minimum(own, count - 1), gl.minimum(own ^ team.paired, count - 1), own < count
+
+
+@gluon.jit
+def place_in_expert(tile, full_rows, ACROSS: gl.constexpr, GROUP: gl.constexpr):
+    """How far down and across an expert's tile lies, if so many of its rows of tiles have work in both halves.
+
+    Tiles 2n and 2n + 1 lie below each other, and so share B, in groups of GROUP such pairs as in `place_of`. The rows
+    that are left over pair up sideways, so that a half-empty tile does not wait for a full one. With three full rows:
+
+        0  2  4  6
+        1  3  5  7
+        8  9  10 11
+        12 13 14 15
+    """
+    sharing = (full_rows >> 1) * ACROSS
+    down, across = place_of(tile >> 1, 0, sharing, ACROSS, GROUP)
+    shares = tile >> 1 < sharing
+    return gl.where(shares, 2 * down + (tile & 1), tile // ACROSS), gl.where(shares, across, tile % ACROSS)
 
 
 @gluon.jit

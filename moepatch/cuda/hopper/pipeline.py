@@ -53,6 +53,18 @@ class Operands(NamedTuple):
     """If the last tile across has only 64 or 128 columns, that number. The rest is neither loaded nor multiplied."""
 
 
+@gluon.constexpr_function
+def narrow_columns(width):
+    """Of the last tile across, if it is narrow."""
+    return width % 256 if width > 256 and width % 256 <= 128 else 0
+
+
+@gluon.jit
+def is_wide(col, WIDTH: gl.constexpr, NARROW: gl.constexpr):
+    """Whether the tile from column `col` on is not the narrow one."""
+    return col + NARROW < WIDTH if NARROW > 0 else True
+
+
 @gluon.jit
 def new_stages(dtype: gl.constexpr, GATHERED: gl.constexpr, DECODED: gl.constexpr):
     """The fields of `Stages` up to `empty`. A function cannot return `None`, which `landed` may be."""
@@ -181,6 +193,12 @@ def mma_operands(stages, stage, consumer, operands, COLS: gl.constexpr):
     else:
         b = _as_matrix(stages.b, stage * (TILE_COLS // COLS), BOX, COLS)
     return a, b
+
+
+@gluon.jit
+def b_of(stages, stage):
+    """[depth, 256], if that is how it lies."""
+    return _as_matrix(stages.b, stage, BOX, TILE_COLS)
 
 
 @gluon.jit

@@ -22,14 +22,13 @@ from moepatch.cuda.activation import constants, with_gradient_limit
 from moepatch.cuda.device import gpu_of
 from moepatch.cuda.expand import ROOM, Share, shares_of, size_of
 from moepatch.cuda.experts.activation import bias_term
-from moepatch.cuda.experts.blocks import place_of
 from moepatch.cuda.experts.combine import sum_terms
 from moepatch.cuda.experts.low_rank import Update
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.hopper import activation, activation_backward, decoder, epilogues, packed, pairs, pipeline, queues
-from moepatch.cuda.hopper.boxes import BOX, TILE_COLS, TILE_ROWS, TmaMatrix, is_wide, narrow_columns
+from moepatch.cuda.hopper.boxes import BOX, TILE_COLS, TILE_ROWS, TmaMatrix
 from moepatch.cuda.hopper.epilogues import STORE, EpilogueTensors
-from moepatch.cuda.hopper.pipeline import Operands
+from moepatch.cuda.hopper.pipeline import Operands, is_wide, narrow_columns
 from moepatch.cuda.hopper.program import run
 from moepatch.cuda.hopper.queues import DUTY_SHIFT, EXPERT_SHIFT, NARROW
 from moepatch.cuda.launch import ceil_div, launch
@@ -39,27 +38,38 @@ from moepatch.ops.packed import Packed
 
 
 @gluon.jit
+def _place(tile, before, expert_of_tile, first_row, counts, ACROSS: gl.constexpr, GROUP: gl.constexpr):
+    """A tile's expert, first row and first column. Tiles are numbered expert by expert, after `before` rows of them."""
+    expert = gl.load(expert_of_tile + before + tile // ACROSS)
+    top, rows = gl.load(first_row + expert), gl.load(counts + expert)
+    start, count = (top // TILE_ROWS - before) * ACROSS, (rows + TILE_ROWS - 1) // TILE_ROWS * ACROSS
+    # A claim starts at an even tile. So an expert that starts at an odd one has its last tile first.
+    within = tile - start - (start & 1)
+    down, across = pairs.place_in_expert(gl.where(within < 0, count - 1, within), (rows + BOX - 1) >> 7, ACROSS, GROUP)
+    return expert, top + down * TILE_ROWS, across * TILE_COLS
+
+
+@gluon.jit
 def _scheduler(
-    team, to_consumers, to_tma, to_gather, slot_of_row, expert_of_tile, first_row, E, first, count,
+    team, to_consumers, to_tma, to_gather, slot_of_row, expert_of_tile, first_row, counts, E, first, count,
     K: gl.constexpr, WIDTH: gl.constexpr, STEPS: gl.constexpr, GATED: gl.constexpr, HALVES: gl.constexpr,
     GROUP: gl.constexpr, BIASED: gl.constexpr, NARROW_COLS: gl.constexpr,
 ):  # fmt: skip
-    """`first_row[E]` is the number of rows in use, and the counter follows it. A pair's tiles lie below each other."""
+    """`first_row[E]` is the number of rows in use, and the counter follows it."""
     ACROSS: gl.constexpr = (WIDTH + TILE_COLS - 1) // TILE_COLS
     if first is None:
         before, end = 0, gl.load(first_row + E)
     else:
         before, end = gl.load(first_row + first) // TILE_ROWS, gl.load(first_row + first + count)
-    row_tiles = end // TILE_ROWS - before
-    claimed, claims, sent = pairs.first_claim(team), (row_tiles + team.paired >> team.paired) * ACROSS, 0
+    tiles = (end // TILE_ROWS - before) * ACROSS
+    claimed, claims, sent = pairs.first_claim(team), tiles + team.paired >> team.paired, 0
     while claimed < claims:
-        down, across = place_of(claimed, 0, claims, ACROSS, GROUP)
-        own, partners, present = pairs.own_and_partners(team, down, row_tiles)
-        own, partners = before + own, before + partners
-        row, col = own * TILE_ROWS, across * TILE_COLS
+        own, partners, present = pairs.own_and_partners(team, claimed, tiles)
+        expert, row, col = _place(own, before, expert_of_tile, first_row, counts, ACROSS, GROUP)
+        their_expert, _, their_col = _place(partners, before, expert_of_tile, first_row, counts, ACROSS, GROUP)
+        duty = pairs.duty_of(team, (expert == their_expert) & (col == their_col))
         # An expert's padding comes last, so the lower half has real rows exactly if its first row has a slot.
-        expert, lower_slot = gl.load(expert_of_tile + own), gl.load(slot_of_row + row + BOX)
-        duty = pairs.duty_of(team, expert == gl.load(expert_of_tile + partners))
+        lower_slot = gl.load(slot_of_row + row + BOX)
         halves = gl.where(present, 1 + (lower_slot >= 0), 0) + gl.where(is_wide(col, WIDTH, NARROW_COLS), 0, NARROW)
         halves += duty << DUTY_SHIFT
         if BIASED:
@@ -69,9 +79,8 @@ def _scheduler(
         if K is not None:
             queues.send(to_gather, sent, (STEPS,), slot_of_row + row)
         queues.send(to_tma, sent, (1 + duty, expert, row, col >> 1 if HALVES else col))
-        queues.send(
-            to_consumers, sent, (STEPS, halves, row, col >> 1 if GATED else col)
-        )  # Gate and up make one column.
+        # Gate and up make one column of the activation.
+        queues.send(to_consumers, sent, (STEPS, halves, row, col >> 1 if GATED else col))
         # Claim no tile until the producer has started on this one. Tiles with neighbouring numbers share operands,
         # and they find them in the L2 cache only if they run at about the same time.
         queues.wait_for_room(to_tma, sent + 1)
@@ -171,7 +180,7 @@ def _gather_producer(stages, queue, source, K: gl.constexpr, DEPTH: gl.constexpr
 
 @gluon.jit(do_not_specialize=["height", "E", "first", "count", "paired"])
 def _rows_kernel(
-    source, w, scales, table, narrow, factor, slot_of_row, expert_of_tile, first_row,
+    source, w, scales, table, narrow, factor, slot_of_row, expert_of_tile, first_row, counts,
     out, z, dz, scores, d_score_terms, bias, height, E, first, count, paired,
     K: gl.constexpr, DEPTH: gl.constexpr, WIDTH: gl.constexpr, RANK: gl.constexpr,
     DEPTH_LAST: gl.constexpr, ACTIVATION: gl.constexpr, SHARING: gl.constexpr, GROUP: gl.constexpr,
@@ -182,7 +191,7 @@ def _rows_kernel(
     w                           descriptor of [E * WIDTH, DEPTH] if DEPTH_LAST, else of [E * DEPTH, WIDTH]
     scales, table               with `w`, the `Descriptors` of packed weights, of which SHARING experts have one table
     narrow, factor              descriptors of the LoRA update; `None` if RANK is 0
-    slot_of_row to first_row    pointers, as in `Order`
+    slot_of_row to counts       pointers, as in `Order`
     out to height               as in `EpilogueTensors`
     first, count                the `Share` of the experts that `w` holds; `None` for all
     paired                      see `pairs`
@@ -215,7 +224,7 @@ def _rows_kernel(
         Operands(a_depth_last=True, b_depth_last=DEPTH_LAST, a_gathered=K is not None, b_bits=BITS, narrow=NARROW_COLS),
         paired, STEPS,
         _scheduler,
-        (slot_of_row, expert_of_tile, first_row, E, first, count,
+        (slot_of_row, expert_of_tile, first_row, counts, E, first, count,
          K, WIDTH, STEPS, GATED, HALVES, GROUP, BIASED, NARROW_COLS),
         _tma_producer,
         (source, (w, scales, table), narrow, factor, K, DEPTH, WIDTH, RANK, DEPTH_LAST, HALVES, SHARING, NARROW_COLS),
@@ -280,7 +289,7 @@ def _launch(
             _rows_kernel, pairs.grid_for(processors, most_tiles),
             source if k else TmaMatrix(source, down=2), *matrices, update and TmaMatrix(update.narrow, down=2),
             update and _factor_descriptor(share.of(update.factor), update.rank, depth_last),
-            order.slot_of_row, order.expert_of_tile, order.first_row, *results,
+            order.slot_of_row, order.expert_of_tile, order.first_row, order.counts, *results,
             height, order.counts.numel(), share.first, None if share.first is None else len(share.matrices),
             pairs.are_paired(order.rows_per_expert, decoded=sharing is not None),
             k, source.shape[1], width, update.rank if update else 0, depth_last, applied, sharing,

@@ -15,21 +15,15 @@ from triton.experimental.gluon import language as gl
 from moepatch.cuda.device import gpu_of
 from moepatch.cuda.experts.sort import Order
 from moepatch.cuda.hopper import epilogues, pairs, pipeline, queues
-from moepatch.cuda.hopper.boxes import (
-    BOX,
-    FP32_LAYOUT,
-    TILE_COLS,
-    TILE_ROWS,
-    TmaArray,
-    TmaMatrix,
-    is_wide,
-    narrow_columns,
-)
+from moepatch.cuda.hopper.boxes import BOX, FP32_LAYOUT, TILE_COLS, TILE_ROWS, TmaArray, TmaMatrix
 from moepatch.cuda.hopper.epilogues import STORE, STORE_FP32, EpilogueTensors
-from moepatch.cuda.hopper.pipeline import Operands
+from moepatch.cuda.hopper.pipeline import Operands, is_wide, narrow_columns
 from moepatch.cuda.hopper.program import run
-from moepatch.cuda.hopper.queues import NARROW
+from moepatch.cuda.hopper.queues import EXPERT_SHIFT, NARROW
 from moepatch.cuda.launch import ceil_div, launch
+
+_GROUP = gl.constexpr(8)
+"""Pairs of tiles. Those that run at one time then make a square, which reads the least from memory."""
 
 
 @gluon.jit
@@ -37,7 +31,7 @@ def _scheduler(
     team, to_consumers, to_tma, to_gather, slot_of_row, first_row, counts, E,
     WIDTH: gl.constexpr, H: gl.constexpr, HIDDEN_FIRST: gl.constexpr,
 ):  # fmt: skip
-    """Tiles are numbered expert by expert, and column by column within an expert's [H, WIDTH]."""
+    """Tiles are numbered expert by expert, and within its [H, WIDTH] as in `pairs.place_in_expert`."""
     DOWN: gl.constexpr = (H + TILE_ROWS - 1) // TILE_ROWS
     ACROSS: gl.constexpr = (WIDTH + TILE_COLS - 1) // TILE_COLS
     per_expert = DOWN * ACROSS + team.paired >> team.paired
@@ -45,15 +39,16 @@ def _scheduler(
     while claimed < claims:
         expert = claimed // per_expert
         tile, partners, present = pairs.own_and_partners(team, claimed - expert * per_expert, DOWN * ACROSS)
-        hidden, col = tile % DOWN * TILE_ROWS, tile // DOWN * TILE_COLS
+        down, across = pairs.place_in_expert(tile, H // TILE_ROWS, ACROSS, _GROUP)
+        hidden, col = down * TILE_ROWS, across * TILE_COLS
         rows, row = gl.load(counts + expert), gl.load(first_row + expert)
         # An idle expert's gradient must be written too. It takes one step on zeros: B is read out of bounds, and the
         # gather producer masks all of A.
         steps = gl.maximum((rows + BOX - 1) // BOX, 1)
-        duty = pairs.duty_of(team, tile // DOWN == partners // DOWN)
+        duty = pairs.duty_of(team, across == pairs.place_in_expert(partners, H // TILE_ROWS, ACROSS, _GROUP)[1])
         queues.send(to_tma, sent, (steps, gl.where(rows > 0, row, -BOX), col, duty))
         halves = gl.where(present, 2 if H % TILE_ROWS == 0 else 1 + (hidden + BOX < H), 0)
-        halves += gl.where(is_wide(col, WIDTH, narrow_columns(WIDTH)), 0, NARROW)
+        halves += gl.where(is_wide(col, WIDTH, narrow_columns(WIDTH)), 0, NARROW) + (expert << EXPERT_SHIFT)
         if HIDDEN_FIRST:
             queues.send(to_consumers, sent, (steps, halves, expert * H + hidden, col))
         else:
@@ -109,7 +104,7 @@ def _gather_producer(stages, queue, tokens, K: gl.constexpr, H: gl.constexpr):
 
 @gluon.jit(do_not_specialize=["E", "paired"])
 def _sums_kernel(
-    sorted_rows, tokens, out, slot_of_row, first_row, counts, E, paired,
+    sorted_rows, tokens, out, totals, slot_of_row, first_row, counts, E, paired,
     K: gl.constexpr, WIDTH: gl.constexpr, H: gl.constexpr, HIDDEN_FIRST: gl.constexpr,
 ):  # fmt: skip
     """For each expert, the sum over its rows of the outer product of the row's token and the row.
@@ -117,6 +112,7 @@ def _sums_kernel(
     sorted_rows              descriptor of [rows, WIDTH]
     tokens                   pointer at [T, H]
     out                      descriptor of [E * H, WIDTH] if HIDDEN_FIRST, else of [E * WIDTH, H], in 16 bits or fp32
+    totals                   pointer at [E, WIDTH], for the sum of each expert's sorted rows; or `None`
     slot_of_row to counts    pointers, as in `Order`
     """
     STEPS: gl.constexpr = None  # They differ from tile to tile.
@@ -130,14 +126,23 @@ def _sums_kernel(
         _scheduler, (slot_of_row, first_row, counts, E, WIDTH, H, HIDDEN_FIRST),
         _tma_producer, (sorted_rows, WIDTH),
         _gather_producer, (tokens, K, H),
-        epilogue, STORE_FP32 if out.dtype == gl.float32 else STORE, EpilogueTensors(out, width=WIDTH),
+        epilogue, STORE_FP32 if out.dtype == gl.float32 else STORE, EpilogueTensors(out, width=WIDTH, totals=totals),
     )  # fmt: skip
 
 
+def has_idle_half(hidden: int) -> bool:
+    """Whether the last tiles down leave a consumer without work. It can then sum the rows, for a bias's gradient."""
+    return hidden % TILE_ROWS.value != 0
+
+
 def matrix_grad(
-    sorted_rows: Tensor, tokens: Tensor, order: Order, k: int, dtype: torch.dtype, hidden_first: bool
-) -> Tensor:
-    """From sorted rows [rows, width] and tokens [T, H]: [E, H, width] if `hidden_first`, else [E, width, H]."""
+    sorted_rows: Tensor, tokens: Tensor, order: Order, k: int, dtype: torch.dtype, hidden_first: bool,
+    totals: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """From sorted rows [rows, width] and tokens [T, H]: [E, H, width] if `hidden_first`, else [E, width, H].
+
+    `totals` [E, width] gets the sum of each expert's rows. That needs `has_idle_half`.
+    """
     width, hidden, experts = sorted_rows.shape[1], tokens.shape[1], order.counts.numel()
     out = tokens.new_empty((experts, hidden, width) if hidden_first else (experts, width, hidden), dtype=dtype)
     tiles = experts * ceil_div(hidden, TILE_ROWS.value) * ceil_div(width, TILE_COLS.value)
@@ -145,7 +150,7 @@ def matrix_grad(
     target = TmaArray(out, out.shape[2], half_box, FP32_LAYOUT.value) if dtype == torch.float32 else TmaMatrix(out)
     launch(
         _sums_kernel, pairs.grid_for(gpu_of(out).processors, tiles),
-        TmaMatrix(sorted_rows, across=2), tokens, target, order.slot_of_row, order.first_row, order.counts,
+        TmaMatrix(sorted_rows, across=2), tokens, target, totals, order.slot_of_row, order.first_row, order.counts,
         experts, pairs.are_paired(order.rows_per_expert), k, width, hidden, hidden_first,
     )  # fmt: skip
     return out
