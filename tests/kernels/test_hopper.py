@@ -106,7 +106,7 @@ def test_a_retained_graph_finds_the_counter_of_tiles_at_zero():
     out = layer.op(new_site(), *leaves)
     first, second = (torch.autograd.grad(out, leaves, out.detach(), retain_graph=True) for _ in range(2))
     assert_same_bits(first, second)
-    assert Order(*out.grad_fn.saved_tensors[5:10]).first_row[-1] == 0
+    assert Order(*out.grad_fn.saved_tensors[7:12]).first_row[-1] == 0
 
 
 @pytest.mark.parametrize("ranks", [(0, 0), (3, 80)], ids=["full", "lora"])
