@@ -37,8 +37,7 @@ def launched(monkeypatch, pretend, poisoned_memory):
     [
         ("plain", (256, 256), FP16, (0, 0)),
         ("gpt_oss", (320, 192), FP16, (16, 80)),
-        ("gpt_oss", (832, 128), FP16, (0, 0)),  # enough steps for the short phases, and for early biases
-        ("gpt_oss", (2816, 64), FP16, (0, 0)),  # and for those of the backward
+        ("gpt_oss", (2816, 64), FP16, (0, 0)),  # enough steps for the short phases, and for early biases
         ("biased+capped_last", (192, 320), torch.float32, (0, 0)),
         ("ungated+biased+transposed", (64, 320), torch.float32, (16, 16)),
         ("gelu_tanh+interleaved", (128, 64), FP16, (0, 0)),

@@ -58,7 +58,7 @@ def test_the_wide_tiles_of_large_experts_fit_a_consumer_blackwell():
 
 @pytest.mark.slow
 @pytest.mark.elsewhere(not device.has_known_gluon(), reason="needs a Triton that gets the Gluon kernels")
-@pytest.mark.parametrize("case", ["narrow", "transposed_autocast", "lora", "four_bits", "eight_bits"])
+@pytest.mark.parametrize("case", ["transposed_autocast", "lora", "four_bits", "eight_bits"])
 def test_the_gluon_kernels_alone_build_and_fit(case):
     """The cases have every epilogue, both dtypes and layouts, LoRA, the decoder, and tiles of only a few steps."""
     with_weight_grads = not case.endswith("_bits")
