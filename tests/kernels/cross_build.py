@@ -120,7 +120,6 @@ def expansions():
 
 CASES = {
     "plain": lambda: experts(2048, 768, BF16),
-    "narrow": lambda: experts(512, 512, BF16),
     "large": lambda: experts(4096, 4096, BF16, "biased", ranks=(16, 16)),
     "odd_width": lambda: experts(2048, 704, BF16),
     "gpt_oss": lambda: experts(2880, 2880, BF16, "gpt_oss"),

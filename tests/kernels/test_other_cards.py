@@ -17,10 +17,8 @@ from tests.kernels.cross_build import CASES
 
 # The most that one block may use, in KiB, from the CUDA programming guide.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-# In plain kernels, "narrow" has the tiles of "plain", and "odd_width" and "gelu" have the masks of "odd_lora_fp16".
-DISTINCT_CASES = [
-    case for case in CASES if case not in ("narrow", "odd_width", "gelu", "four_bits", "gpt_oss_autocast")
-]
+# In plain kernels, "odd_width" and "gelu" have the masks of "odd_lora_fp16".
+DISTINCT_CASES = [case for case in CASES if case not in ("odd_width", "gelu", "four_bits", "gpt_oss_autocast")]
 # The row kernels and the epilogues are the same on every card, and sm86 has the least shared memory for them.
 # sm89 gets its tiles. sm90 and sm100 have other tensor cores.
 BUILDS = {
