@@ -37,11 +37,12 @@ class _Columns:
             ((layer, visit) for layer in every if not layer.modality for visit in range(layer.passes)),
             key=lambda run: (loop_start if run[0].passes > 1 else run[0].number, run[1], run[0].number),
         )
-        self.layers = [layer for layer, _ in runs]
-        self.of = {run: place for place, run in enumerate(runs)}
-        by_number = {layer.number: place for (layer, _), place in self.of.items()}
-        self.of.update({(layer, 0): by_number[layer.number] for layer in every if layer.modality})
-        self.experts = [layer.experts for layer in self.layers]
+        self.numbers = [layer.number for layer, _ in runs]
+        self.of = {(id(layer), visit): place for place, (layer, visit) in enumerate(runs)}
+        """By the layer's identity, so that a recording that is kept does not keep its model in memory."""
+        by_number = {number: place for place, number in enumerate(self.numbers)}
+        self.of.update({(id(layer), 0): by_number[layer.number] for layer in every if layer.modality})
+        self.experts = [layer.experts for layer, _ in runs]
         self.depth = len(runs) if any(layer.passes > 1 for layer in every) else parts[0].depth
         self.top_k = parts[0].top_k
 
@@ -77,7 +78,7 @@ class Verdict(NamedTuple):
         *position, slot = where = tuple(self.wrong.nonzero()[0].tolist())
         row, experts = self.ids[where].tolist(), self.columns.experts[slot]
         what = "an expert twice" if 0 <= min(row) <= max(row) < experts else f"an expert outside 0 to {experts - 1}"
-        raise OptionError(f"the ids at {position}, layer {self.columns.layers[slot].number}, name {what}: {row}")
+        raise OptionError(f"the ids at {position}, layer {self.columns.numbers[slot]}, name {what}: {row}")
 
 
 class Replay(Handle):
@@ -149,7 +150,7 @@ class _Recorder(Tool):
 
     def __init__(self, columns: _Columns) -> None:
         self._columns = columns
-        self._pieces: list[list[Tensor]] = [[] for _ in columns.layers]
+        self._pieces: list[list[Tensor]] = [[] for _ in columns.numbers]
         """For each layer, [batch, seq, K] from each forward."""
         self._length = 0
         self._waiting = Backlog(self._keep_together)
@@ -167,7 +168,7 @@ class _Recorder(Tool):
             )
 
     def note(self, forward: Forward, place: Place, outcome: Outcome) -> None:
-        layer, column = place.layer, self._columns.of[place.layer, place.visit]
+        layer, column = place.layer, self._columns.of[id(place.layer), place.visit]
         if forward.shape is not None and forward.rows is None:  # with a shape, it is sure to reach `end`
             self._waiting.add(forward, column, outcome.ids)
             return
@@ -211,7 +212,7 @@ class _Player(Tool):
 
     def __init__(self, columns: _Columns, ids: Tensor, lengths: list[int] | None) -> None:
         self._ids, self._lengths, self._columns = ids, lengths, columns
-        self._tallies = Tallies(len(columns.layers), 2)
+        self._tallies = Tallies(len(columns.numbers), 2)
         """By column: how many rows differed, and how many had a record."""
         self._differs = Backlog(self._count)
 
@@ -226,12 +227,12 @@ class _Player(Tool):
         if self not in forward.notes:
             table = _by_layer(self._rows_for(forward, tokens, device))
             forward.notes[self] = table, table.unbind()
-        given = forward.notes[self][1][self._columns.of[place.layer, place.visit]]
+        given = forward.notes[self][1][self._columns.of[id(place.layer), place.visit]]
         return {"given": given if given.device == device else given.to(device)}
 
     def note(self, forward: Forward, place: Place, outcome: Outcome) -> None:
         assert outcome.differs is not None
-        self._differs.add(forward, self._columns.of[place.layer, place.visit], outcome.differs)
+        self._differs.add(forward, self._columns.of[id(place.layer), place.visit], outcome.differs)
 
     def end(self, forward: Forward) -> None:
         self._differs.flush()
@@ -308,7 +309,7 @@ def _accept(given: Any, columns: _Columns, verdicts: list[Verdict] | None) -> Te
 
 
 def _with_layers(ids: Tensor, columns: _Columns) -> Tensor:
-    count = len(columns.layers)
+    count = len(columns.numbers)
     if ids.ndim not in (3, 4) or ids.shape[-2] not in (count, columns.depth) or ids.shape[-1] != columns.top_k:
         layers = count if count == columns.depth else f"{count} or {columns.depth}"
         raise OptionError(
@@ -317,7 +318,7 @@ def _with_layers(ids: Tensor, columns: _Columns) -> Tensor:
         )
     if ids.shape[-2] == count:
         return ids
-    return torch.stack([ids[..., layer.number, :] for layer in columns.layers], -2)
+    return torch.stack([ids[..., number, :] for number in columns.numbers], -2)
 
 
 def _with_values(ids: Tensor, columns: _Columns, verdicts: list[Verdict] | None) -> Tensor:

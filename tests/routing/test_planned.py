@@ -1,5 +1,7 @@
 """With the `layer` group, the tools' work is part of a layer's replay."""
 
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -140,3 +142,15 @@ def test_what_each_tool_adds_to_a_layer_of_the_job():
     found = counts.per_layer(["none", *most], few=1, many=2)
     added = {name: [ours - none for ours, none in zip(found[name], found["none"], strict=True)] for name in most}
     assert all(0 <= n <= bound for name in most for n, bound in zip(added[name], most[name], strict=True)), added
+
+
+def test_a_finished_recording_and_replay_do_not_keep_their_model_in_memory():
+    model = model_of()
+    with torch.no_grad(), record(model) as recording:
+        model(**padded())
+    with torch.no_grad(), replay(model, recording) as replaying:
+        model(**padded())
+    weights = [weakref.ref(weight) for weight in model.parameters()]
+    del model
+    gc.collect()
+    assert recording.ids.any() and replaying.mismatch == 0 and all(weight() is None for weight in weights)
