@@ -150,6 +150,11 @@ def _multiply(gpu: Gpu, gluon: bool, tile: Tile, *, depth_last: bool) -> Multipl
     return multiply
 
 
+def _gluon_stores(dtype: torch.dtype, tokens: Tensor) -> bool:
+    """A weight's gradient in this dtype. It cannot under autocast over weights of the other 16-bit dtype."""
+    return dtype in (tokens.dtype, torch.float32)
+
+
 def _matrix_grad(spec: ExpertsSpec, gpu: Gpu, gluon: bool, tile: Tile, *, hidden_first: bool) -> MatrixGrad:
     def plain(rows: Tensor, tokens: Tensor, order: Order, k: int, dtype: torch.dtype) -> Tensor:
         return weight_grads.matrix_grad(rows, tokens, order, k, tile, dtype, hidden_first=hidden_first)
@@ -164,9 +169,9 @@ def _matrix_grad(spec: ExpertsSpec, gpu: Gpu, gluon: bool, tile: Tile, *, hidden
     from moepatch.cuda.hopper.weight_grads import matrix_grad
 
     def either(rows: Tensor, tokens: Tensor, order: Order, k: int, dtype: torch.dtype) -> Tensor:
-        if dtype in (tokens.dtype, torch.float32):
+        if _gluon_stores(dtype, tokens):
             return matrix_grad(rows, tokens, order, k, dtype, hidden_first)
-        return plain(rows, tokens, order, k, dtype)  # autocast over weights of the other 16-bit dtype
+        return plain(rows, tokens, order, k, dtype)
 
     return either
 
@@ -178,7 +183,7 @@ def _with_bias_grad(alone: MatrixGrad, gluon: bool, *, hidden_first: bool) -> Ma
     def both(
         rows: Tensor, tokens: Tensor, order: Order, k: int, dtype: torch.dtype, bias_dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
-        if gluon and has_idle_half(tokens.shape[1]) and dtype in (tokens.dtype, torch.float32):
+        if gluon and has_idle_half(tokens.shape[1]) and _gluon_stores(dtype, tokens):
             d_bias = rows.new_empty((order.counts.numel(), rows.shape[1]), dtype=bias_dtype)
             return matrix_grad(rows, tokens, order, k, dtype, hidden_first, d_bias), d_bias
         return alone(rows, tokens, order, k, dtype), weight_grads.bias_grad(rows, None, order, bias_dtype)
