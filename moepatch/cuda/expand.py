@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,11 +9,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
 
 from moepatch.cuda.decode import Coding, arguments_of, decode
-from moepatch.cuda.device import INTERPRETED
-from moepatch.cuda.launch import ceil_div, launch, starts_early
+from moepatch.cuda.launch import ceil_div, launch
 from moepatch.cuda.opaque import on_device
 from moepatch.ops.packed import WORD, Packed
 
@@ -24,13 +21,7 @@ _MOST_BYTES = 3 * 2**27
 """Of experts that are expanded at once; twice as many in a long batch. Each further turn costs two more launches."""
 _LONG_BATCH = 1024
 """Rows for each expert, whose activations then take about as much memory as the buffer, or more."""
-_LEAST_OVERLAPPED = 512
-"""Rows for each expert. With fewer, the host has no time for the two further launches."""
-_EVEN_ROWS = 340
-"""With these, an expert's expansion on ROOM of the SMs takes as long as its product on the others."""
-ROOM = 0.25
 _WORD = tl.constexpr(WORD)
-_COMPILED = tl.constexpr(not INTERPRETED)
 
 
 class Share(NamedTuple):
@@ -39,8 +30,6 @@ class Share(NamedTuple):
     matrices: Tensor
     first: int | None = None
     """The number of the first, or `None` if these are all."""
-    leaves_room: bool = False
-    """Whether the product must leave ROOM of the SMs free, and let the next kernel start on them."""
 
     def of(self, tensor: Tensor | None) -> Any:
         """The part of a bias or a factor that goes with them."""
@@ -73,25 +62,10 @@ def _expand_kernel(
     expand_block(out, parts, matrix, tl.program_id(0), CODING, BLOCK)
 
 
-@starts_early
-@triton.jit(do_not_specialize=["first"])
-def _expand_beside_kernel(
-    out, counts, first, codes, scales, third, outer_scales, outer_table, offsets,
-    CODING: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """It runs beside a product that does not touch `out`, and that started after all earlier kernels had ended."""
-    if _COMPILED:
-        if tl.program_id(0) + tl.program_id(1) == 0:
-            gdc_wait()
-    _expand_kernel(out, counts, first, codes, scales, third, outer_scales, outer_table, offsets, CODING, BLOCK)
-
-
 @on_device
-def _fill(
-    out: Tensor, counts: Tensor | None, first: int, parts: list[Tensor | None], coding: Coding, beside: bool = False
-) -> None:
+def _fill(out: Tensor, counts: Tensor | None, first: int, parts: list[Tensor | None], coding: Coding) -> None:
     grid = ceil_div(coding.per_matrix * coding.group, _BLOCK), len(out)
-    launch(_expand_beside_kernel if beside else _expand_kernel, grid, out, counts, first, *parts, coding, _BLOCK)
+    launch(_expand_kernel, grid, out, counts, first, *parts, coding, _BLOCK)
 
 
 def expand(packed: Packed, dtype: torch.dtype) -> Tensor:
@@ -101,14 +75,8 @@ def expand(packed: Packed, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def shares_of(
-    matrices: Tensor | Packed, like: Tensor, counts: Tensor, rows_per_expert: float, overlap: bool = False
-) -> Iterator[Share]:
-    """In the dtype of `like`. Each is valid until the next is taken, and an expert whose count is 0 holds anything.
-
-    Expanding is bound by memory, and a product by the SMs. So with `overlap`, a long batch expands the first experts of
-    a turn, and the others while those are multiplied. The caller must then launch once for each share, and no more.
-    """
+def shares_of(matrices: Tensor | Packed, like: Tensor, counts: Tensor, rows_per_expert: float) -> Iterator[Share]:
+    """In the dtype of `like`. Each is valid until the next is taken, and an expert whose count is 0 holds anything."""
     if not isinstance(matrices, Packed):
         yield Share(matrices)
         return
@@ -118,15 +86,9 @@ def shares_of(
     turns = ceil_div(count, max(1, most_bytes // (rows * columns * like.itemsize)))
     buffer = like.new_empty((ceil_div(count, turns), rows, columns))  # equal shares take turns in it
     for first in range(0, count, len(buffer)):
-        turn = buffer[: count - first]
-        ahead = len(turn)
-        if overlap and rows_per_expert >= _LEAST_OVERLAPPED:
-            ahead = math.ceil(len(turn) * _EVEN_ROWS / (_EVEN_ROWS + rows_per_expert))
-        _fill(turn[:ahead], counts, first, parts, coding)
-        yield Share(turn[:ahead], first, leaves_room=ahead < len(turn))
-        if ahead < len(turn):
-            _fill(turn[ahead:], counts, first + ahead, parts, coding, True)
-            yield Share(turn[ahead:], first + ahead)
+        share = Share(buffer[: count - first], first)
+        _fill(share.matrices, counts, first, parts, coding)
+        yield share
 
 
 def size_of(matrices: Tensor | Packed) -> Sequence[int]:

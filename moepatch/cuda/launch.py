@@ -40,7 +40,6 @@ _PERMANENT_ERRORS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno
 
 _variants: dict[Any, tuple[int, dict[tuple[Any, ...], Any]]] = {}
 """By kernel function: how many arguments come before the constexpr ones, and the compiled kernels by key."""
-_early: set[Any] = set()
 under_way: dict[tuple[Any, Any], Future[None]] = {}
 """By kernel function and key, the variants that other threads are compiling into Triton's cache."""
 os.register_at_fork(after_in_child=under_way.clear)
@@ -126,19 +125,9 @@ def new_variant(kernel: Any, args: tuple[Any, ...], warps: int, stages: int) -> 
     return device, None if key in variants else key
 
 
-def starts_early(kernel: Any) -> Any:
-    """Let a kernel start before the one before it has ended, if that one allows it. It needs Hopper or newer.
-
-    One of its programs must call `gdc_wait`, or the kernel after it might start early too.
-    """
-    _early.add(kernel.fn)
-    return kernel
-
-
-def options_for(kernel: Any, warps: int, stages: int) -> dict[str, Any]:
-    early = {"launch_pdl": True} if kernel.fn in _early else {}
+def options_for(warps: int, stages: int) -> dict[str, Any]:
     # Fused multiply-adds stop being Triton's default after 3.9, which warns unless they are asked for.
-    return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True, **early}
+    return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
 
 
 @contextmanager
@@ -211,7 +200,7 @@ def _through_triton(
 ) -> Any:
     if under_way and (compilation := under_way.get((kernel.fn, new_variant(kernel, args, warps, stages)[1]))):
         wait([compilation])
-    options = options_for(kernel, warps, stages)
+    options = options_for(warps, stages)
     with compiling():
         return _retry_on_cache_race(lambda: kernel.run(*args, grid=grid, warmup=only_compile, **options))
 

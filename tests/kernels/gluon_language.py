@@ -240,7 +240,6 @@ _ASSEMBLY = {
     "MULTICAST_BEGIN": lambda: setattr(thread, "multicast", True),
     "MULTICAST_END": lambda: setattr(thread, "multicast", False),
     "barrier.cluster": _meet,
-    "launch_dependents": lambda: None,
     "cluster_ctarank": _arrive_again,
     "st.async": _post,
     "atom.relaxed": _claim,

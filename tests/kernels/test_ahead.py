@@ -56,9 +56,7 @@ def variant(front_end=lambda: None, rest=lambda: None, gluon=False):
     def warmup(*args, **options):
         active_mode.get().executor.submit(compile_it)
 
-    return threads.Variant(
-        SimpleNamespace(fn=None, warmup=warmup, is_gluon=lambda: gluon), (), 4, 3, device=5, key=object()
-    )
+    return threads.Variant(SimpleNamespace(warmup=warmup, is_gluon=lambda: gluon), (), 4, 3, device=5, key=object())
 
 
 def test_front_ends_take_turns_slowest_first_and_the_rest_runs_side_by_side(devices):

@@ -68,26 +68,11 @@ def test_the_decoder_gives_the_bits_of_expanded_weights(
     layer = PackedLayer(name, 600, *sides, 16, 8, dtype, layout, ranks=ranks, pieces=pieces)
     layer.ids[layer.ids == 3] = -1
     with monkeypatch.context() as patches:
-        patches.setattr("moepatch.cuda.hopper.products.shares_of", lambda *_, **__: pytest.fail("it expanded them"))
+        patches.setattr("moepatch.cuda.hopper.products.shares_of", lambda *args: pytest.fail("it expanded them"))
         results, upstream = layer.run()
     assert launched == ["_rows_kernel"] * 4 and all(result.any() for result in results)
     layer.expanded = True
     assert_same_bits(results, layer.run(upstream)[0])
-
-
-@pytest.mark.parametrize(("name", "turns"), [("bnb", 1), ("fp8", 2)])
-def test_expanding_beside_the_product_changes_no_bit(name, turns, launched, poisoned_memory, monkeypatch):
-    """The first experts are busy, so their product outlasts the expansion of the others. The next must wait for it."""
-    monkeypatch.setattr("moepatch.cuda.expand._MOST_BYTES", 8 * 2048 * 1536 * 2 // turns)
-    layer = PackedLayer(name, 6000, *WIDE, 16, 8, BF16, ranks=(16, 16))
-    layer.ids[:, :6] = 0
-    layer.ids[layer.ids == 9] = -1
-    results, upstream = layer.run()
-    assert launched == ["_rows_kernel"] * (4 + 4 * turns)
-    for _ in range(10):
-        assert_same_bits(layer.run(upstream)[0], results)
-    layer.expanded = True
-    assert_same_bits(layer.run(upstream)[0], results)
 
 
 @pytest.mark.parametrize("tokens", [1, 32])

@@ -97,20 +97,8 @@ def test_the_decoder_gives_the_bits_of_expanded_weights(name, layout, launched, 
     layer = PackedLayer(name, 150, 64, 192, 2, 2, FP16, layout, ranks=(16, 16))
     layer.ids[:] = (torch.randperm(300) < 30).view(-1, 2)
     with monkeypatch.context() as patches:
-        patches.setattr("moepatch.cuda.hopper.products.shares_of", lambda *_, **__: pytest.fail("it expanded them"))
+        patches.setattr("moepatch.cuda.hopper.products.shares_of", lambda *args: pytest.fail("it expanded them"))
         results, upstream = layer.run()
     assert launched == ["_rows_kernel"] * 4 and all(result.any() for result in results)
-    layer.expanded = True
-    assert_same_bits(results, layer.run(upstream)[0])
-
-
-def test_a_long_batch_expands_most_of_each_turn_beside_the_product_of_the_rest(launched, monkeypatch):
-    monkeypatch.setattr("moepatch.cuda.expand._LEAST_OVERLAPPED", 8)
-    monkeypatch.setattr("moepatch.cuda.expand._EVEN_ROWS", 8)
-    monkeypatch.setattr("moepatch.cuda.expand._MOST_BYTES", 3 * 128 * 64 * 2)
-    monkeypatch.setattr("moepatch.cuda.experts.plan.few_rows_tile", lambda *args: None)
-    layer = PackedLayer("int4", 50, 64, 64, 5, 2, FP16, "biased", ranks=(16, 16))
-    results, upstream = layer.run()
-    assert launched == ["_rows_kernel"] * (4 + 2 + 2 + 4)  # the up projection takes two turns
     layer.expanded = True
     assert_same_bits(results, layer.run(upstream)[0])

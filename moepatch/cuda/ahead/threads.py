@@ -78,9 +78,7 @@ def _compile(variant: Variant, front_end_done: threading.Event) -> None:
         driver.active.set_current_device(variant.device)
         turn.enter_context(compiling())
         with triton.AsyncCompileMode(_Compiler(turn)):
-            variant.kernel.warmup(
-                *variant.args, grid=(1,), **options_for(variant.kernel, variant.warps, variant.stages)
-            )
+            variant.kernel.warmup(*variant.args, grid=(1,), **options_for(variant.warps, variant.stages))
 
 
 class _Compiler:

@@ -15,6 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from moepatch.cuda.device import Gpu
 from moepatch.cuda.experts.blocks import place_of
 from moepatch.cuda.hopper.aliases import reinterpret, tma_load
 from moepatch.cuda.hopper.barriers import ring_position
@@ -43,8 +44,8 @@ def are_paired(rows_per_expert: float, decoded: bool = False) -> int:
     return int(rows_per_expert >= (_LEAST_DECODED_ROWS if decoded else _LEAST_ROWS))
 
 
-def grid_for(processors: int, tiles: int) -> tuple[int]:
-    return (min(processors, tiles + 1) // 2 * 2,)
+def grid_for(gpu: Gpu, tiles: int) -> tuple[int]:
+    return (min(gpu.processors, tiles + 1) // 2 * 2,)
 
 
 @gluon.jit

@@ -20,7 +20,7 @@ from triton.experimental.gluon import language as gl
 
 from moepatch.cuda.activation import constants, with_gradient_limit
 from moepatch.cuda.device import gpu_of
-from moepatch.cuda.expand import ROOM, Share, shares_of, size_of
+from moepatch.cuda.expand import Share, shares_of, size_of
 from moepatch.cuda.experts.activation import bias_term
 from moepatch.cuda.experts.combine import sum_terms
 from moepatch.cuda.experts.low_rank import Update
@@ -217,8 +217,6 @@ def _rows_kernel(
     BIASED: gl.constexpr = bias is not None
     BITS: gl.constexpr = 16 if scales is None else 8 if table is None else 4
     NARROW_COLS: gl.constexpr = 0 if HALVES or scales is not None else narrow_columns(WIDTH)
-    if first is not None:  # see `Share.leaves_room`. A kernel that does not ask to start early is not affected.
-        gl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], gl.int32, is_pure=False, pack=1)
     run(
         out.dtype if dz is None else dz.dtype,
         Operands(a_depth_last=True, b_depth_last=DEPTH_LAST, a_gathered=K is not None, b_bits=BITS, narrow=NARROW_COLS),
@@ -272,7 +270,7 @@ def _turns(
         matrices = packed.descriptors_of(w, like, order.counts)
         yield Share(matrices.codes.base), matrices, max(1, w.encoding.size[0] // w.encoding.pieces)
     else:
-        for share in shares_of(w, like, order.counts, order.rows_per_expert, overlap=True):
+        for share in shares_of(w, like, order.counts, order.rows_per_expert):
             yield share, packed.Descriptors(_weight_descriptor(share.matrices, depth_last)), None
 
 
@@ -284,9 +282,8 @@ def _launch(
     most_tiles = height // TILE_ROWS.value * ceil_div(width, TILE_COLS.value)
     gpu = gpu_of(source)
     for share, matrices, sharing in _turns(w, source, order, depth_last):
-        processors = int(gpu.processors * (1 - ROOM)) if share.leaves_room else gpu.processors
         launch(
-            _rows_kernel, pairs.grid_for(processors, most_tiles),
+            _rows_kernel, pairs.grid_for(gpu, most_tiles),
             source if k else TmaMatrix(source, down=2), *matrices, update and TmaMatrix(update.narrow, down=2),
             update and _factor_descriptor(share.of(update.factor), update.rank, depth_last),
             order.slot_of_row, order.expert_of_tile, order.first_row, order.counts, *results,

@@ -149,7 +149,7 @@ def matrix_grad(
     half_box = [BOX.value, BOX.value // 2] if hidden_first else [BOX.value // 2, BOX.value]
     target = TmaArray(out, out.shape[2], half_box, FP32_LAYOUT.value) if dtype == torch.float32 else TmaMatrix(out)
     launch(
-        _sums_kernel, pairs.grid_for(gpu_of(out).processors, tiles),
+        _sums_kernel, pairs.grid_for(gpu_of(out), tiles),
         TmaMatrix(sorted_rows, across=2), tokens, target, totals, order.slot_of_row, order.first_row, order.counts,
         experts, pairs.are_paired(order.rows_per_expert), k, width, hidden, hidden_first,
     )  # fmt: skip
