@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -73,6 +74,11 @@ def expand(packed: Packed, dtype: torch.dtype) -> Tensor:
     out = packed.tensors[0].new_empty(packed.encoding.size, dtype=dtype)
     _fill(out, None, 0, *arguments_of(packed, dtype))
     return out
+
+
+def fits_at_once(packed: Packed, dtype: torch.dtype, rows_per_expert: float) -> bool:
+    """Whether the batch is long, and all the matrices are expanded in one turn."""
+    return rows_per_expert >= _LONG_BATCH and math.prod(packed.encoding.size) * dtype.itemsize <= 2 * _MOST_BYTES
 
 
 def shares_of(matrices: Tensor | Packed, like: Tensor, counts: Tensor, rows_per_expert: float) -> Iterator[Share]:

@@ -75,12 +75,22 @@ def phase() -> Phase:
     return _PHASES.get(getattr(hooks[0], "__qualname__", "").partition(".")[0], Phase.OTHER_HOOKS)
 
 
+def will_stop_early() -> bool:
+    """Whether this is a checkpoint's forward, whose recomputation will end as the last tensor is saved."""
+    return phase() is Phase.FORWARD and bool(_frame().early_stop)
+
+
+def _frame() -> Any:
+    """The checkpoint's own record, in its forward."""
+    pack: Any = _saved_tensor_hooks(True)[0]
+    return pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
+
+
 def as_in_forward(site: Site, reason: Decision) -> Decision | str:
     """`reason`; but in a recomputation, the one that the forward had at this point."""
     now = None if is_dynamo_compiling() else phase()
     if now is Phase.FORWARD:
-        pack: Any = _saved_tensor_hooks(True)[0]
-        frame = pack.__closure__[pack.__code__.co_freevars.index("frame")].cell_contents
+        frame = _frame()
         if not isinstance(frame.recompute_fn, _Recompute):
             frame.recompute_fn = _Recompute(frame.recompute_fn, site.snapshot())
         frame.recompute_fn.reasons.setdefault(site.target, []).append(reason)

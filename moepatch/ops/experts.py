@@ -26,8 +26,10 @@ PostNorm = Callable[[Tensor, Tensor], Tensor]
 class Residual:
     """[..., H], with a row for each token. A backend may `take` it, and then adds it to its rounded result."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, ends_checkpoint: bool = False) -> None:
         self.tensor, self.is_added = tensor, False
+        self.ends_checkpoint = ends_checkpoint
+        """Whether a recomputation is likely to stop once the experts have saved. No result depends on it."""
 
     def take(self, x: Tensor) -> Tensor | None:
         """The tensor, if it is laid out as the result for the input x will be."""

@@ -24,6 +24,8 @@ class Rehearsal:
         """The `BypassedCode` that was checked."""
         self.may_fall_back: tuple[Any, ...] = ()
         """The sites whose fallbacks do not end the rehearsal."""
+        self.stops_early = False
+        """Whether the recording is for a checkpoint that ends its recomputation as the last tensor is saved."""
 
 
 class _Thread(threading.local):

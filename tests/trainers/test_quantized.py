@@ -26,7 +26,7 @@ from tests.trainers.harness import (
 )
 from tests.trainers.lora import adapted, by_expert, logits, peft
 from tests.trainers.quantized import FORMATS, load, packed_names, with_twin
-from tests.trainers.test_replay import PARTS, counted
+from tests.trainers.test_replay import PARTS, assert_same_bits, counted
 
 pytestmark = pytest.mark.elsewhere(RELEASE < (5, 17), reason="needs a recent transformers")
 EXPERTS = {"mlp.experts.gate_up_proj", "mlp.experts.down_proj"}
@@ -141,6 +141,44 @@ def test_layers_are_replayed_from_one_recording(name, targets, tmp_path):
         assert_same(stepped(model), stock)
     assert backward.call_count == 2 * PARTS and len({id(call.args[0]) for call in backward.call_args_list}) == PARTS
     assert not unreached(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "expansions"),
+    [
+        ("fp8", {"use_reentrant": False}, 4),
+        pytest.param("mxfp4", {"use_reentrant": False}, 4, marks=pytest.mark.slow),
+        pytest.param("fp8", {"use_reentrant": False, "early_stop": False}, 6, marks=pytest.mark.slow),
+        pytest.param("fp8", {"use_reentrant": True}, 6, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_long_batch_expands_once_for_the_recomputation_and_the_backward(
+    name, settings, expansions, tmp_path, monkeypatch
+):
+    """A recomputation that runs to its end has computed the activation, so its backward does not."""
+    from moepatch.cuda import expand
+    from moepatch.cuda.replay import program
+
+    model, twin = map(with_adapters, with_twin(name, tmp_path))
+    stock, filled, run = stepped(twin), [], program.kernel_step
+    model.gradient_checkpointing_enable(settings)
+    model.enable_input_require_grads()
+    with moepatch.patched(backend="triton", strict=True):
+        short = stepped(model)
+
+    def counting(event, memory):
+        launch = run(event, memory)
+        is_of_experts = event.kernel is expand._expand_kernel and event.grid[1] > 1
+        return lambda *args: filled.append(is_of_experts) or launch(*args)
+
+    monkeypatch.setattr(expand, "_LONG_BATCH", 1)
+    monkeypatch.setattr(program, "kernel_step", counting)
+    moepatch.apply(backend="triton", strict=True)
+    long = stepped(model)
+    assert sum(filled) == expansions and not unreached(model)
+    assert_same(long, stock)
+    assert_same_bits(long, short)
 
 
 @pytest.mark.slow

@@ -48,28 +48,39 @@ def _terms_kernel(terms, out, row_of_slot, slots, height, COUNT: tl.constexpr, B
 
 @triton.jit
 def _to_rows_kernel(
-    source, out, slot_of_row, first_row,
+    source, scores, out, own_row, slot_of_row, first_row,
     E: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
     first, col = tl.program_id(0) // ACROSS * ROWS, tl.program_id(0) % ACROSS * COLS
     if first < tl.load(first_row + E):
         rows, cols = first + tl.arange(0, ROWS), col + tl.arange(0, COLS)[None, :]
-        starts, real = token_rows(source, tl.load(slot_of_row + rows), WIDTH, K)
+        slots = tl.load(slot_of_row + rows)
+        starts, real = token_rows(source, slots, WIDTH, K)
         tile = gather_tile(starts, real, col, WIDTH, COLS)
+        if scores is not None:
+            tile = tile.to(tl.float32) * tl.load(scores + slots[:, None], mask=real, other=0.0).to(tl.float32)
         tl.store(out + rows.to(tl.int64)[:, None] * WIDTH + cols, tile, mask=cols < WIDTH)
+        if own_row is not None:
+            tl.store(own_row + rows, tl.where(slots >= 0, rows, -1), mask=col == 0)
 
 
-def to_rows(source: Tensor, order: Order, k: int = 1) -> Tensor:
-    """[slots / k, W] -> sorted rows [rows, W], with zeros for padding."""
+def to_rows(
+    source: Tensor, order: Order, k: int = 1, scores: Tensor | None = None, dtype: torch.dtype | None = None,
+    own_row: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """[slots / k, W] -> sorted rows [rows, W], with zeros for padding, and weighted by `scores` if given.
+
+    `own_row` gets the number of each row, or -1 for padding.
+    """
     height, width = order.slot_of_row.numel(), source.shape[1]
-    out = source.new_empty((height, width))
+    out = source.new_empty((height, width), dtype=dtype)
     tile = row_pieces(width, elements=2048, widest=1024)
     rows = min(tile.rows, ROW_TILE)
     launch(
         _to_rows_kernel, (height // rows * ceil_div(width, tile.cols),),
-        source, out, order.slot_of_row, order.first_row, order.counts.numel(), k, width, rows, tile.cols,
-        num_warps=tile.warps,
+        source, scores, out, own_row, order.slot_of_row, order.first_row,
+        order.counts.numel(), k, width, rows, tile.cols, num_warps=tile.warps,
     )  # fmt: skip
     return out
 

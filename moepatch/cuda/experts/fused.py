@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from moepatch.cuda.experts import passes
+from moepatch.cuda.experts import late, passes
 from moepatch.cuda.experts.operands import Saved
 from moepatch.cuda.experts.packing import grads_of, needs_of, operand_of, tensors_of, to_save, unpacked, without_tensors
 from moepatch.cuda.experts.passes import Call
@@ -41,21 +42,34 @@ def fused_experts(
         _, rest = _start(x.to(dtype), ids, scores, *operands, call, False, received.slots, numbered)
         return _finish(x, rest, None, residual)
     # A checkpoint ends its recomputation as the last tensor is saved. So what no backward reads runs after the saving.
-    postponed: list[passes.RestOfForward] | None = [] if saving_is_hooked() else None
+    postponed = None
+    if saving_is_hooked():
+        ends_checkpoint = offered is not None and offered.ends_checkpoint and received is None
+        postponed = _Postponed(activation_too=ends_checkpoint and late.gains(layer.up, ids, call))
     # Eager code saves gathered rows, so its caller is free to overwrite x and the scores.
     own_x, own_scores = (private(x, dtype), private(scores)) if received is None else (x.to(dtype), scores)
     out = applied(
         _Experts, postponed, received, numbered, call, without_tensors(layer.up), without_tensors(layer.down), residual,
         None if x.dtype == dtype else x, own_x, own_scores, ids, *to_save(up), *to_save(down),
     )  # fmt: skip
-    return _finish(x, postponed.pop(), out, residual) if postponed else out
+    return out if postponed is None else _finish(x, postponed.rest, out, residual)
+
+
+_Rest = passes.RestOfForward | late.Products
+
+
+@dataclass
+class _Postponed:
+    activation_too: bool
+    """See `late`."""
+    rest: _Rest = field(init=False)
 
 
 _start = on_device(passes.start_forward)
 
 
 @on_device
-def _finish(_: Tensor, rest: passes.RestOfForward, out: Tensor | None, residual: Tensor | None) -> Tensor:
+def _finish(_: Tensor, rest: _Rest, out: Tensor | None, residual: Tensor | None) -> Tensor:
     return rest.run(out, residual)
 
 
@@ -63,12 +77,12 @@ class _Experts(torch.autograd.Function):
     """`up` and `down` hold no tensors: theirs follow the ids.
 
     `uncast` is the input that autocast made `x` of, if it did. It takes the gradient, unrounded.
-    Given `postponed`, the result is not yet filled in, and that list gets the work that fills it.
+    Given `postponed`, the result is not yet filled in, and its `rest` becomes the work that fills it.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, postponed: list[passes.RestOfForward] | None, received: Received | None, numbered: Numbered | None,
+        ctx: Any, postponed: _Postponed | None, received: Received | None, numbered: Numbered | None,
         call: Call, up: Projection, down: Projection, residual: Tensor | None, uncast: Tensor | None, x: Tensor,
         scores: Tensor, ids: Tensor, *tensors: Tensor | None,
     ) -> Tensor:  # fmt: skip
@@ -76,13 +90,16 @@ class _Experts(torch.autograd.Function):
         operands = operand_of(up, tensors[:cut]), operand_of(down, tensors[cut:])
         if postponed is None and received is None:
             out, saved = passes.forward(x, ids, scores, *operands, call, True, residual)
-        else:
+        elif postponed is None:
             saved, rest = _start(x, ids, scores, *operands, call, True, received and received.slots, numbered)
-            if postponed is None:
-                out = _finish(x, rest, None, residual)
+            out = _finish(x, rest, None, residual)
+        else:
+            if postponed.activation_too:
+                saved, postponed.rest = late.start_forward(x, ids, scores, *operands, call)
             else:
-                out = x.new_empty((scores.shape[0], x.shape[1]), dtype=call.dtype)
-                postponed.append(rest)
+                slots = received and received.slots
+                saved, postponed.rest = _start(x, ids, scores, *operands, call, True, slots, numbered)
+            out = x.new_empty((scores.shape[0], x.shape[1]), dtype=call.dtype)
         places = (None, None) if numbered is None else numbered.places
         # The weights are saved as given, never a cast or a stack: ZeRO-3 and FSDP refill them before backward.
         ctx.save_for_backward(x, scores, saved.z, saved.up_narrow, saved.down_narrow, *places, *saved.order, *tensors)
@@ -108,13 +125,17 @@ class _Experts(torch.autograd.Function):
         if not is_dynamo_compiling():
             ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `del z` below then frees it
         cut = 3 + len(up.storage.tensors)
+        expanded = None
+        if z is None:
+            both = operand_of(up, tensors[:cut]), operand_of(down, tensors[cut:])
+            expanded, (z, _, up_narrow, down_narrow) = late.start_backward(x, scores, *both, call, order)
         of_down, d_scores = passes.backward_down(
             d_out, scores, operand_of(down, tensors[cut:]), Saved(z, of_output, up_narrow, down_narrow),
             call, needs_of(True, wanted[cut:]),
         )  # fmt: skip
         del z
         needs = needs_of(want_x, wanted[:cut])
-        operands = of_down.input, x, operand_of(up, tensors[:cut]), order, up_narrow, call
+        operands = of_down.input, x, expanded or operand_of(up, tensors[:cut]), order, up_narrow, call
         if ctx.send_back is None:
             of_up = passes.backward_up(*operands, needs)
         else:

@@ -113,12 +113,19 @@ def start_forward(
     If the ids are already `numbered`, the scores and the result have a row for each place.
     """
     count(call.target)
+    order = sort_slots(aligned(ids), call.spec.experts, routed) if numbered is None else numbered.order
+    of_output = order if numbered is None else by_place(order, *numbered.places)
+    return activate(x, scores, up, down, call, save, order, of_output)
+
+
+def activate(
+    x: Tensor, scores: Tensor, up: Operand, down: Operand, call: Call, save: bool, order: Order, of_output: Order
+) -> tuple[Saved, RestOfForward]:
+    """`start_forward`, on slots that are sorted."""
     spec, k = call.spec, call.choices
     kernels = plan(spec, gpu_of(x)).fused
     assert kernels is not None
     x, scores = dense(x, x.dtype), aligned(scores)
-    order = sort_slots(aligned(ids), spec.experts, routed) if numbered is None else numbered.order
-    of_output = order if numbered is None else by_place(order, *numbered.places)
     z = x.new_empty((2 if spec.gated else 1, order.slot_of_row.numel(), spec.width)) if save else UNWANTED
     weights, up_narrow = weights_for(x, up, order, spec.up.transposed, k)
     a = kernels.activate_up(x, weights, order, k, z)

@@ -121,12 +121,6 @@ def arrive_and_copy(barrier, address, SIZE: gl.constexpr, pred):
 
 
 @gluon.jit
-def first_claim(team):
-    """A claim is a tile, or for a pair two. Only the first is fixed."""
-    return gl.program_id(0) >> team.paired
-
-
-@gluon.jit
 def own_and_partners(team, claimed, count):
     """The two tiles of a claim, among `count`; and whether this program has one. If not, it takes its partner's."""
     own = (claimed << team.paired) + (gl.program_id(0) & team.paired)
@@ -158,7 +152,11 @@ def duty_of(team, same_b):
 
 @gluon.jit
 def next_claim(team, counter, claims, count):
-    """`claims` or more means that none is left. The first of a pair claims for both, and has done so `count` times."""
+    """A claim is a tile, or for a pair two; `claims` or more means that none is left.
+
+    The first of a pair claims for both, and has done so `count` times. Not even the first claim is fixed: a program
+    that had to wait for an SM would then hold up the kernel's end.
+    """
     code: gl.constexpr = """{
         .reg .b32 theirs;
         mapa.shared::cluster.u32 theirs, LAST_BARRIER, 1;
@@ -167,7 +165,7 @@ def next_claim(team, counter, claims, count):
     entry, parity = ring_position(count, LETTERS)
     barrier = team.mailbox.index(entry)
     if gl.program_id(0) & team.paired == 0:
-        claimed = (gl.num_programs(0) >> team.paired) + claim(counter, claims)
+        claimed = claim(counter, claims + (gl.num_programs(0) >> team.paired))
         _arrive(barrier, team.paired == 1)  # Nothing waits for it in this program.
         gl.inline_asm_elementwise(code, "=r,l", [claimed.to(gl.int64)], gl.int32, is_pure=False, pack=1)
     else:

@@ -62,7 +62,8 @@ def _scheduler(
     else:
         before, end = gl.load(first_row + first) // TILE_ROWS, gl.load(first_row + first + count)
     tiles = (end // TILE_ROWS - before) * ACROSS
-    claimed, claims, sent = pairs.first_claim(team), tiles + team.paired >> team.paired, 0
+    counter, claims, sent = first_row + E + 1, tiles + team.paired >> team.paired, 0
+    claimed = pairs.next_claim(team, counter, claims, sent)
     while claimed < claims:
         own, partners, present = pairs.own_and_partners(team, claimed, tiles)
         expert, row, col = _place(own, before, expert_of_tile, first_row, counts, ACROSS, GROUP)
@@ -84,8 +85,8 @@ def _scheduler(
         # Claim no tile until the producer has started on this one. Tiles with neighbouring numbers share operands,
         # and they find them in the L2 cache only if they run at about the same time.
         queues.wait_for_room(to_tma, sent + 1)
-        claimed = pairs.next_claim(team, first_row + E + 1, claims, sent)
         sent += 1
+        claimed = pairs.next_claim(team, counter, claims, sent)
     if K is not None:
         queues.send_stop(to_gather, sent, SLOT_QUEUE=True)
     queues.send_stop(to_tma, sent)

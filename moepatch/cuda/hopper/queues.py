@@ -61,13 +61,13 @@ def new_slot_queue(SIZE: gl.constexpr):
 
 
 @gluon.jit
-def claim(counter, claims):
+def claim(counter, calls):
     """The next number from `counter`, an int32 in global memory that starts at zero.
 
     Tiles differ in cost, so programs claim them as they go. A tile's result does not depend on which one computes it.
 
-    Every claim that has tiles is followed by one call, so there are `claims` calls in all. `atom.inc` wraps around at
-    the last of them, which leaves the counter at zero for the next kernel.
+    There are `calls` in all: one for each claim, and one in which each claimant finds none left. `atom.inc` wraps
+    around at the last of them, which leaves the counter at zero for the next kernel.
     """
     code: gl.constexpr = """{
         .reg .pred first;
@@ -75,7 +75,7 @@ def claim(counter, claims):
         mov.u32 $0, 0;
         @first atom.relaxed.gpu.global.inc.u32 $0, [$1], $2;
     }"""
-    operands = counter, claims - 1, gl.arange(0, 32, ONE_WARP)
+    operands = counter, calls - 1, gl.arange(0, 32, ONE_WARP)
     claimed = gl.inline_asm_elementwise(code, "=r,l,r,r", operands, gl.int32, is_pure=False, pack=1)
     return gl.max(claimed, 0)  # Only lane 0 claims, and the maximum gives its result to all.
 

@@ -35,7 +35,8 @@ def _scheduler(
     DOWN: gl.constexpr = (H + TILE_ROWS - 1) // TILE_ROWS
     ACROSS: gl.constexpr = (WIDTH + TILE_COLS - 1) // TILE_COLS
     per_expert = DOWN * ACROSS + team.paired >> team.paired
-    claimed, claims, sent, sent_to_gather = pairs.first_claim(team), E * per_expert, 0, 0
+    counter, claims, sent, sent_to_gather = first_row + E + 1, E * per_expert, 0, 0
+    claimed = pairs.next_claim(team, counter, claims, sent)
     while claimed < claims:
         expert = claimed // per_expert
         tile, partners, present = pairs.own_and_partners(team, claimed - expert * per_expert, DOWN * ACROSS)
@@ -58,8 +59,8 @@ def _scheduler(
             queues.send(to_gather, sent_to_gather, message, slot_of_row + row + step * BOX)
             sent_to_gather += 1
         queues.wait_for_room(to_tma, sent + 1)  # As in `products`, this keeps tiles that share operands close in time.
-        claimed = pairs.next_claim(team, first_row + E + 1, claims, sent)
         sent += 1
+        claimed = pairs.next_claim(team, counter, claims, sent)
     queues.send_stop(to_gather, sent_to_gather, SLOT_QUEUE=True)
     queues.send_stop(to_tma, sent)
     queues.send_stop(to_consumers, sent)

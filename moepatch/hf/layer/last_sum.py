@@ -15,6 +15,7 @@ from moepatch import ops
 from moepatch.hf import handover, interception, offers
 from moepatch.hf.layer.capturing import RECORDERS
 from moepatch.hf.recognise import identify, is_replacement
+from moepatch.patching import rehearsal
 
 _BLOCKS = {"f052c7a698", "25bf49c177", "508b0ab9e5", "7292d57ddc", "e2e46d6c19", "3a8da38b93", "c679c68b2a"}
 """They return their experts' output in their input's shape: Qwen3-MoE, Mixtral, gpt-oss, OLMoE, PhiMoE, MiniMax-M2
@@ -55,7 +56,8 @@ def _is_watched(module: nn.Module) -> bool:
 
 def call_and_add(block: Any, x: Tensor, residual: Tensor, paired: bool) -> Any:
     """The block's output, plus the residual. If that is `paired` with the router's scores, the first of the two."""
-    offered = ops.Residual(residual)
+    heard = rehearsal.thread.rehearsal  # only a recording is sure to save the same tensors in its recomputation
+    offered = ops.Residual(residual, ends_checkpoint=heard is not None and heard.stops_early)
     outer, offers.thread.residual = offers.thread.residual, (handover.layers_of(block.experts)[-1], offered)
     try:
         output = block(x)

@@ -161,7 +161,7 @@ class Part:
         if kind.same_code is not None and not kind.same_code.holds():
             kind.plans, kind.same_code, kind.bypassed = {}, None, set()
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        key = inputs, steering, has_grad, autocast, layouts
+        key = inputs, steering, has_grad, has_grad and recompute.will_stop_early(), autocast, layouts
         plan = kind.plans.get(key, 0)
         if type(plan) is int:
             self._compile_ahead(kind, Signature(*key), tensors)
@@ -215,7 +215,7 @@ class Part:
         statements, plan = self.statements, None
         fallbacks = [site.fallback for site in self._sites]
         with rehearsal.rehearsing() as heard:
-            heard.may_fall_back = self._sites
+            heard.may_fall_back, heard.stops_early = self._sites, signature.stops_early
             try:
                 plan = Plan(heard, statements, kind.blueprint, signature, tensors)
             except NotReplayableError as error:

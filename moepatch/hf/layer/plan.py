@@ -39,6 +39,8 @@ class Signature(NamedTuple):
     steering: tuple[StandIn, Any] | None
     """Of the routing tools' request, with its values flattened after the inputs."""
     has_grad: bool
+    stops_early: bool
+    """As in `Rehearsal`."""
     autocast: torch.dtype | None
     layouts: Any
     """Of the plan's tensors."""
