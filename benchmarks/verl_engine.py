@@ -153,6 +153,27 @@ def median_ms(run: Callable[[], object]) -> float:
     return 1e3 * statistics.median(times)
 
 
+def peaks_of(worker: Any, passes: Passes) -> dict[str, float]:
+    """In GiB, with the weights and the optimizer's state."""
+    device, peaks, optimizer_step = get_torch_device(), {}, worker.engine.optimizer_step
+
+    def end(phase: str) -> None:
+        peaks[phase] = device.max_memory_allocated() / 2**30
+        device.reset_peak_memory_stats()
+
+    def step() -> Any:
+        end("forward and backward")
+        return optimizer_step()
+
+    device.reset_peak_memory_stats()
+    passes["log-probs"]()
+    end("log-probs")
+    with mock.patch.object(worker.engine, "optimizer_step", step):
+        passes["update"]()
+    end("optimizer")
+    return peaks
+
+
 def numbers_of(worker: Any, rows: list[Tensor]) -> Numbers:
     """From an eval pass and a training pass. The loss function sees the tokens of both in the same order."""
     seen: dict[str, list[Tensor]] = {"log_probs": [], "entropy": []}
@@ -226,23 +247,22 @@ def print_waits(name: str, run: Callable[[], object]) -> None:
 
 
 def compare(worker: Any, rows: list[Tensor], profile: bool) -> bool:
-    passed, device = True, get_torch_device()
+    passed = True
     passes: dict[str, Passes] = {}
     wall: dict[str, dict[str, float]] = {}
     for side, (_, expected) in SIDES.items():
         turn_to(side, worker)
         first = numbers_of(worker, rows)
-        device.reset_peak_memory_stats()
         passes[side] = passes_of(worker, rows, first.routed_experts)
         wall[side] = {name: median_ms(run) for name, run in passes[side].items()}
-        peak = device.max_memory_allocated() / 2**30
+        peaks = ", ".join(f"{phase} {gib:.1f}" for phase, gib in peaks_of(worker, passes[side]).items())
         last = numbers_of(worker, rows)  # by now the layers replay what they have recorded
         others = (first.training_log_probs, last.log_probs, last.training_log_probs)
         same = all(torch.equal(first.log_probs, other) for other in others)
         times = ", ".join(f"{name} {ms:.0f} ms ({wall['stock'][name] / ms:.2f}x)" for name, ms in wall[side].items())
         print(
-            f"  {side:8} {times}, peak {peak:.1f} GiB, gradient norm {last.gradient_norm:.5f}, "
-            f"eval and training log-probs {'bitwise equal' if same else 'DIFFER'}"
+            f"  {side:8} {times}, gradient norm {last.gradient_norm:.5f}, "
+            f"eval and training log-probs {'bitwise equal' if same else 'DIFFER'}\n    peak GiB: {peaks}"
         )
         if side == "stock":
             stock = last

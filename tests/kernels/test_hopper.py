@@ -1,8 +1,12 @@
 """The Gluon kernels, which need an H100 and a Triton release that they are gated to."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
+from moepatch import ops
 from moepatch.cuda import device
 from moepatch.cuda.experts.sort import Order
 from tests.kernels.harness import Layer, PackedLayer, assert_same_bits, differentiate, new_site
@@ -73,6 +77,22 @@ def test_the_decoder_gives_the_bits_of_expanded_weights(
     assert launched == ["_rows_kernel"] * 4 and all(result.any() for result in results)
     layer.expanded = True
     assert_same_bits(results, layer.run(upstream)[0])
+
+
+@pytest.mark.parametrize("name", ["bnb", "fp8"])
+def test_a_backward_that_computes_the_activation_changes_no_bit(name, launched, poisoned_memory):
+    layer = PackedLayer(name, 2100, *WIDE, 16, 8, BF16, ranks=(16, 16))
+    layer.ids[layer.ids == 3] = -1
+    expected, upstream = layer.run()
+
+    def forward(x, *rest):
+        *routed, experts = layer.arguments(x, *rest)
+        return ops.experts(site, *routed, experts._replace(residual=ops.Residual(torch.zeros_like(x), True)))
+
+    site, launched[:] = new_site(), []
+    results, _ = differentiate(partial(checkpoint, forward, use_reentrant=False), layer.inputs, upstream)
+    assert launched == ["_rows_kernel"] * 5
+    assert_same_bits(results, expected)
 
 
 @pytest.mark.parametrize("tokens", [1, 32])

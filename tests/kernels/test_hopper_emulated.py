@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.kernels import gluon_emulator
+from tests.kernels import gluon_emulator, gluon_language
 from tests.kernels.gluon_language import Pointer
 from tests.kernels.harness import Layer, PackedLayer, assert_same_bits
 from tests.machine import GPU
@@ -51,6 +51,22 @@ def test_output_and_gradients(layout, sides, weights, ranks, launched):
     layer.ids[:] = torch.tensor([0] * 150 + [2] * 45 + [-1] * 5)[torch.randperm(200)].view(-1, 2)
     layer.check(autocast=None if weights == FP16 else FP16)
     assert launched == EVERY_PRODUCT
+
+
+@pytest.mark.parametrize("tokens", [20, 100])
+def test_programs_that_start_last_find_no_tile(tokens, launched, monkeypatch):
+    """So they do not hold up a kernel's end, if they have waited for an SM that NCCL holds."""
+    from moepatch.cuda.hopper import consumer
+
+    mma, multiplying = gluon_language.GLOBALS["warpgroup_mma"], set()
+
+    def noting(*args, **options):
+        multiplying.add(gluon_language.thread.program[0])
+        return mma(*args, **options)
+
+    monkeypatch.setitem(gluon_emulator.translate(consumer), "warpgroup_mma", noting)
+    Layer(tokens, 128, 64, 3, 2, FP16).check()
+    assert launched == EVERY_PRODUCT and 0 in multiplying and multiplying <= {0, 1}
 
 
 @pytest.mark.parametrize("across", [1, 2, 3])

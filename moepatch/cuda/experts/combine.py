@@ -62,7 +62,8 @@ def _to_rows_kernel(
             tile = tile.to(tl.float32) * tl.load(scores + slots[:, None], mask=real, other=0.0).to(tl.float32)
         tl.store(out + rows.to(tl.int64)[:, None] * WIDTH + cols, tile, mask=cols < WIDTH)
         if own_row is not None:
-            tl.store(own_row + rows, tl.where(slots >= 0, rows, -1), mask=col == 0)
+            if col == 0:
+                tl.store(own_row + rows, tl.where(slots >= 0, rows, -1))
 
 
 def to_rows(
