@@ -92,6 +92,8 @@ def build_and_check(capability, *cases, tma=True, **variables):
             assert kernel["tma"] == (tma and capability >= 90), kernel
         if kernel["kernel"] in PRODUCTS:
             assert kernel["stack"] == 0, kernel
+        if kernel["kernel"] in GLUON and not cases[0].endswith("_bits"):  # the decoder takes the others' registers
+            assert kernel["stack"] <= 128, kernel  # room for a few addresses, but not for a part of a tile
         if kernel["kernel"] == "_up_kernel":
             assert kernel["async_gathers"], kernel  # or else it loads each value by itself
     return {kernel["kernel"] for kernel in kernels}
