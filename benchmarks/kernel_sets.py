@@ -35,6 +35,8 @@ SETS: dict[str, dict[str, Any]] = {
     "sm89": {"gluon": False, "capability": 89},
     "sm120": {"gluon": False, "capability": 120},
 }
+_TURNS = 3
+"""Of timings with the SMs free and held, so that the clock's swings reach both alike."""
 _LONGEST_HOLD_NS = tl.constexpr(20 * 10**9)
 
 
@@ -68,8 +70,12 @@ def figures(workload: speed.Workload, where: torch.device, repeats: int, held: i
 
     found = {"ms": speed.measure(workload, where, repeats).ms}
     if held:
-        with holding(held):
-            found["held_ms"] = statistics.median(speed.times(once, where, repeats))
+        free, beside = [], []
+        for _ in range(_TURNS):
+            free += speed.times(once, where, repeats)
+            with holding(held):
+                beside += speed.times(once, where, repeats)
+        found |= {"free_ms": statistics.median(free), "held_ms": statistics.median(beside)}
     return found
 
 

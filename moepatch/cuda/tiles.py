@@ -147,6 +147,11 @@ def _alike(rows: Tile, weight_grad: Tile) -> ExpertTiles:
     return ExpertTiles(rows, rows, rows, rows, weight_grad, weight_grad)
 
 
+def for_sorted_tokens(weight_grad: Tile) -> Tile:
+    """With both operands from TMA, no stage goes to row numbers. It overlaps the stores, which fill a small batch."""
+    return weight_grad._replace(stages=4, persistent=True, run=4, pieces=4)
+
+
 def row_group(gpu: Gpu, matrix_bytes: int) -> int:
     """How many tiles of rows go through an expert's matrix together: see `experts.blocks.place_of`.
 

@@ -18,6 +18,7 @@ LAYERS = {
     "sides of 64, gpt-oss's gate": ((320, 192, 5, 3, BF16, "gpt_oss"), {"ranks": (3, 80)}),
     "sides of 64, no gate": ((192, 320, 5, 3, BF16, "ungated+biased"), {}),
     "plain, LoRA": ((200, 72, 5, 3, BF16), {"ranks": (3, 80)}),
+    "plain, few large experts": ((4104, 4104, 3, 2, BF16), {}),
     "plain, large tiles": ((2880, 2880, 3, 2, BF16, "gpt_oss"), {}),
     "pointers": ((100, 37, 5, 3, BF16), {}),
     "fp32": ((200, 72, 5, 3, torch.float32), {}),

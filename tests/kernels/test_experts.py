@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moepatch.cuda import device
-from moepatch.cuda.experts import library, plan, weight_grads
+from moepatch.cuda.experts import large, plan, weight_grads
 from moepatch.cuda.tiles import coarse
 from tests.kernels.harness import Layer, assert_same_bits, new_site, randn
 from tests.machine import DEVICE, DTYPES, GPU, HALF
@@ -64,11 +64,19 @@ def test_tiles_in_groups_for_l2(capability, layout, pretend, poisoned_memory, mo
 
 
 @pytest.fixture
-def library_calls(monkeypatch):
-    calls, product = [], library.matrix_grad
-    monkeypatch.setattr(library, "matrix_grad", lambda *args, **named: calls.append(1) or product(*args, **named))
+def large_products(monkeypatch):
+    """Who multiplied for each weight gradient."""
+    calls, ours, pytorchs = [], weight_grads.matrix_grad, getattr(torch.nn.functional, "grouped_mm", None)
+
+    def our_kernel(rows, tokens, order, k, *args, **named):
+        calls.append("on sorted tokens" if k is None else "gathering")
+        return ours(rows, tokens, order, k, *args, **named)
+
+    monkeypatch.setattr(weight_grads, "matrix_grad", our_kernel)
+    if pytorchs:
+        monkeypatch.setattr(large.F, "grouped_mm", lambda *a, **named: calls.append("PyTorch") or pytorchs(*a, **named))
     if not GPU:
-        monkeypatch.setattr(library, "_LEAST_WEIGHTS", 0)
+        monkeypatch.setattr(large, "_LEAST_WEIGHTS", 0)
     plan.plan.cache_clear()
     yield calls
     plan.plan.cache_clear()
@@ -76,30 +84,36 @@ def library_calls(monkeypatch):
 
 @pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="needs torch 2.10")
 @pytest.mark.parametrize(
-    ("capability", "layout", "dtype", "tokens"),
+    ("capability", "layout", "dtype", "tokens", "product"),
     [
-        (89, "plain", HALF, 700),
-        (120, "gpt_oss", HALF, 700),
-        (90, "own_gate", torch.float16, 700),
-        (80, "ungated", HALF, 1),
+        (89, "plain", HALF, 700, "PyTorch"),
+        (86, "gpt_oss", HALF, 700, "PyTorch"),
+        (80, "own_gate", torch.float16, 700, "PyTorch"),
+        (80, "ungated", HALF, 1, "PyTorch"),
+        (90, "plain", HALF, 700, "on sorted tokens"),
+        (90, "own_gate", torch.float16, 700, "on sorted tokens"),
+        (100, "gpt_oss", HALF, 700, "on sorted tokens"),
+        (100, "ungated", HALF, 1, "on sorted tokens"),
     ],
     ids=str,
 )
-def test_a_few_large_experts(capability, layout, dtype, tokens, pretend, library_calls, poisoned_memory):
+def test_a_few_large_experts(capability, layout, dtype, tokens, product, pretend, large_products, poisoned_memory):
     pretend(capability=capability, gluon=False)
     layer = Layer(*((tokens, 4096, 4096) if GPU else (min(tokens, 70), 48, 40)), 4, 2, dtype, layout)
     layer.ids[layer.ids == 2] = -1
     results, upstream = layer.run()
-    for result in results:  # the library's next results are allocated where these lay
+    for result in results:  # the next results are allocated where these lay
         result.fill_(float("nan"))
     del results, result
     _, _, _, d_up, d_down, *_ = layer.check(upstream=upstream)
-    assert not d_up[2].any() and not d_down[2].any() and len(library_calls) == 4
+    assert not d_up[2].any() and not d_down[2].any() and large_products == [product] * 4
 
 
-def test_fp32_gradients_of_a_few_large_experts_are_the_plain_kernels(without_gluon, library_calls):
-    Layer(*((300, 4096, 4096) if GPU else (20, 48, 40)), 2, 1, torch.float32).check(autocast=HALF)
-    assert not library_calls
+@pytest.mark.parametrize(("capability", "product"), [(80, "gathering"), (90, "on sorted tokens")])
+def test_fp32_gradients_of_a_few_large_experts_are_our_kernels(capability, product, pretend, large_products):
+    pretend(capability=capability, gluon=False)
+    Layer(*((300, 4104, 4168) if GPU else (20, 48, 40)), 2, 1, torch.float32).check(autocast=HALF)
+    assert large_products == [product] * 2
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)

@@ -50,8 +50,9 @@ def test_kernels_build_and_fit(capability):
 
 
 @pytest.mark.slow
-def test_the_wide_tiles_of_large_experts_fit_a_consumer_blackwell():
-    assert "_product_kernel" in build_and_check(120, "large", tma=False)
+@pytest.mark.parametrize(("capability", "tma"), [(100, True), (120, False)])
+def test_the_wide_tiles_of_large_experts_fit_a_blackwell(capability, tma):
+    assert "_product_kernel" in build_and_check(capability, "large", tma=tma)
 
 
 @pytest.mark.slow

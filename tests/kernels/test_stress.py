@@ -112,10 +112,10 @@ def test_forty_repeats_give_the_same_bits_beside_other_work(tokens):
     other.synchronize()
 
 
-@pytest.mark.parametrize("kind", ["chosen", "plain", "bnb", "fp8", "fp8, expanded"])
+@pytest.mark.parametrize("kind", ["chosen", "plain", "large", "bnb", "fp8", "fp8, expanded"])
 def test_the_same_bits_while_another_process_shares_the_card(kind, request):
     """The card then stops our kernels midway, and saves and restores their state, every few milliseconds."""
-    if kind == "plain":
+    if kind in ("plain", "large"):
         request.getfixturevalue("without_gluon")
     script = """
 import torch
@@ -132,6 +132,12 @@ while True:
 
         def block(x):
             return layer.run([x.detach()[:tokens]])[0]
+
+    if kind == "large":
+        layer, x = Layer(2048, 4096, 4096, 4, 2, BF16), big(2048, 4096)
+
+        def block(x):
+            return layer.run([x.detach()])[0]
 
     alone = block(x)
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as rival:

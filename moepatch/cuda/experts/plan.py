@@ -1,8 +1,8 @@
 """Choose the kernels for a layer's experts. This is the one place that does, and it does so once for each spec and GPU.
 
 Each product runs on the plain kernels, on `few_rows`, or on those in `hopper`, which are imported only if they run.
-They can follow each other in any mix: none needs more of an expert's padding than fills its last 64 rows. A `library`
-product needs all of it, and follows only the plain kernels.
+They can follow each other in any mix: none needs more of an expert's padding than fills its last 64 rows. A product
+in `large` may need all of it, and follows only the plain kernels.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from moepatch.cuda.device import Gpu
-from moepatch.cuda.experts import few_rows, library, products, weight_grads
+from moepatch.cuda.experts import few_rows, large, products, weight_grads
 from moepatch.cuda.experts.activation import activation_backward
 from moepatch.cuda.experts.low_rank import Update
 from moepatch.cuda.experts.sort import Order
@@ -159,13 +159,10 @@ def _matrix_grad(spec: ExpertsSpec, gpu: Gpu, gluon: bool, tile: Tile, *, hidden
     def plain(rows: Tensor, tokens: Tensor, order: Order, k: int, dtype: torch.dtype) -> Tensor:
         return weight_grads.matrix_grad(rows, tokens, order, k, tile, dtype, hidden_first=hidden_first)
 
-    def by_library(rows: Tensor, tokens: Tensor, order: Order, k: int, dtype: torch.dtype) -> Tensor:
-        if library.can_run(tokens, dtype):
-            return library.matrix_grad(rows, tokens, order, k, hidden_first=hidden_first)
-        return plain(rows, tokens, order, k, dtype)
-
     if not gluon:
-        return by_library if library.supports(spec) else plain
+        if not large.is_few_and_large(spec):
+            return plain
+        return functools.partial(large.matrix_grad, tile=tile, hidden_first=hidden_first)
     from moepatch.cuda.hopper.weight_grads import matrix_grad
 
     def either(rows: Tensor, tokens: Tensor, order: Order, k: int, dtype: torch.dtype) -> Tensor:

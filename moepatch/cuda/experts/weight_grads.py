@@ -59,11 +59,15 @@ def _matrix_kernel(
         acc = tl.zeros((BM, BN), tl.float32)
         for step in range(steps):
             row = start + step * BK
-            starts, real = token_rows(tokens, tl.load(slot_of_row + row + tl.arange(0, BK)), H, K)
-            if HIDDEN_FIRST:
+            if K is None:
+                left = load_tile(tokens if HIDDEN_FIRST else sorted_rows, 0, row, m, height, M, BK, BM, TMA)
+                right = load_tile(sorted_rows if HIDDEN_FIRST else tokens, 0, row, n, height, N, BK, BN, TMA)
+            elif HIDDEN_FIRST:
+                starts, real = token_rows(tokens, tl.load(slot_of_row + row + tl.arange(0, BK)), H, K)
                 left = gather_tile(starts, real, m, H, BM)
                 right = load_tile(sorted_rows, 0, row, n, height, SORTED_WIDTH, BK, BN, TMA)
             else:
+                starts, real = token_rows(tokens, tl.load(slot_of_row + row + tl.arange(0, BK)), H, K)
                 left = load_tile(sorted_rows, 0, row, m, height, SORTED_WIDTH, BK, BM, TMA)
                 right = gather_tile(starts, real, n, H, BN)
             acc = multiply_add(left.T, right, acc)
@@ -122,11 +126,13 @@ def _bias_kernel(
 
 
 def matrix_grad(
-    sorted_rows: Tensor, tokens: Tensor, order: Order, k: int, tile: Tile, dtype: torch.dtype, *, hidden_first: bool
-) -> Tensor:
+    sorted_rows: Tensor, tokens: Tensor, order: Order, k: int | None, tile: Tile, dtype: torch.dtype,
+    *, hidden_first: bool,
+) -> Tensor:  # fmt: skip
     """Per expert, the product over its rows of `sorted_rows` [rows, W] and the gathered `tokens` [T, H].
 
-    The result is [E, H, W] if `hidden_first`, else [E, W, H].
+    Without `k`, the tokens are sorted rows too, with zeros for padding. The result is [E, H, W] if `hidden_first`, else
+    [E, W, H].
     """
     (height, width), hidden, count = sorted_rows.shape, tokens.shape[1], order.counts.numel()
     m, n = (hidden, width) if hidden_first else (width, hidden)
@@ -135,7 +141,8 @@ def matrix_grad(
     pieces = tile.pieces * dtype.itemsize // tokens.dtype.itemsize or 1
     launch(
         _matrix_kernel, (count * programs,),
-        operand(sorted_rows, tile.tma, tile.depth, tile.cols if hidden_first else tile.rows), tokens,
+        operand(sorted_rows, tile.tma, tile.depth, tile.cols if hidden_first else tile.rows),
+        operand(tokens, tile.tma and k is None, tile.depth, tile.rows if hidden_first else tile.cols),
         operand(out, tile.tma, tile.rows, tile.cols // pieces), order.slot_of_row, order.first_row, order.counts,
         height, k, width, hidden, hidden_first,
         tile.rows, tile.cols, tile.depth, tile.tma, programs, tile.persistent, pieces, tile.group,
