@@ -15,6 +15,8 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 
 import moepatch
 from benchmarks.job import profile
+from moepatch.cuda import device
+from moepatch.cuda.experts import large, plan
 from moepatch.cuda.replay.recorder import Recorder
 from moepatch.cuda.replay.recording import Recording
 from moepatch.hf.layer import parts
@@ -106,6 +108,22 @@ def test_a_replay_has_the_bits_and_the_counts_of_the_statements_and_stocks_gradi
     assert (counts(), unreached(model)) == (expected_counts, reasons)
     assert_same_bits(ours, expected)
     assert_same(ours, stock)
+
+
+def test_a_few_large_experts_on_hoppers_plain_kernels(monkeypatch, request):
+    describe = device._describe
+    monkeypatch.setattr(device, "_describe", lambda where: describe(where)._replace(capability=90, gluon=False))
+    monkeypatch.setattr(large, "_LEAST_WEIGHTS", 0)
+    plan.plan.cache_clear()
+    request.addfinalizer(plan.plan.cache_clear)
+    model = model_of(adapters=False).to(HALF)
+    apply()
+    with one_by_one(), mock.patch.object(large, "for_sorted_tokens", wraps=large.for_sorted_tokens) as products:
+        expected = seeded(model)
+    assert products.call_count == 2
+    with counted("backward") as backward:
+        assert_same_bits(seeded(model), expected)
+    assert backward.call_count == PARTS
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
