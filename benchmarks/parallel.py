@@ -163,7 +163,8 @@ def plain_layers(preset: Preset, device: torch.device) -> dict[str, torch.nn.Mod
 
 
 def timed(plain: speed.Workload, parallel: speed.Workload, device: torch.device, kind: str) -> str:
-    before, after = (speed.measure(work, device, 3 if kind == "eager" else 30) for work in (plain, parallel))
+    runs = 3 if device.type == "cpu" else 150  # about a second, so that both sides run at the card's power limit
+    before, after = speed.measure(plain, device, runs), speed.measure(parallel, device, 3 if kind == "eager" else runs)
     line = f"plain {before.ms:.2f} ms, {kind} {after.ms:.2f} ms: ratio {after.ms / before.ms:.3f}"
     if device.type != "cpu":
         line += f"; saved {before.saved_mib:.0f} -> {after.saved_mib:.0f} MiB"
