@@ -220,8 +220,9 @@ def _mma(a, b, acc, use_acc, is_async):
 
 
 def _claim(counter, last, lanes):
-    claimed = _load(counter)
-    _store(counter, value(0) if claimed >= last else claimed + 1)
+    with _changed:  # the instruction is atomic
+        claimed = _load(counter)
+        _store(counter, value(0) if claimed >= last else claimed + 1)
     return claimed[None]
 
 
