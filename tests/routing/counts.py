@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import re
 import sys
 from typing import NamedTuple
@@ -67,6 +68,17 @@ def _operators(step):
     return sum(works(event) and is_outermost(event) for event in trace.events())
 
 
+@contextlib.contextmanager
+def _no_collection():
+    """One would run the finalizers of earlier work, whose calls would count."""
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def _of_a_step(layers, names):
     job = Job(build(config_of("tiny", layers), torch.float32, torch.device("cpu")))
     ids = job.random_ids(8, 8)
@@ -82,10 +94,11 @@ def _of_a_step(layers, names):
             loss.backward()
             job.optimizer.zero_grad()
 
-        with once():
+        with _no_collection(), once():
             step()
             launch.reset_mock()
-            yield _python_calls(step), launch.call_count, _operators(step)
+            work = _python_calls(step), launch.call_count, _operators(step)
+        yield work
 
 
 def _zeroing(kernel, grid, args, *_, **__):
