@@ -57,3 +57,15 @@ def unpatched():
     yield
     moepatch.revert()
     torch.cuda.empty_cache()  # several workers share one card
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """A function that changes facts about the GPU."""
+    from moepatch.cuda import device
+
+    def change(**facts):
+        describe = device._describe
+        monkeypatch.setattr(device, "_describe", lambda where: describe(where)._replace(**facts))
+
+    return change

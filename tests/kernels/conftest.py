@@ -1,19 +1,6 @@
 import pytest
 import torch
 
-from moepatch.cuda import device
-
-
-@pytest.fixture
-def pretend(monkeypatch):
-    """A function that changes facts about the GPU."""
-
-    def change(**facts):
-        describe = device._describe
-        monkeypatch.setattr(device, "_describe", lambda where: describe(where)._replace(**facts))
-
-    return change
-
 
 @pytest.fixture
 def portable_tiles(pretend):

@@ -88,6 +88,7 @@ def large_products(monkeypatch):
     [
         (89, "plain", HALF, 700, "PyTorch"),
         (86, "gpt_oss", HALF, 700, "PyTorch"),
+        (120, "gpt_oss", HALF, 700, "PyTorch" if GPU else "on sorted tokens"),  # only its small tiles have TMA
         (80, "own_gate", torch.float16, 700, "PyTorch"),
         (80, "ungated", HALF, 1, "PyTorch"),
         (90, "plain", HALF, 700, "on sorted tokens"),

@@ -15,7 +15,6 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 
 import moepatch
 from benchmarks.job import profile
-from moepatch.cuda import device
 from moepatch.cuda.experts import large, plan
 from moepatch.cuda.replay.recorder import Recorder
 from moepatch.cuda.replay.recording import Recording
@@ -110,9 +109,8 @@ def test_a_replay_has_the_bits_and_the_counts_of_the_statements_and_stocks_gradi
     assert_same(ours, stock)
 
 
-def test_a_few_large_experts_on_hoppers_plain_kernels(monkeypatch, request):
-    describe = device._describe
-    monkeypatch.setattr(device, "_describe", lambda where: describe(where)._replace(capability=90, gluon=False))
+def test_a_few_large_experts_on_hoppers_plain_kernels(pretend, monkeypatch, request):
+    pretend(capability=90, gluon=False)
     monkeypatch.setattr(large, "_LEAST_WEIGHTS", 0)
     plan.plan.cache_clear()
     request.addfinalizer(plan.plan.cache_clear)
