@@ -154,10 +154,10 @@ def split_labels(labels: Tensor, first: int) -> tuple[Tensor, Tensor]:
 
 
 @on_device
-def spread_tokens(x: Tensor, rows_of_token: Tensor) -> Tensor:
-    """Contiguous [T, H] -> the most rows that there can be. Those past the ones in use hold anything."""
+def spread_tokens(x: Tensor, rows_of_token: Tensor, rows: int) -> Tensor:
+    """Contiguous [T, H] -> [rows, H], which must have room for the rows in use. Any others hold anything."""
     (tokens, copies), hidden = rows_of_token.shape, x.shape[1]
-    out, tile = x.new_empty((tokens * copies, hidden)), row_pieces(hidden, elements=4096, widest=1024)
+    out, tile = x.new_empty((rows, hidden)), row_pieces(hidden, elements=4096, widest=1024)
     launch(
         _spread_kernel, (ceil_div(tokens, tile.rows) * ceil_div(hidden, tile.cols),),
         x, out, rows_of_token, tokens, copies, hidden, tile.rows, tile.cols, num_warps=tile.warps,

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moepatch.ops.dispatch import FLOATS, is_pending
+from moepatch.ops.dispatch import FLOATS, _unreadable, is_pending
 
 Move = Callable[[Tensor], Tensor]
 
@@ -124,7 +124,7 @@ class RowMap(NamedTuple):
     rows_of_token: Tensor
     """int32, contiguous."""
     triton: bool = False
-    """Sum with the kernel that the experts use, which reads each row once."""
+    """Copy and sum with kernels that read each token or row once."""
 
     def spread(self, tokens: Tensor) -> Tensor:
         """[T, D] -> [rows, D]"""
@@ -136,6 +136,10 @@ class RowMap(NamedTuple):
 
     def copied(self, tokens: Tensor) -> Tensor:
         """`spread`, for use inside an autograd function."""
+        if self.triton and _unreadable([tokens]) is None and len(self.token_of_row):
+            from moepatch.cuda.destinations import spread_tokens
+
+            return spread_tokens(tokens.contiguous(), self.rows_of_token, len(self.token_of_row))
         return tokens.index_select(0, self.token_of_row)
 
     def summed(self, rows: Tensor) -> Tensor:

@@ -95,7 +95,7 @@ class Tokens(_Transfer):
         from moepatch.cuda.destinations import spread_tokens
 
         if _unreadable([self._x]) is None:
-            self._copies = spread_tokens(self._x.contiguous(), rows_of_token)
+            self._copies = spread_tokens(self._x.contiguous(), rows_of_token, rows_of_token.numel())
 
     def start(self, route: Route, labels: Tensor) -> None:
         """`labels` has one for each row."""

@@ -107,7 +107,7 @@ def dispatching():
     for ranks in (1, 64):
         counts = ids.new_empty((ranks, 1, 3))
         _, rows_of_token, labels = destinations.place_tokens(ids, empty(9, 8), counts, 0, 128 // ranks, 1, 3)
-        destinations.spread_tokens(empty(9, 2048), rows_of_token)
+        destinations.spread_tokens(empty(9, 2048), rows_of_token, rows_of_token.numel())
     destinations.split_labels(labels, 0)
     numbered = number_slots(ids, 16, 72)
     return weighted_sum(empty(72, 2048), empty(9, 8, dtype=torch.float32), numbered.place_of_slot, BF16, "build")

@@ -32,7 +32,7 @@ def assert_like_the_definition(tokens, choices, experts, ranks, stages):
         assert torch.equal(got.token_of_row[:used], want.token_of_row[:used])
         assert torch.equal(got.rows_of_token.sort().values, want.rows_of_token.sort().values)
         assert torch.equal(got.labels[:used], want.labels[:used])
-        assert torch.equal(kernels.spread_tokens(x, got.rows_of_token)[:used], x[want.token_of_row[:used]])
+        assert torch.equal(kernels.spread_tokens(x, got.rows_of_token, used), x[want.token_of_row[:used]])
         split = ours.split_labels(got.labels[:used], 3), theirs.split_labels(want.labels[:used], 3)
         torch.testing.assert_close(*split, rtol=0, atol=0)
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from moepatch.cuda.experts.fp16 import normalised
 from tests.kernels.harness import Layer, differentiate, new_site, randn, relative_error
 from tests.machine import DEVICE, GPU
 
@@ -89,8 +90,24 @@ def test_a_b_that_has_barely_left_zero():
     assert_bound_holds(layer, randn(*layer.inputs[0].shape) * 2.0**-6, autocast=True)
 
 
-def test_an_overflow_still_shows_for_the_loss_scaler():
+@pytest.mark.parametrize("value", [float("inf"), float("-inf"), float("nan")])
+def test_an_overflow_still_shows_for_the_loss_scaler(value):
     layer = Layer(*SIZES, torch.float16)
     upstream = randn(*layer.inputs[0].shape).half()
-    upstream[3, 5] = float("inf")
+    upstream[3, 5] = value
     assert not any(grad.isfinite().all() for grad in layer.run([upstream])[0][1:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, *[torch.bfloat16] * GPU])
+@pytest.mark.parametrize(("hidden", "choices"), [(1, 1), (37, 3), (2880, 8), (4096, 4)])
+def test_each_tokens_largest_gradient_lands_in_the_middle_of_the_range(hidden, choices, dtype):
+    """The first token has no gradient. The others' largest is a power of two, in the last column."""
+    exponents = torch.arange(-24, 16, 3) if dtype == torch.float16 else torch.arange(-90, 100, 15)
+    largest = 2.0 ** exponents.to(DEVICE)[:, None]
+    d_out = torch.rand(len(largest), hidden, device=DEVICE) * largest / 2
+    d_out[:, -1:], d_out[0] = largest, 0
+    d_out[::2] *= -1
+    d_out, scores = d_out.to(dtype), randn(len(largest), choices, dtype=dtype)
+    grad, scaled, factors = normalised(d_out, scores)
+    assert torch.equal(factors[1:], largest[1:] / 8) and 0 < factors[0] < 1
+    assert torch.equal(grad, (d_out / factors).half()) and torch.equal(scaled, scores * factors)

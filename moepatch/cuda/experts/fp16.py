@@ -12,22 +12,63 @@ small scores. So there:
 from __future__ import annotations
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from moepatch.cuda.experts.combine import to_rows
 from moepatch.cuda.experts.low_rank import Update
 from moepatch.cuda.experts.sort import Order
+from moepatch.cuda.launch import ceil_div, launch, next_power_of_2
+from moepatch.cuda.tiles import row_pieces
 
-_EXPONENT = 4
+_EXPONENT = tl.constexpr(3)
 """A token's largest gradient lands in [8, 16), from where a product neither overflows nor leaves the normal range."""
 _REACH = 32
 
 
-def normalised(d_out: Tensor) -> tuple[Tensor, Tensor]:
-    """[T, H] -> fp16 [T, H], and the fp32 [T, 1] by which to multiply that to get `d_out` back."""
-    largest = torch.linalg.vector_norm(d_out, float("inf"), 1, keepdim=True).float()
-    factor = torch.exp2((largest.log2().floor() + 1 - _EXPONENT).clamp(-100, 100))
-    return torch.div(d_out, factor, out=d_out.new_empty(d_out.shape, dtype=torch.float16)), factor
+@triton.jit
+def _power_of_two(exponent):
+    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["T"])
+def _normalise_kernel(
+    d_out, scores, grad, scaled, factors, T,
+    K: tl.constexpr, CHOICES: tl.constexpr, H: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    lanes, choices = tl.arange(0, COLS)[None, :], tl.arange(0, CHOICES)[None, :]
+    largest = tl.zeros((ROWS, COLS), tl.int32)  # without their sign, floats are in the order of their bits
+    for first in range(0, H, COLS):
+        tile = tl.load(d_out + tokens * H + first + lanes, mask=(tokens < T) & (first + lanes < H), other=0.0)
+        largest = tl.maximum(largest, tile.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    exponent = (tl.max(largest, 1, keep_dims=True) >> 23) - 127 - _EXPONENT
+    exponent = tl.minimum(tl.maximum(exponent, -100), 100)
+    for first in range(0, H, COLS):
+        places, inside = tokens * H + first + lanes, (tokens < T) & (first + lanes < H)
+        tile = tl.load(d_out + places, mask=inside, other=0.0)
+        tl.store(grad + places, tile.to(tl.float32) * _power_of_two(-exponent), mask=inside)
+    slots, real = tokens * K + choices, (tokens < T) & (choices < K)
+    score = tl.load(scores + slots, mask=real, other=0.0)
+    tl.store(scaled + slots, score.to(tl.float32) * _power_of_two(exponent), mask=real)
+    tl.store(factors + tokens, _power_of_two(exponent), mask=tokens < T)
+
+
+def normalised(d_out: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For contiguous d_out [T, H] and scores [T, K]: d_out / factors in fp16, scores * factors, and factors [T, 1]."""
+    (tokens, hidden), k = d_out.shape, scores.shape[1]
+    results = (
+        d_out.new_empty((tokens, hidden), dtype=torch.float16),
+        d_out.new_empty((tokens, k), dtype=torch.float32),
+        d_out.new_empty((tokens, 1), dtype=torch.float32),
+    )
+    tile = row_pieces(hidden)
+    launch(
+        _normalise_kernel, (ceil_div(tokens, tile.rows),), d_out, scores, *results, tokens,
+        k, next_power_of_2(k), hidden, tile.rows, tile.cols, num_warps=tile.warps,
+    )  # fmt: skip
+    return results
 
 
 def weighted_rows(d_out: Tensor, scores: Tensor, order: Order) -> tuple[Tensor, Order]:

@@ -149,8 +149,7 @@ def backward_down(d_out: Tensor, scores: Tensor, down: Operand, saved: Saved, ca
     assert kernels is not None
     in_fp16, d_out, scores = dtype == torch.float16, aligned(d_out), aligned(scores)
     if in_fp16:
-        grad, factor = fp16.normalised(d_out)
-        scaled = scores * factor
+        grad, scaled, factor = fp16.normalised(d_out, scores)
     else:
         grad, scaled = dense(d_out, dtype), scores
     update = None
