@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from moepatch import MoepatchError
 from moepatch.patching.gates import satisfies
 from moepatch.routing import LoadMonitor, RoutingConfig, configure, record, replay, towers
+from tests.machine import DEVICE
 from tests.routing import checkpointers as ways
 from tests.routing.checkpointers import Rerun, by_hooks, layers, non_reentrant, reentrant, whole
 from tests.routing.harness import EVERY_FAMILY, assert_same, build, gradients, random_ids, traces, two_layers
@@ -64,6 +65,8 @@ def graphs_are_freed(torch_is_left_as_found):
     """A traceback holds its graph in a cycle, and with it the hooks."""
     yield
     if towers._hooked:
+        # A GPU's autograd thread reports an error before it lets go of the graph. It has by the end of its next task.
+        torch.ones((), device=DEVICE, requires_grad=True).exp().backward()
         gc.collect()
 
 
