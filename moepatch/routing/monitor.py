@@ -63,6 +63,7 @@ class _Counter(Tool):
         self._ids, self._dropped = Backlog(self._count), Backlog(self._count_dropped)
 
     def note(self, forward: Forward, place: Place, outcome: Outcome) -> None:
+        assert outcome.ids is not None
         self._ids.add(forward, place.slot, outcome.ids)
         if outcome.dropped is not None:
             self._dropped.add(forward, place.slot, outcome.dropped)

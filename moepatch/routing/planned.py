@@ -31,7 +31,7 @@ class Planner:
         if shape is None or len(found) < 2 or (found[0], found[1]) != shape:  # slicing a `Size` is slow
             raise NotReplayableError("the routing tools cannot tell how many tokens it routes")
         steering = forward.steering(self._place, shape[0] * shape[1], like.device)
-        return Request(_stand_in, steering, functools.partial(self._report, forward))
+        return Request(_STAND_INS[forward.observed], steering, functools.partial(self._report, forward))
 
     def _report(self, forward: Forward, outcome: tuple[Any, ...], carrier: Tensor | None) -> None:
         carried = forward.report(self._place, Outcome(*outcome), carrier)
@@ -43,22 +43,26 @@ class _Rehearsed:
 
     only_watched, jitter, gradient_scale, dropped = False, 0.0, 1.0, None
 
-    def __init__(self, steering: Steering, outcomes: list[Any]) -> None:
-        self._steering, self._outcomes = steering, outcomes
+    def __init__(self, steering: Steering, outcomes: list[Any], observed: bool) -> None:
+        self._steering, self._outcomes, self._observed = steering, outcomes, observed
         self.needs_logits = steering.needs_logits
 
     def route(self, place: Place, routing: Routing) -> tuple[Tensor, Tensor]:
-        weights, outcome = steer(place.layer, self._steering, routing)
-        self._outcomes.append(tuple(outcome))
-        return outcome.ids, weights
+        ids, weights, outcome = steer(place.layer, self._steering, routing)
+        self._outcomes.append(tuple(outcome if self._observed else outcome._replace(ids=None)))
+        return ids, weights
 
 
 @contextmanager
-def _stand_in(block: nn.Module, values: tuple[Any, ...], outcomes: list[Any]) -> Iterator[None]:
-    forward = _Rehearsed(Steering(*values), outcomes)
+def _stand_in(observed: bool, block: nn.Module, values: tuple[Any, ...], outcomes: list[Any]) -> Iterator[None]:
+    forward = _Rehearsed(Steering(*values), outcomes, observed)
     tap = Tap(Place(Layer(block, 0), 0), lambda: forward)
     tap.fit(Needs(logits=forward.needs_logits))
     try:
         yield
     finally:
         tap.remove()
+
+
+_STAND_INS = {observed: functools.partial(_stand_in, observed) for observed in (False, True)}
+"""A recording is looked up by the identity of its stand-in."""

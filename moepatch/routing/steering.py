@@ -41,7 +41,8 @@ NOTHING = Steering()
 
 
 class Outcome(NamedTuple):
-    ids: Tensor
+    ids: Tensor | None
+    """A replay gives them only if an observer is on, since each of its results costs the host time."""
     differs: Tensor | None = None
     """bool [T]: the tokens whose experts were replaced."""
     dropped: Tensor | None = None
@@ -52,10 +53,10 @@ class Outcome(NamedTuple):
     """[2]: the balancing loss and the z-loss, without them."""
 
 
-def steer(layer: Layer, steering: Steering, routing: Routing) -> tuple[Tensor, Outcome]:
-    """The new weights, and all else. Where the router's kernel has run, so do the tools'."""
+def steer(layer: Layer, steering: Steering, routing: Routing) -> tuple[Tensor, Tensor, Outcome]:
+    """The new ids and weights, and all else. Where the router's kernel has run, so do the tools'."""
     if steering is NOTHING:
-        return routing.weights, Outcome(routing.ids)
+        return routing.ids, routing.weights, Outcome(routing.ids)
     (ids, weights, logits), weighing = routing, layer.weighing
     site = weighing.fused_site(weights) if ids.dtype is torch.int64 else None
     differs = dropped = loss = terms = None
@@ -73,7 +74,7 @@ def steer(layer: Layer, steering: Steering, routing: Routing) -> tuple[Tensor, O
         assert logits is not None
         logits = logits if logits.shape[1] == layer.experts else logits[:, : layer.experts]
         loss, terms = _losses(site, weighing, logits, ids, steering)
-    return weights, Outcome(ids, differs, dropped, loss, terms)
+    return ids, weights, Outcome(ids, differs, dropped, loss, terms)
 
 
 def _force(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -47,12 +48,23 @@ class _Columns:
         self.top_k = parts[0].top_k
 
 
+_columns: weakref.WeakKeyDictionary[Tower, tuple[list[weakref.ref[Tower]], _Columns]] = weakref.WeakKeyDictionary()
+
+
+def _columns_of(parts: list[Tower]) -> _Columns:
+    """They are kept, since `record` and `replay` come with each micro-batch."""
+    references, known = list(map(weakref.ref, parts)), _columns.get(parts[0])
+    if known is None or known[0] != references:
+        known = _columns[parts[0]] = references, _Columns(parts)
+    return known[1]
+
+
 class Recording(Handle):
     """What `record` returns."""
 
     def __init__(self, parts: list[Tower]) -> None:
         super().__init__()
-        columns = _Columns(parts)
+        columns = _columns_of(parts)
         self._recorder, self._experts = _Recorder(columns), columns.experts
         for part in parts:
             self._attach(part, self._recorder)
@@ -91,7 +103,7 @@ class Replay(Handle):
         super().__init__()
         if any(part.has(REPLAY) for part in parts):
             raise OptionError("the model is already replaying; end that replay first")
-        columns = _Columns(parts)
+        columns = _columns_of(parts)
         self._player = _Player(columns, _accept(ids, columns, verdicts), _lengths(ids))
         for part in parts:
             self._attach(part, self._player)
@@ -109,6 +121,10 @@ class Replay(Handle):
         """The same share for each MoE layer, on the CPU."""
         differed, recorded = self._player.totals().unbind(1)
         return differed / recorded
+
+    def remove(self) -> None:
+        super().remove()
+        self._player.flush()
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -168,6 +184,7 @@ class _Recorder(Tool):
             )
 
     def note(self, forward: Forward, place: Place, outcome: Outcome) -> None:
+        assert outcome.ids is not None
         layer, column = place.layer, self._columns.of[id(place.layer), place.visit]
         if forward.shape is not None and forward.rows is None:  # with a shape, it is sure to reach `end`
             self._waiting.add(forward, column, outcome.ids)
@@ -234,7 +251,8 @@ class _Player(Tool):
         assert outcome.differs is not None
         self._differs.add(forward, self._columns.of[id(place.layer), place.visit], outcome.differs)
 
-    def end(self, forward: Forward) -> None:
+    def flush(self) -> None:
+        """Not at the end of the tower's forward, where the device may be waiting for the host."""
         self._differs.flush()
 
     def _count(self, forward: Forward, first: int, differs: Tensor) -> None:
@@ -246,11 +264,11 @@ class _Player(Tool):
     @property
     def tallies(self) -> dict[torch.device, Tensor]:
         """On each device, `totals` summed over its layers."""
-        self._differs.flush()
+        self.flush()
         return {device: tally.sum(0) for device, tally in self._tallies.items()}
 
     def totals(self) -> Tensor:
-        self._differs.flush()
+        self.flush()
         return self._tallies.total()
 
     def _rows_for(self, forward: Forward, tokens: int, device: torch.device) -> Tensor:

@@ -57,7 +57,7 @@ class Tap:
         self._in_router: dict[str, nn.Module | None] = {}
         """The router's own children, one of which may give the logits."""
         self._needs = Needs()
-        self._hooks: dict[Needs, list[Callable[[], hooks.Undo]]] = {}
+        self._hooks: dict[object, list[Callable[[], hooks.Undo]]] = {}
         """For those children. They are kept, since `record` and `replay` come and go with each micro-batch."""
         self._logits: Tensor | None = None
         self._region: object = None
@@ -85,7 +85,7 @@ class Tap:
                 return
         if self._undo:
             self.remove()
-        key = needs._replace(gradient_scale=needs.gradient_scale != 1)  # a schedule may give a new scale every step
+        key = needs[:-1], needs.gradient_scale != 1  # a schedule may give a new scale every step
         if (adders := self._hooks.get(key)) is None:
             adders = self._hooks[key] = [functools.partial(add, *args) for add, *args in self._hooks_for(needs)]
         self._needs, self._traced.needs_logits, self._traced.gradient_scale = needs, needs.logits, needs.gradient_scale

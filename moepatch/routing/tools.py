@@ -93,7 +93,7 @@ class Forward:
         rows: Tensor | None = None,
     ) -> None:
         self._progress, self.tools = progress, tools
-        self.steered = tools[0].stage != OBSERVE
+        self.steered, self.observed = tools[0].stage != OBSERVE, tools[-1].stage == OBSERVE
         self.differentiated = _gradient_wanted(self.steered)
         self.training = training and (self.differentiated or cache is None)
         """The tower's mode, except in `generate()`, which RL loops call without leaving training mode."""
@@ -172,8 +172,8 @@ class Forward:
         if place.layer.passes > 1:
             place = place._replace(visit=self._progress.visit(place.slot) % place.layer.passes)
         tokens = routing.ids.shape[0]
-        weights, outcome = steer(place.layer, self.steering(place, tokens, routing.ids.device), routing)
-        return outcome.ids, self.report(place, outcome, weights)
+        ids, weights, outcome = steer(place.layer, self.steering(place, tokens, routing.ids.device), routing)
+        return ids, self.report(place, outcome, weights)
 
     def steering(self, place: Place, tokens: int, device: torch.device) -> Steering:
         if not self._steering:
@@ -206,8 +206,9 @@ class Forward:
             self.lookout.keep_with_graph(carrier)
         return carrier
 
-    def _refuse_loop(self, layer: Layer, ids: Tensor) -> None:
-        if self.shape is None or len(ids) == self.shape[0] * self.shape[1]:  # else it runs in chunks
+    def _refuse_loop(self, layer: Layer, ids: Tensor | None) -> None:
+        """Unless the layer runs in chunks, which a replay never does."""
+        if ids is None or self.shape is None or len(ids) == self.shape[0] * self.shape[1]:
             raise unsupported(
                 layer.block,
                 "it runs more than once in a forward, which record, replay and balance_scope='ranks' do not allow",

@@ -1,4 +1,7 @@
-"""The host's work per layer in a step of the job. `python -m tests.routing.counts` prints it for each tool."""
+"""The host's work per layer in a step of the job, for each tool.
+
+usage: TRITON_INTERPRET=1 python -m tests.routing.counts
+"""
 
 import contextlib
 import ctypes

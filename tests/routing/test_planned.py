@@ -10,6 +10,7 @@ import torch
 import moepatch
 from moepatch.hf.layer.blueprint import Blueprint
 from moepatch.routing import LoadMonitor, RoutingConfig, configure, record, replay
+from moepatch.routing.tools import Forward
 from tests.machine import DEVICE, GPU
 from tests.models.zoo import only
 from tests.routing import counts
@@ -62,6 +63,25 @@ def test_the_layer_is_replayed_whole_with_the_results_of_unpatched_code(settings
     if "layers" not in settings:
         with one_by_one():
             assert_same_bits(with_tools(model, batch), ours)
+
+
+def test_a_replayed_layer_gives_its_ids_only_to_an_observer():
+    model, batch, ids = model_of(), padded(), torch.arange(20).view(2, 5, 1, 2) % 3
+
+    def step(observer):
+        with configure(model, CONFIG) as controls, replay(model, ids) as replaying, counts.TOOLS[observer](model, None):
+            loss = model(**batch).loss
+        found = {name: torch.tensor(value) for name, value in controls.losses().items()}
+        grads = {name: grad for name, grad in gradients(model, loss).items() if grad is not None}
+        return {**found, **grads, "mismatch": replaying.mismatch_by_layer}
+
+    stock = step("none")
+    apply()
+    for observer in ("none", "monitor", "none"):
+        with mock.patch.object(Forward, "report", autospec=True, side_effect=Forward.report) as report:
+            assert_same(step(observer), stock)
+        assert [call.args[2].ids is None for call in report.call_args_list] == [observer == "none"]
+    assert not unreached(model)
 
 
 def test_without_their_kernels_the_tools_cut_the_layer(monkeypatch):
@@ -148,8 +168,10 @@ def test_a_finished_recording_and_replay_do_not_keep_their_model_in_memory():
     model = model_of()
     with torch.no_grad(), record(model) as recording:
         model(**padded())
-    with torch.no_grad(), replay(model, recording) as replaying:
+    replaying = replay(model, recording)
+    with torch.no_grad():
         model(**padded())
+    replaying.remove()
     weights = [weakref.ref(weight) for weight in model.parameters()]
     del model
     gc.collect()

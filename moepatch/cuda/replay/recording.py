@@ -53,6 +53,8 @@ class Recording:
         start, rest, backward = _without_needless_copies(passes, memory, recorder.given)
         self.is_random, self.differentiated = recorder.is_random, list(passes.grads)
         self.has_grad = [index in passes.incoming for index in range(len(passes.results))]
+        floats = [index for index, view in enumerate(passes.results) if view.dtype.is_floating_point]
+        self.floats_without_grad = [index for index in floats if not self.has_grad[index]]
 
         used_later = slots_in(backward, memory) | {memory.place(view.buffer).slot for view in passes.grads.values()}
         _share_allocations(passes, (start + rest, backward), used_later, memory)

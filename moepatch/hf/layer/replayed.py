@@ -126,8 +126,8 @@ class _Replayed(torch.autograd.Function):
             ctx.call, ctx.saved = Call(call.plan, []), Saved(spare, tensors, addresses, random_state, [])
             results = recording.finish(frame, tensors[0])
         ctx.set_materialize_grads(False)
-        if not all(recording.has_grad):
-            ctx.mark_non_differentiable(*[y for y, grad in zip(results, recording.has_grad, strict=True) if not grad])
+        if recording.floats_without_grad:
+            ctx.mark_non_differentiable(*map(results.__getitem__, recording.floats_without_grad))
         return tuple(results)
 
     @staticmethod
