@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from moepatch.ops.backward import incoming
 from moepatch.ops.dispatch import FLOATS, _unreadable, is_pending
 
 Move = Callable[[Tensor], Tensor]
@@ -28,7 +29,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Linear.apply(grad, *ctx.moves), None, None
+        return _Linear.apply(incoming(grad), *ctx.moves), None, None
 
 
 def linear(tensor: Tensor, move: Move, adjoint: Move) -> Tensor:

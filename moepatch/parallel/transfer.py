@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from moepatch.errors import KernelError
+from moepatch.ops.backward import incoming
 from moepatch.ops.dispatch import _unreadable
 from moepatch.parallel.destinations import SplitLabels
 from moepatch.parallel.exchange import Link, RowMap, ready, start_all_to_all, wait_for
@@ -51,9 +52,9 @@ class _Flight:
 
 def _send_gradient(grad: Tensor, route: Route, *, outward: bool) -> Callable[[], Tensor]:
     """Starts the exchange, and gives the function that ends it. Only `create_graph=True` pays for autograd nodes."""
-    link, row_map = route
+    (link, row_map), grad = route, incoming(grad)
     if not torch.is_grad_enabled():
-        return _Flight(row_map.copied(ready(grad)) if outward else ready(grad), route, outward=outward).result
+        return _Flight(row_map.copied(grad) if outward else grad, route, outward=outward).result
     moved = link.there(row_map.spread(grad)) if outward else row_map.collect(link.back(grad))
     return lambda: moved
 

@@ -122,10 +122,6 @@ class Replay(Handle):
         differed, recorded = self._player.totals().unbind(1)
         return differed / recorded
 
-    def remove(self) -> None:
-        super().remove()
-        self._player.flush()
-
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
@@ -251,8 +247,7 @@ class _Player(Tool):
         assert outcome.differs is not None
         self._differs.add(forward, self._columns.of[id(place.layer), place.visit], outcome.differs)
 
-    def flush(self) -> None:
-        """Not at the end of the tower's forward, where the device may be waiting for the host."""
+    def end(self, forward: Forward) -> None:
         self._differs.flush()
 
     def _count(self, forward: Forward, first: int, differs: Tensor) -> None:
@@ -264,11 +259,11 @@ class _Player(Tool):
     @property
     def tallies(self) -> dict[torch.device, Tensor]:
         """On each device, `totals` summed over its layers."""
-        self.flush()
+        self._differs.flush()
         return {device: tally.sum(0) for device, tally in self._tallies.items()}
 
     def totals(self) -> Tensor:
-        self.flush()
+        self._differs.flush()
         return self._tallies.total()
 
     def _rows_for(self, forward: Forward, tokens: int, device: torch.device) -> Tensor:

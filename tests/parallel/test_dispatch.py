@@ -1,10 +1,12 @@
 """One layer, with routings that are hard on the exchanges."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.fsdp import fully_shard
 
 import moepatch
@@ -82,6 +84,25 @@ def test_hard_routings_on_the_kernels(ranks, experts, family, stages):
     for case in ("one token in all", "slots without an expert"):
         assert_layer_matches(stock, parallel, cases[case])
     assert_ran(parallel, "triton")
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_gradients_whose_memory_does_not_hold_their_values(create_graph):
+    """The backward of `sgn` gives zeros that have no memory at all."""
+    _, parallel = layer_pair()
+    moepatch.apply(backend="triton", strict=not create_graph)
+    x, upstream = torch.randn(2, 5, 32, generator=torch.Generator().manual_seed(dist.get_rank()))
+    out = parallel(x.requires_grad_(), random_ids(5, 8), torch.full((5, 2), 0.5))
+
+    def gradient(of, given=None):
+        return torch.autograd.grad(of, x, given, retain_graph=True, create_graph=create_graph)[0]
+
+    with pytest.warns(moepatch.MoepatchWarning, match="create_graph") if create_graph else contextlib.nullcontext():
+        expected = gradient(out, upstream)
+    assert expected.any() and not gradient(out.sgn().sum()).any()
+    assert torch.equal(gradient(out, torch.complex(upstream, -upstream).conj().imag), expected)
+    assert torch.equal(gradient(out, AsyncCollectiveTensor(upstream)), expected)
 
 
 @on_ranks(2)

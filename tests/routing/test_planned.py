@@ -164,6 +164,22 @@ def test_what_each_tool_adds_to_a_layer_of_the_job():
     assert all(0 <= n <= bound for name in most for n, bound in zip(added[name], most[name], strict=True)), added
 
 
+@pytest.mark.parametrize("tool", ["monitor", "record", "replay", "losses", "capacity"])
+def test_a_tool_that_stays_on_does_not_keep_a_finished_forward(tool):
+    """A forward holds the hooks that wait for its recomputation, and its key-value cache."""
+    model, batch, forwards = model_of(), padded(), []
+    ids, ask = torch.arange(20).view(2, 5, 1, 2) % 3, Forward.steering
+
+    def steering(forward, *args):
+        forwards.append(weakref.ref(forward))
+        return ask(forward, *args)
+
+    with counts.TOOLS[tool](model, ids), mock.patch.object(Forward, "steering", steering):
+        model(**batch).loss.backward()
+        gc.collect()
+        assert forwards and all(forward() is None for forward in forwards)
+
+
 def test_a_finished_recording_and_replay_do_not_keep_their_model_in_memory():
     model = model_of()
     with torch.no_grad(), record(model) as recording:
