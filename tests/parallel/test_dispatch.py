@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -90,16 +91,26 @@ def test_hard_routings_on_the_kernels(ranks, experts, family, stages):
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_gradients_whose_memory_does_not_hold_their_values(create_graph):
     """The backward of `sgn` gives zeros that have no memory at all."""
-    _, parallel = layer_pair()
-    moepatch.apply(backend="triton", strict=not create_graph)
+    from moepatch.cuda import destinations
+
+    stock, parallel = layer_pair()
     x, upstream = torch.randn(2, 5, 32, generator=torch.Generator().manual_seed(dist.get_rank()))
-    out = parallel(x.requires_grad_(), random_ids(5, 8), torch.full((5, 2), 0.5))
+    inputs = x.requires_grad_(), random_ids(5, 8), torch.full((5, 2), 0.5)
+    (of_stock,) = torch.autograd.grad(stock(*inputs), x, upstream)
+    moepatch.apply(backend="triton", strict=not create_graph)
+    out = parallel(*inputs)
+    assert_ran(parallel, "triton")
 
     def gradient(of, given=None):
         return torch.autograd.grad(of, x, given, retain_graph=True, create_graph=create_graph)[0]
 
-    with pytest.warns(moepatch.MoepatchWarning, match="create_graph") if create_graph else contextlib.nullcontext():
+    with (
+        pytest.warns(moepatch.MoepatchWarning, match="create_graph") if create_graph else contextlib.nullcontext(),
+        mock.patch.object(destinations, "spread_tokens", wraps=destinations.spread_tokens) as copy_kernel,
+    ):
         expected = gradient(out, upstream)
+    copy_kernel.assert_called_once()
+    assert (expected - of_stock).norm() < 1e-5 * of_stock.norm()
     assert expected.any() and not gradient(out.sgn().sum()).any()
     assert torch.equal(gradient(out, torch.complex(upstream, -upstream).conj().imag), expected)
     assert torch.equal(gradient(out, AsyncCollectiveTensor(upstream)), expected)

@@ -158,7 +158,7 @@ def test_only_the_first_layer_is_compared_twice_when_a_tool_comes_or_goes():
 @pytest.mark.elsewhere(GPU, reason="the launches are counted in the interpreter")
 def test_what_each_tool_adds_to_a_layer_of_the_job():
     """Forward, recomputation and backward together. The bounds on Python calls leave a tenth for other releases."""
-    most = {"monitor": (48, 0, 0), "replay": (104, 1, 3), "losses": (85, 1, 5), "capacity": (61, 1, 2)}
+    most = {"monitor": (43, 0, 0), "replay": (83, 1, 3), "losses": (77, 1, 5), "capacity": (52, 1, 2)}
     found = counts.per_layer(["none", *most], few=1, many=2)
     added = {name: [ours - none for ours, none in zip(found[name], found["none"], strict=True)] for name in most}
     assert all(0 <= n <= bound for name in most for n, bound in zip(added[name], most[name], strict=True)), added
